@@ -1,0 +1,37 @@
+// The library's entry points.
+#include "ort.h"
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+const ort::CustomOp* embedding_op();
+const ort::CustomOp* linear_op();
+const ort::CustomOp* paged_attention_op();
+
+// ONNX Runtime calls this by name.
+EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBase* base) {
+  ort::api = base->get_api(ort::kApiVersion);
+  return ort::guarded([&] {
+    // Sessions keep pointers into the domain, so it lives as long as the library.
+    static void* const domain = [] {
+      void* created;
+      ort::call(ort::kCreateCustomOpDomain, +"enginebox", &created);
+      for (const ort::CustomOp* op : {embedding_op(), linear_op(), paged_attention_op()}) {
+        ort::call(ort::kCustomOpDomainAdd, created, op);
+      }
+      return created;
+    }();
+    ort::call(ort::kAddCustomOpDomain, session_options, domain);
+  });
+}
+
+// Which builds this processor can run, fastest first. Ask the baseline build: it runs anywhere.
+EXPORTED const char* enginebox_instruction_sets() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    return "avx512 avx2 baseline";
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2 baseline";
+#endif
+  return "baseline";
+}

@@ -1,0 +1,209 @@
+// PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool)
+//
+// Rotates queries and keys, writes keys and values into the pool in place, then attends.
+// docs/architecture.md defines the operation.
+#include <atomic>
+#include <cmath>
+#include <vector>
+
+#include "attention.h"
+#include "ort.h"
+#include "scratch.h"
+
+using attention::HeadCache;
+using attention::kBlockSize;
+using attention::kTileRows;
+
+namespace {
+
+constexpr int kMaxHeadDim = 512;
+constexpr int kTokensPerWriteTask = 4;
+
+class PagedAttention {
+ public:
+  static constexpr const char* kName = "PagedAttention";
+  static constexpr ort::Input kInputs[] = {
+      {ort::kFloat32}, {ort::kInt32},         {ort::kInt32},   {ort::kInt32},
+      {ort::kInt32},   {ort::kFloat32, true}, {ort::kUint8},
+  };
+
+  explicit PagedAttention(const ort::Attributes& attributes)
+      : layer_(attributes.integer("layer")),
+        heads_(attributes.integer("num_heads")),
+        kv_heads_(attributes.integer("num_kv_heads")),
+        head_dim_(attributes.integer("head_dim")),
+        rotary_dim_(attributes.integer("rotary_dim")),
+        window_(attributes.integer("window")),
+        alibi_(attributes.integer("alibi")),
+        scale_(attributes.real("scale")),
+        rotary_gain_(attributes.real("rotary_gain")),
+        soft_cap_(attributes.real("soft_cap")) {
+    ort::require(kv_heads_ > 0 && heads_ % kv_heads_ == 0, "num_heads must be a multiple of num_kv_heads");
+    ort::require(head_dim_ <= kMaxHeadDim && rotary_dim_ <= head_dim_, "head_dim or rotary_dim is too large");
+  }
+
+  void compute(const ort::Context& context) const {
+    const Operands in{context.input(0), context.input(1), context.input(2), context.input(3),
+                      context.input(4), context.input(5), context.input(6)};
+    check_shapes(in);
+    check_indices(in);
+    float* output = context.output(in.qkv.shape[0], heads_ * head_dim_);
+    // The pool comes as bytes, and its size tells its type.
+    if (in.pool.shape[3] == head_elements() * 4) return run<float>(context, in, output);
+    ort::require(in.pool.shape[3] == head_elements() * 2, "the KV pool must be float32 or float16");
+    run<simd::Half>(context, in, output);
+  }
+
+ private:
+  struct Operands {
+    ort::Tensor qkv, slots, query_starts, context_lens, block_tables, position_terms, pool;
+  };
+
+  // A sequence's rows for one KV head are numbered token by token, the group's heads side by side.
+  struct Task {
+    int sequence, kv_head, first_row, height;
+  };
+
+  int group() const { return heads_ / kv_heads_; }
+  int padded_dim() const { return simd::round_up(head_dim_, kBlockSize); }
+  int head_elements() const { return 2 * kBlockSize * padded_dim(); }
+
+  void check_shapes(const Operands& in) const {
+    const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
+    const int64_t* pool = in.pool.shape;
+    ort::require(in.qkv.is_matrix(tokens, (heads_ + 2 * kv_heads_) * head_dim_), "qkv is misshapen");
+    ort::require(in.slots.is_vector(tokens), "slots is misshapen");
+    ort::require(in.query_starts.is_vector(sequences + 1), "query_starts is misshapen");
+    ort::require(in.block_tables.rank == 2 && in.block_tables.shape[0] == sequences, "block_tables is misshapen");
+    ort::require(!rotary_dim_ || in.position_terms.is_matrix(tokens, rotary_dim_ / 2), "angles are misshapen");
+    ort::require(!alibi_ || in.position_terms.is_vector(heads_), "ALiBi slopes are misshapen");
+    ort::require(in.pool.rank == 4 && layer_ < pool[0] && pool[2] == kv_heads_, "the KV pool is misshapen");
+  }
+
+  // A wrong index would corrupt other requests' memory, and checking costs next to nothing.
+  void check_indices(const Operands& in) const {
+    const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
+    const int64_t blocks = in.pool.shape[1], width = in.block_tables.shape[1];
+    const int32_t* starts = in.query_starts.as<int32_t>();
+    for (int64_t token = 0; token < tokens; ++token) {
+      const int32_t slot = in.slots.as<int32_t>()[token];
+      ort::require(slot >= 0 && slot < blocks * kBlockSize, "a slot lies outside the KV pool");
+    }
+    ort::require(starts[0] == 0 && starts[sequences] == tokens, "query_starts does not cover the tokens");
+    for (int64_t s = 0; s < sequences; ++s) {
+      const int32_t queries = starts[s + 1] - starts[s], length = in.context_lens.as<int32_t>()[s];
+      ort::require(queries >= 0 && queries <= length && length <= width * kBlockSize, "a length is wrong");
+      const int32_t* table = in.block_tables.as<int32_t>() + s * width;
+      for (int64_t b = 0; b * kBlockSize < length; ++b) {
+        ort::require(table[b] >= 0 && table[b] < blocks, "a block lies outside the KV pool");
+      }
+    }
+  }
+
+  template <class Element>
+  HeadCache<Element> cache_of(const Operands& in, int kv_head) const {
+    const int64_t head_stride = head_elements(), block_stride = kv_heads_ * head_stride;
+    Element* layer = in.pool.as<Element>() + layer_ * in.pool.shape[1] * block_stride;
+    return {layer + kv_head * head_stride, block_stride, padded_dim()};
+  }
+
+  template <class Element>
+  void run(const ort::Context& context, const Operands& in, float* output) const {
+    const int64_t tokens = in.qkv.shape[0];
+    context.parallel_for(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
+      const int64_t first = task * kTokensPerWriteTask, end = std::min(tokens, first + kTokensPerWriteTask);
+      for (int64_t token = first; token < end; ++token) write_token<Element>(in, token, output);
+    });
+
+    const std::vector<Task> tasks = plan(in);
+    std::atomic<bool> out_of_memory{false};
+    context.parallel_for(tasks.size(), [&](int64_t index) {
+      static thread_local Scratch scratch;
+      const attention::Tile tile = tile_of(in, tasks[index], output);
+      if (float* memory = scratch.floats(tile.scratch_floats())) {
+        attention::attend(tile, cache_of<Element>(in, tasks[index].kv_head), memory);
+      } else {
+        out_of_memory = true;
+      }
+    });
+    if (out_of_memory) throw std::bad_alloc();
+  }
+
+  // Caches one token's keys and values, and leaves its scaled queries in the output for `attend`.
+  template <class Element>
+  void write_token(const Operands& in, int64_t token, float* output) const {
+    const int half = rotary_dim_ / 2;
+    float cosines[kMaxHeadDim / 2], sines[kMaxHeadDim / 2];
+    for (int d = 0; d < half; ++d) {
+      const float angle = in.position_terms.as<float>()[token * half + d];
+      cosines[d] = std::cos(angle) * rotary_gain_;
+      sines[d] = std::sin(angle) * rotary_gain_;
+    }
+    const auto rotate = [&](const float* from, float* __restrict to) {
+      for (int d = 0; d < half; ++d) {
+        to[d] = from[d] * cosines[d] - from[d + half] * sines[d];
+        to[d + half] = from[d + half] * cosines[d] + from[d] * sines[d];
+      }
+      std::copy(from + rotary_dim_, from + head_dim_, to + rotary_dim_);
+    };
+
+    const float* qkv = in.qkv.as<float>() + token * in.qkv.shape[1];
+    for (int head = 0; head < heads_; ++head) {
+      float* query = output + (token * heads_ + head) * head_dim_;
+      rotate(qkv + head * head_dim_, query);
+      for (int d = 0; d < head_dim_; ++d) query[d] *= scale_;
+    }
+    const int32_t slot = in.slots.as<int32_t>()[token];
+    for (int head = 0; head < kv_heads_; ++head) {
+      const HeadCache<Element> cache = cache_of<Element>(in, head);
+      Element* keys = cache.keys(slot / kBlockSize) + slot % kBlockSize;
+      Element* values = cache.values(slot / kBlockSize) + slot % kBlockSize * cache.padded_dim;
+      const float* value = qkv + (heads_ + kv_heads_ + head) * head_dim_;
+      float key[kMaxHeadDim];
+      rotate(qkv + (heads_ + head) * head_dim_, key);
+      for (int d = 0; d < head_dim_; ++d) {
+        simd::narrow(key[d], keys[d * kBlockSize]);
+        simd::narrow(value[d], values[d]);
+      }
+    }
+  }
+
+  std::vector<Task> plan(const Operands& in) const {
+    const int32_t* starts = in.query_starts.as<int32_t>();
+    std::vector<Task> tasks;
+    for (int sequence = 0; sequence < in.context_lens.shape[0]; ++sequence) {
+      const int rows = (starts[sequence + 1] - starts[sequence]) * group();
+      for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
+        for (int row = 0; row < rows; row += kTileRows) {
+          tasks.push_back({sequence, kv_head, row, std::min(kTileRows, rows - row)});
+        }
+      }
+    }
+    return tasks;
+  }
+
+  attention::Tile tile_of(const Operands& in, const Task& task, float* output) const {
+    const int32_t* starts = in.query_starts.as<int32_t>() + task.sequence;
+    const int first_position = in.context_lens.as<int32_t>()[task.sequence] - (starts[1] - starts[0]);
+    const int32_t* blocks = in.block_tables.as<int32_t>() + task.sequence * in.block_tables.shape[1];
+    attention::Tile tile{{}, task.height, blocks, head_dim_, soft_cap_};
+    for (int r = 0; r < task.height; ++r) {
+      const int token = (task.first_row + r) / group();
+      const int head = task.kv_head * group() + (task.first_row + r) % group();
+      attention::Row& row = tile.rows[r];
+      row.data = output + (int64_t{starts[0] + token} * heads_ + head) * head_dim_;
+      row.position = first_position + token;
+      row.first_visible = window_ > 0 ? std::max(0, row.position - window_ + 1) : 0;
+      row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
+    }
+    return tile;
+  }
+
+  int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;
+  bool alibi_;
+  float scale_, rotary_gain_, soft_cap_;
+};
+
+}  // namespace
+
+const ort::CustomOp* paged_attention_op() { return ort::describe<PagedAttention>(); }

@@ -1,0 +1,53 @@
+"""Compiles the CPU operators. Everything else about the package is in pyproject.toml."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+
+OPS = Path("runtime/backends/cpu/ops")
+
+# Contraction is off so that every tile size rounds alike, which keeps output independent of the batch.
+COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-wrapv", "-fvisibility=hidden"]
+
+# One whole library per instruction set: inline functions built for one can then never leak into another.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"]
+
+
+class BuildOps(build_ext):
+    def build_extensions(self) -> None:
+        for command in (self.compiler.compiler_cxx, self.compiler.compiler_so):
+            if shutil.which(command[0]) is None:
+                raise PlatformError(
+                    f"enginebox needs a C++17 compiler to build its CPU operators, and '{command[0]}' "
+                    "was not found. Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install "
+                    "gcc-c++), or name yours in CC and CXX, then install again."
+                )
+        self.parallel = None  # the libraries share their object files' names
+        super().build_extensions()
+
+
+setup(
+    cmdclass={"build_ext": BuildOps},
+    ext_modules=[
+        Extension(
+            f"enginebox.runtime.backends.cpu.ops_{name}",
+            sources=sorted(str(path) for path in OPS.glob("*.cc")),
+            depends=sorted(str(path) for path in OPS.glob("*.h")),
+            extra_compile_args=COMMON_FLAGS + flags,
+            language="c++",
+            py_limited_api=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    # The libraries never call into Python, so one wheel serves every version.
+    options={"bdist_wheel": {"py_limited_api": "cp38"}},
+)
