@@ -1,0 +1,36 @@
+"""Imports one of the two TensorRTs. They share an API, and a target's name is also its extra's."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import Any
+
+from .errors import GpuError
+
+MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+
+
+def install_hint(target: str) -> str:
+    return f"Install the extra (`pip install '.[{target}]'` in enginebox's folder), or use --target cpu."
+
+
+def installed_targets() -> list[str]:
+    """Mainline first."""
+    return [target for target, module in MODULES.items() if importlib.util.find_spec(module)]
+
+
+def require(module: str, target: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise GpuError(
+            f"The {target} target cannot import {module} ({error}). {install_hint(target)}"
+        ) from None
+
+
+def import_tensorrt(target: str) -> Any:
+    trt = require(MODULES[target], target)
+    if target == "tensorrt" and int(trt.__version__.split(".")[0]) < 11:
+        raise GpuError(f"TensorRT {trt.__version__} is installed, and 11 is needed. {install_hint(target)}")
+    return trt

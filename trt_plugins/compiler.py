@@ -1,0 +1,157 @@
+"""Compiles the Triton kernels to cubins for one model and one architecture. No GPU is needed."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from .cubins import HIDDEN_PARAMETERS
+from .errors import GpuError
+from .interface import (
+    KERNEL_INDEX,
+    MAX_SPLITS,
+    SHARED_MEMORY_BYTES,
+    KernelIndex,
+    KernelRecord,
+    KernelShape,
+    supports_fp8,
+)
+from .kernels import attention, cache, sampling
+
+_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "fp8": "fp8e4nv"}
+_PARAMETER_TYPES = {
+    "*i32": "slots query_starts context_lens block_tables words pairs draws results",
+    "*fp32": "position_terms partials log_totals logits",
+    "i32": "sequences table_width window splits block_words vocab_size token_count",
+    "i64": "layer_words",
+    "fp32": "scale soft_cap rotary_gain",
+}
+_MAX_HEAD_DIM = 256
+_MIN_DOT_SIZE = 16
+
+
+class Tiling(NamedTuple):
+    constants: dict[str, int]
+    warps: int
+    stages: int = 1
+
+
+class Compiled(NamedTuple):
+    record: KernelRecord
+    cubin: bytes
+    ptx: str
+
+
+def write_kernels(shape: KernelShape, gpu_arch: str, folder: Path) -> None:
+    cache_dtypes = [shape.dtype, "fp8"] if supports_fp8(gpu_arch) else [shape.dtype]
+    kernels = compile_kernels(shape, gpu_arch, cache_dtypes)
+    folder.mkdir(exist_ok=True)
+    for name, kernel in kernels.items():
+        (folder / f"{name}.cubin").write_bytes(kernel.cubin)
+    index = KernelIndex(gpu_arch, shape, {name: kernel.record for name, kernel in kernels.items()})
+    (folder / KERNEL_INDEX).write_bytes(msgspec.json.format(msgspec.json.encode(index)))
+
+
+def compile_kernels(shape: KernelShape, gpu_arch: str, cache_dtypes: list[str]) -> dict[str, Compiled]:
+    if shape.head_dim > _MAX_HEAD_DIM or shape.head_dim % 2:
+        raise GpuError(
+            f"The GPU kernels take even head sizes up to {_MAX_HEAD_DIM}, not {shape.head_dim}. Use --target cpu."
+        )
+    constants = _constants(shape)
+
+    def build(function: Any, tilings: list[Tiling], cache_dtype: str = shape.dtype) -> Compiled:
+        types = {name: kind for kind, names in _PARAMETER_TYPES.items() for name in names.split()}
+        types["qkv"] = types["output"] = "*" + _TRITON_TYPES[shape.dtype]
+        types["pool"] = "*" + _TRITON_TYPES[cache_dtype]
+        for tiling in tilings:
+            compiled = _compile(function, types, {**constants, **tiling.constants}, tiling, gpu_arch)
+            if compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]:
+                return compiled
+        raise GpuError(f"The {function.__name__} kernel does not fit in the shared memory of {gpu_arch}.")
+
+    decode_tilings = _decode_tilings(constants)
+    merge_constants = {"KEYS": decode_tilings[0].constants["KEYS"], "MAX_SPLITS": MAX_SPLITS}
+    kernels = {
+        "merge_splits": build(attention.merge_splits, [Tiling(merge_constants, warps=4)]),
+        "copy_blocks": build(cache.copy_blocks, [Tiling({"CHUNK": 1024}, warps=4)]),
+        "draw_tokens": build(sampling.draw_tokens, [Tiling({"CHUNK": 4096}, warps=16)]),
+    }
+    for dtype in cache_dtypes:
+        kernels[f"write_cache.{dtype}"] = build(cache.write_cache, [Tiling({}, warps=2)], dtype)
+        kernels[f"prefill.{dtype}"] = build(attention.prefill, _prefill_tilings(constants, gpu_arch), dtype)
+        kernels[f"decode.{dtype}"] = build(attention.decode, decode_tilings, dtype)
+    return kernels
+
+
+def _constants(shape: KernelShape) -> dict[str, int]:
+    group = shape.num_heads // shape.num_kv_heads
+    return {
+        "KV_HEADS": shape.num_kv_heads,
+        "GROUP": group,
+        "PADDED_GROUP": triton.next_power_of_2(group),
+        "HEAD_DIM": shape.head_dim,
+        "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_dim)),
+        "ROTARY_DIM": shape.rotary_dim,
+        "BLOCK_SIZE": shape.block_size,
+        "ALIBI": shape.alibi,
+        "WINDOWED": shape.windowed,
+        "SOFT_CAPPED": shape.soft_capped,
+    }
+
+
+def _prefill_tilings(constants: dict[str, int], gpu_arch: str) -> list[Tiling]:
+    """Best first. The rows' running sums must fit in registers, and the stages in shared memory."""
+    is_wide = constants["PADDED_DIM"] > 128
+    rows = max(64 if is_wide else 128, constants["PADDED_GROUP"])
+    keys = 32 if is_wide else 64
+    warps = 4 if constants["PADDED_DIM"] <= 64 and gpu_arch != "sm90" else 8
+    choices = [(keys, 4), (keys, 3), (keys, 2), (keys // 2, 2), (keys // 2, 1)]
+    return [Tiling({"ROWS": rows, "KEYS": size}, warps, stages) for size, stages in choices]
+
+
+def _decode_tilings(constants: dict[str, int]) -> list[Tiling]:
+    """They differ only in stages, since `merge_splits` must know the tile's size."""
+    rows = max(_MIN_DOT_SIZE, constants["PADDED_GROUP"])
+    keys = 32 if constants["PADDED_DIM"] > 128 else 64
+    return [Tiling({"ROWS": rows, "KEYS": keys}, 4, stages) for stages in (3, 2, 1)]
+
+
+def _compile(
+    function: Any, types: dict[str, str], constants: dict[str, int], tiling: Tiling, gpu_arch: str
+) -> Compiled:
+    names = function.arg_names
+    used = {name: constants[name] for name in names if name.isupper()}
+    parameters = [(name, types[name]) for name in names if name not in used]
+    aligned = {
+        (names.index(name),): [["tt.divisibility", 16]] for name, kind in parameters if kind.startswith("*")
+    }
+    signature = {name: "constexpr" if name in used else types[name] for name in names}
+    kernel = triton.compile(
+        ASTSource(function, signature, used, aligned),
+        target=GPUTarget("cuda", int(gpu_arch[2:]), 32),
+        options={"num_warps": tiling.warps, "num_stages": tiling.stages},
+    )
+    metadata, ptx = kernel.metadata, kernel.asm["ptx"]
+    expected = [64 if kind.startswith("*") else int(kind[-2:]) for _, kind in parameters] + [
+        64
+    ] * HIDDEN_PARAMETERS
+    if parameter_bits(ptx) != expected or metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise GpuError(
+            f"Triton {triton.__version__} passes kernel arguments in an unknown way. Install Triton 3.9."
+        )
+    return Compiled(
+        KernelRecord(metadata.name, metadata.num_warps, metadata.shared, parameters, used),
+        kernel.asm["cubin"],
+        ptx,
+    )
+
+
+def parameter_bits(ptx: str) -> list[int]:
+    declaration = ptx[ptx.index(".entry") :].split(")", 1)[0]
+    return [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declaration)]

@@ -1,0 +1,77 @@
+"""Asks the driver what GPU there is. It needs no Python package, so it works before any extra is installed."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+from .errors import GpuError
+from .interface import SHARED_MEMORY_BYTES
+
+_NEEDED_CUDA = 13000
+_NO_DEVICE_ERRORS = (34, 100)  # a stub library, or a driver without a card
+_MAJOR_VERSION, _MINOR_VERSION = 75, 76
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    name: str
+    arch: str
+    memory_bytes: int
+    cuda_version: int
+    """The newest CUDA that the driver runs, as 1000 * major + 10 * minor."""
+
+    @property
+    def cuda(self) -> str:
+        return f"{self.cuda_version // 1000}.{self.cuda_version % 1000 // 10}"
+
+
+def find_gpu() -> GpuInfo | None:
+    """The first visible GPU; CUDA_VISIBLE_DEVICES chooses which that is."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    status = driver.cuInit(0)
+    if status in _NO_DEVICE_ERRORS:
+        return None
+
+    device, major, minor, version = (ctypes.c_int() for _ in range(4))
+    memory = ctypes.c_size_t()
+    name = ctypes.create_string_buffer(256)
+    status = (
+        status
+        or driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGetName(name, len(name), device)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_VERSION, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR_VERSION, device)
+    )
+    if status:
+        raise GpuError(
+            f"The NVIDIA driver is installed but does not work (CUDA error {status}). "
+            "Check `nvidia-smi`, or use --target cpu."
+        )
+    return GpuInfo(name.value.decode(), f"sm{major.value}{minor.value}", memory.value, version.value)
+
+
+def require_gpu(purpose: str, way_out: str) -> GpuInfo:
+    gpu = find_gpu()
+    if gpu is None:
+        raise GpuError(f"{purpose} needs an NVIDIA GPU, and none was found. {way_out}")
+    check_usable(gpu)
+    return gpu
+
+
+def check_usable(gpu: GpuInfo) -> None:
+    if gpu.cuda_version < _NEEDED_CUDA:
+        raise GpuError(
+            f"The NVIDIA driver runs CUDA {gpu.cuda}, and TensorRT needs CUDA 13. "
+            "Install driver 580 or later, or use --target cpu."
+        )
+    if gpu.arch not in SHARED_MEMORY_BYTES:
+        raise GpuError(
+            f"The GPU {gpu.name} is {gpu.arch}, and the kernels run on {', '.join(SHARED_MEMORY_BYTES)}. "
+            "Use --target cpu."
+        )
