@@ -1,0 +1,48 @@
+"""A backend runs the graph. It owns the KV memory and knows nothing of requests."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from ..bundle import Bundle
+    from ..options import Capacity, EngineOptions
+    from ..step import Step
+
+
+class Logits(Protocol):
+    """A step's logits, wherever they are. Valid until the next step."""
+
+    def draw(self, draws: NDArray[np.void]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """A token id and its logprob for each record of type `draws.DRAW`."""
+
+    def row(self, index: int) -> NDArray[np.float32]:
+        """One whole row on the host, to be read only, and only until the next call."""
+
+
+class Backend(Protocol):
+    capacity: Capacity
+    description: str
+
+    def run(self, step: Step) -> Logits: ...
+
+    def close(self) -> None: ...
+
+
+def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
+    # Imported here, so that each backend's libraries load only where it is used.
+    if bundle.manifest.target == "cpu":
+        from .cpu.backend import CpuBackend
+
+        return CpuBackend(bundle, options)
+
+    from .tensorrt.compatibility import matching_platform
+
+    platform = matching_platform(bundle)  # first, as it says which package is missing
+
+    from .tensorrt.backend import TensorRtBackend
+
+    return TensorRtBackend(bundle, options, platform)

@@ -1,0 +1,1 @@
+"""ONNX Runtime with our operators, whose C++ is in ops/."""

@@ -1,0 +1,53 @@
+"""The shape and size of the KV pool in host memory."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...errors import EngineboxError
+from ...manifest import BLOCK_SIZE, Geometry, blocks_for
+from ...options import EngineOptions
+from .machine import usable_memory
+
+_DEFAULT_POOL_BYTES = 2 << 30
+
+
+def pool_shape(geometry: Geometry, num_blocks: int) -> tuple[int, int, int, int]:
+    """The last axis holds a head's keys and values, as ops/attention.h lays them out."""
+    padded_dim = blocks_for(geometry.head_dim) * BLOCK_SIZE
+    return geometry.num_layers, num_blocks, geometry.num_kv_heads, 2 * BLOCK_SIZE * padded_dim
+
+
+def pool_dtype(model_dtype: str, asked: str) -> str:
+    if asked == "auto":
+        # Not bfloat16, even for such weights: float16 keeps three more bits in the same room.
+        return "float32" if model_dtype == "float32" else "float16"
+    if asked not in ("float32", "float16"):
+        raise EngineboxError(
+            f"--kv-cache-dtype {asked} is for GPUs. On the CPU use auto, float16 or float32."
+        )
+    return asked
+
+
+def block_bytes(geometry: Geometry, dtype: str) -> int:
+    return math.prod(pool_shape(geometry, 1)) * np.dtype(dtype).itemsize
+
+
+def pool_blocks(geometry: Geometry, dtype: str, options: EngineOptions, weight_bytes: int) -> int:
+    size = block_bytes(geometry, dtype)
+    memory = usable_memory()
+    if options.kv_cache_tokens is not None:
+        blocks = blocks_for(options.kv_cache_tokens)
+        if blocks * size > memory:
+            raise EngineboxError(
+                f"--kv-cache-tokens {options.kv_cache_tokens} needs {blocks * size / 2**30:.1f} GiB, "
+                f"and there are {memory / 2**30:.1f} GiB of memory. Lower it."
+            )
+        return blocks
+
+    one_context = blocks_for(options.context_length(geometry))
+    wanted = min(max(one_context, _DEFAULT_POOL_BYTES // size), one_context * options.max_num_seqs)
+    affordable = max(memory - weight_bytes, memory // 8) // 2 // size
+    return max(1, min(wanted, affordable))

@@ -1,0 +1,1 @@
+"""TensorRT with our plugin, driven through cuda-python."""

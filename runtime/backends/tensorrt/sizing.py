@@ -1,0 +1,80 @@
+"""Checks serve-time options against an engine, and sizes the KV pool from the memory that is left."""
+
+from __future__ import annotations
+
+from ....trt_plugins.interface import supports_fp8
+from ...errors import EngineboxError
+from ...manifest import EngineInfo, Geometry, Manifest, blocks_for
+from ...options import Capacity, EngineOptions
+
+_DEFAULT_BATCHED_TOKENS = 2048
+# For CUDA graphs, and for kernels that load on first use.
+HEADROOM_BYTES = 512 << 20
+# A slot, which is block * 16 + offset, must fit in 32 bits.
+_MAX_BLOCKS = 1 << 26
+
+
+def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions) -> Capacity:
+    """The capacity, with the pool yet to be sized."""
+    tokens = options.max_num_batched_tokens or min(_DEFAULT_BATCHED_TOKENS, engine.max_tokens)
+    for name, asked, limit in (
+        ("--max-num-batched-tokens", tokens, engine.max_tokens),
+        ("--max-num-seqs", options.max_num_seqs, engine.max_sequences),
+    ):
+        if asked > limit:
+            raise EngineboxError(f"{name} is {asked}, but the engine takes at most {limit}. Lower it.")
+    return Capacity(options.context_length(manifest.geometry), options.max_num_seqs, tokens, num_blocks=0)
+
+
+def cache_dtype(model_dtype: str, gpu_arch: str | None, asked: str) -> str:
+    if asked in ("auto", model_dtype):
+        return model_dtype
+    if asked != "fp8":
+        raise EngineboxError(
+            f"--kv-cache-dtype {asked} does not suit a {model_dtype} engine. Use auto or fp8."
+        )
+    if gpu_arch and not supports_fp8(gpu_arch):
+        raise EngineboxError(
+            f"--kv-cache-dtype fp8 needs sm89 or later, and this GPU is {gpu_arch}. Use auto."
+        )
+    return asked
+
+
+def token_bytes(geometry: Geometry, dtype: str) -> int:
+    return geometry.num_layers * 2 * geometry.num_kv_heads * geometry.head_dim * (1 if dtype == "fp8" else 2)
+
+
+def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, total: int) -> int:
+    """`used` is what this engine has taken so far. Other programs' memory does not count against its share."""
+    if options.kv_cache_tokens is not None:
+        blocks = blocks_for(options.kv_cache_tokens)
+        if blocks * block_bytes > free - HEADROOM_BYTES or blocks > _MAX_BLOCKS:
+            raise EngineboxError(
+                f"--kv-cache-tokens {options.kv_cache_tokens} needs {_gib(blocks * block_bytes)}, and the GPU "
+                f"has {_gib(free)} free after loading the model. Lower it."
+            )
+        return blocks
+
+    share = int(total * options.gpu_memory_utilization)
+    blocks = (min(share - used, free) - HEADROOM_BYTES) // block_bytes
+    if blocks < 1:
+        raise EngineboxError(
+            f"No GPU memory is left for the KV cache: the model takes {_gib(used)}, --gpu-memory-utilization "
+            f"{options.gpu_memory_utilization} allows {_gib(share)}, and {_gib(free)} is free. Raise it, "
+            "stop other programs on the GPU, or export with --quantize."
+        )
+    return min(blocks, _MAX_BLOCKS)
+
+
+def graph_sizes(max_sequences: int) -> list[int]:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on: beyond the first few, padding adds less than half."""
+    sizes = [1, 2, 4]
+    power = 8
+    while power < max_sequences:
+        sizes += [power, power * 3 // 2]
+        power *= 2
+    return [size for size in sizes if size < max_sequences] + [max_sequences]
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

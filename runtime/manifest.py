@@ -1,0 +1,81 @@
+"""What a bundle says about itself. docs/bundles.md describes the format."""
+
+from __future__ import annotations
+
+from typing import Dict, List, Literal, Optional
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+BLOCK_SIZE = 16
+"""Tokens in a KV block. Every backend's kernels are built for it."""
+
+Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
+Dtype = Literal["float32", "float16", "bfloat16"]
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class Geometry(Struct, frozen=True):
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    short_length: Optional[int] = None
+    """LongRoPE: a sequence with more tokens than this has all of them rotated at other frequencies."""
+
+
+class Source(Struct, frozen=True):
+    name: str
+    revision: Optional[str]
+    model_type: str
+
+
+class Vocabulary(Struct, frozen=True):
+    token_count: int
+    """Ids from here on only pad the model's matrices, and are never produced."""
+    longest_token_chars: int
+    special_tokens: Dict[str, str]
+    """The variables that chat templates read, such as `bos_token`."""
+
+
+class GenerationDefaults(Struct, frozen=True):
+    eos_token_ids: List[int]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+class EngineInfo(Struct, frozen=True):
+    """What `model.plan` was built with and for."""
+
+    tensorrt_version: str
+    gpu_arch: str
+    plugin_version: str
+    max_tokens: int
+    max_sequences: int
+
+
+class FileRecord(Struct, frozen=True):
+    size: int
+    sha256: str
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    target: Target
+    dtype: Dtype
+    source: Source
+    geometry: Geometry
+    vocabulary: Vocabulary
+    generation: GenerationDefaults
+    engine: Optional[EngineInfo] = None
+    tools: Dict[str, str]
+    files: Dict[str, FileRecord] = {}

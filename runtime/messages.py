@@ -1,0 +1,70 @@
+"""What goes into an engine and what comes out. Plain data, so it can cross between processes."""
+
+from __future__ import annotations
+
+from typing import Dict, List, Literal, Optional, Tuple, Union
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    """Messages hold no cycles, and keeping them from the collector saves it work on every token."""
+
+
+class Job(Message):
+    """A request that has been checked against the engine's capacity, with every default filled in."""
+
+    id: int
+    prompt: List[int]
+    n: int
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Dict[int, float]
+    seed: int
+    stop_token_ids: List[int]
+    logprobs: Optional[int]
+
+
+class Abort(Message):
+    job: int
+    choice: Optional[int] = None
+    """None ends every choice."""
+
+
+class Started(Message):
+    job: int
+    cached_tokens: int
+
+
+class Token(Message):
+    job: int
+    choice: int
+    token_id: int
+    logprob: float
+    """Has meaning only if the job asked for logprobs."""
+    finish_reason: Optional[FinishReason] = None
+    top: Optional[List[Tuple[int, float]]] = None
+
+
+class Failed(Message):
+    job: int
+    message: str
+
+
+Event = Union[Started, Token, Failed]
+
+
+class Load(Message):
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    preemptions: int = 0

@@ -1,0 +1,68 @@
+"""The state of requests inside an engine."""
+
+from __future__ import annotations
+
+from array import array
+
+from .blocks import chain_hash
+from .manifest import BLOCK_SIZE
+from .messages import Job
+
+
+def shared_prompt_blocks(prompt_length: int) -> int:
+    """Full blocks before the prompt's last token, which must be computed to get its logits."""
+    return (prompt_length - 1) // BLOCK_SIZE
+
+
+class Request:
+    """A job's live sequences, which are scheduled and preempted together."""
+
+    __slots__ = ("is_long", "job", "max_length", "seats", "sequences", "started", "stop_token_ids")
+
+    def __init__(self, job: Job, is_long: bool = False) -> None:
+        self.job = job
+        self.is_long = is_long  # past Geometry.short_length
+        self.max_length = len(job.prompt) + job.max_tokens
+        self.stop_token_ids = frozenset(job.stop_token_ids)
+        self.seats = job.n  # counted against max_num_seqs, also before the prompt has been forked
+        self.started = False
+        self.sequences = [Sequence(self, 0, list(job.prompt))]
+
+
+class Sequence:
+    """Tokens, of which the first `computed` have their keys and values in `blocks`."""
+
+    __slots__ = ("_hashes", "blocks", "choice", "computed", "request", "tokens")
+
+    def __init__(self, request: Request, choice: int, tokens: list[int]) -> None:
+        self.request = request
+        self.choice = choice
+        self.tokens = tokens
+        self.computed = 0
+        self.blocks = array("i")
+        self._hashes: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.job.prompt)
+
+    def sibling(self, choice: int) -> Sequence:
+        """The same tokens, with none computed yet."""
+        twin = Sequence(self.request, choice, list(self.tokens))
+        twin._hashes = list(self._hashes)
+        return twin
+
+    def block_hash(self, index: int) -> bytes:
+        hashes = self._hashes
+        while len(hashes) <= index:
+            start = len(hashes) * BLOCK_SIZE
+            previous = hashes[-1] if hashes else bytes([self.request.is_long]) * 32
+            hashes.append(chain_hash(previous, self.tokens[start : start + BLOCK_SIZE]))
+        return hashes[index]
+
+    def forget_hashes(self) -> None:
+        self._hashes.clear()

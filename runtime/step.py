@@ -1,0 +1,94 @@
+"""One step's inputs, as the arrays that the graph takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .manifest import BLOCK_SIZE
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .scheduler import Plan
+
+INPUT_NAMES = (
+    "token_ids",
+    "positions",
+    "slots",
+    "query_starts",
+    "context_lens",
+    "block_tables",
+    "logit_rows",
+)
+OUTPUT_NAME = "logits"
+KV_POOL_NAME = "kv_pool"
+
+
+def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "token_ids": (tokens,),
+        "positions": (tokens,),
+        "slots": (tokens,),
+        "query_starts": (sequences + 1,),
+        "context_lens": (sequences,),
+        "block_tables": (sequences, table_width),
+        "logit_rows": (rows,),
+    }
+
+
+@dataclass(frozen=True)
+class Step:
+    """T tokens of S sequences, R of which want logits."""
+
+    token_ids: NDArray[np.int32]  # [T]
+    positions: NDArray[np.int32]  # [T], negated past Geometry.short_length
+    slots: NDArray[np.int32]  # [T], block * BLOCK_SIZE + offset
+    query_starts: NDArray[np.int32]  # [S + 1]
+    context_lens: NDArray[np.int32]  # [S], this step's tokens included
+    block_tables: NDArray[np.int32]  # [S, M]; entries past a sequence's end are never read
+    logit_rows: NDArray[np.int32]  # [R], indices into T
+    block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
+
+
+def pack(plan: Plan) -> Step:
+    token_ids: list[int] = []
+    query_starts = [0]
+    context_lens = []
+    logit_rows = []
+    tables = []
+    for sequence, count in plan.chunks:
+        tokens = sequence.tokens
+        end = sequence.computed + count
+        token_ids += tokens[end - count : end]
+        query_starts.append(len(token_ids))
+        context_lens.append(end)
+        tables.append(sequence.blocks)
+        if end == len(tokens):
+            logit_rows.append(len(token_ids) - 1)
+
+    starts = np.array(query_starts, np.int32)
+    lengths = np.array(context_lens, np.int32)
+    widths = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
+    filled = np.arange(widths.max(), dtype=np.int32) < widths[:, None]
+    block_tables = np.zeros(filled.shape, np.int32)
+    block_tables[filled] = np.frombuffer(b"".join(tables), np.int32)
+
+    owners = np.repeat(np.arange(len(lengths)), starts[1:] - starts[:-1])
+    positions = np.arange(len(token_ids), dtype=np.int32) + (lengths - starts[1:])[owners]
+    slots = block_tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    is_long = [sequence.request.is_long for sequence, _ in plan.chunks]
+    if any(is_long):
+        positions[np.array(is_long)[owners]] *= -1
+    return Step(
+        token_ids=np.array(token_ids, np.int32),
+        positions=positions,
+        slots=slots,
+        query_starts=starts,
+        context_lens=lengths,
+        block_tables=block_tables,
+        logit_rows=np.array(logit_rows, np.int32),
+        block_copies=plan.block_copies,
+    )
