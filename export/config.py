@@ -1,0 +1,105 @@
+"""Reads what a checkpoint says of its architecture and of how to sample from it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..runtime.errors import EngineboxError, RequestError
+from ..runtime.manifest import GenerationDefaults
+from ..runtime.params import SamplingParams
+from .checkpoint import read_json
+from .families import FAMILIES
+from .spec import DecoderSpec, WeightNames
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Keys of generation_config.json that would change transformers' output, with the value that does not.
+_UNSUPPORTED_DEFAULTS = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "typical_p": 1,
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    spec: DecoderSpec
+    names: WeightNames
+    transformers_config: Any
+
+    @property
+    def model_type(self) -> str:
+        return self.transformers_config.model_type
+
+    @property
+    def declared_dtype(self) -> str:
+        """What config.json says. Only the tensors themselves are sure."""
+        declared = str(self.transformers_config.dtype).removeprefix("torch.")
+        return declared if declared in ("float16", "bfloat16") else "float32"
+
+
+def read_config(folder: Path) -> ModelConfig:
+    file = folder / "config.json"
+    stored = read_json(file)
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise EngineboxError(
+            f"{file} has model_type {model_type!r} (architectures {stored.get('architectures')}), which is "
+            f"not supported. These are: {', '.join(FAMILIES)}."
+        )
+    if stored.get("quantization_config"):
+        raise EngineboxError(f"{file} has a quantization_config. Use an unquantised checkpoint.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        spec, names = FAMILIES[config.model_type](config)
+    except EngineboxError:
+        raise
+    except Exception as error:  # transformers validates with exception types of its own
+        reason = " ".join(str(error).split())
+        raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
+    if spec.num_heads % spec.num_kv_heads:
+        raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
+    return ModelConfig(spec, names, config)
+
+
+def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:
+    file = folder / "generation_config.json"
+    stored = read_json(file) if file.is_file() else {}
+    for key, neutral in _UNSUPPORTED_DEFAULTS.items():
+        if stored.get(key) not in (None, neutral, []):
+            logger.warning("%s sets %s, which is not carried over to the bundle.", file.name, key)
+
+    sampling = {key: stored[key] for key in _SAMPLING_KEYS if stored.get(key) is not None}
+    if stored.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    try:
+        SamplingParams(**sampling)
+    except RequestError as error:
+        raise EngineboxError(f"In {file}, {error}") from None
+
+    named = stored.get("eos_token_id")
+    if named is None:
+        named = getattr(config.transformers_config.get_text_config(), "eos_token_id", None)
+    # Chat models are often published with only the base model's EOS in their config.
+    candidates = [*(named if isinstance(named, list) else [named]), tokenizer_eos]
+    eos_token_ids = {
+        token for token in candidates if isinstance(token, int) and 0 <= token < config.spec.vocab_size
+    }
+    return GenerationDefaults(sorted(eos_token_ids), **sampling)

@@ -1,0 +1,126 @@
+"""Has a TensorRT engine built, in a process of its own.
+
+TensorRT aborts on some faults instead of raising, and peaks at about three times the weights in host memory.
+A child turns the first into a message and gives the second back.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from ..runtime.bundle import GRAPH
+from ..runtime.child import python_command
+from ..runtime.errors import EngineboxError
+from ..runtime.manifest import EngineInfo, Manifest
+from ..runtime.progress import progress_bar
+from ..trt_plugins import bindings, probe
+from ..trt_plugins.errors import GpuError
+from ..trt_plugins.interface import SHARED_MEMORY_BYTES
+
+_RTX_ARCHITECTURES = ("sm80", "sm86", "sm89", "sm120", "sm121")
+_LOG_TAIL_CHARS = 1500
+
+
+class BuildOrder(msgspec.Struct):
+    graph: str
+    folder: str
+    manifest: Manifest
+    gpu_arch: str
+
+
+class BuildOutcome(msgspec.Struct):
+    engine: EngineInfo | None = None
+    error: str = ""
+
+
+def resolve_gpu_arch(target: str, asked: str | None) -> str:
+    """The architecture to build for. Checks, before any long work, that it can be done here."""
+    arch = asked and "sm" + asked.lower().removeprefix("sm").lstrip("_").replace(".", "")
+    try:
+        if target == "tensorrt":
+            way_out = "TensorRT-RTX builds without one: --target tensorrt-rtx --gpu-arch sm89."
+            present = probe.require_gpu("Building with mainline TensorRT", way_out).arch
+            if arch not in (None, present):
+                raise GpuError(
+                    f"Mainline TensorRT builds for the GPU at hand, {present}, not for --gpu-arch {asked}."
+                )
+            arch = present
+        elif not arch:
+            arch = probe.require_gpu("Finding the architecture", "Name one, as in --gpu-arch sm89.").arch
+    except GpuError as error:
+        raise EngineboxError(str(error)) from None
+
+    supported = _RTX_ARCHITECTURES if target == "tensorrt-rtx" else tuple(SHARED_MEMORY_BYTES)
+    if arch not in supported:
+        other = " Build for it with --target tensorrt." if arch in SHARED_MEMORY_BYTES else ""
+        raise EngineboxError(
+            f"For {target}, --gpu-arch must be one of {', '.join(supported)}, not {arch}.{other}"
+        )
+    for module in (bindings.MODULES[target], "triton", "cuda", "onnx"):
+        if importlib.util.find_spec(module) is None:
+            raise EngineboxError(
+                f"Building an engine needs the {module} package. {bindings.install_hint(target)}"
+            )
+    return arch
+
+
+def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) -> Manifest:
+    """Write the plan and kernels for the graph in `source` into `folder`. Returns the manifest for them."""
+    order = BuildOrder(str(source / GRAPH), str(folder), manifest, gpu_arch)
+    with tempfile.TemporaryDirectory() as scratch_name:
+        scratch = Path(scratch_name)
+        order_file, outcome_file, log_file = scratch / "order.json", scratch / "outcome.json", scratch / "log"
+        order_file.write_bytes(msgspec.json.encode(order))
+        command = python_command(f"{__package__}.engine_builder", str(order_file), str(outcome_file))
+        status = _run_showing_time(command, _environment(manifest.target, scratch), log_file)
+        if not outcome_file.exists():
+            raise EngineboxError(_crash_message(status, log_file.read_text(errors="replace")))
+        outcome = msgspec.json.decode(outcome_file.read_bytes(), type=BuildOutcome)
+    if outcome.engine is None:
+        raise EngineboxError(outcome.error)
+    return msgspec.structs.replace(manifest, engine=outcome.engine)
+
+
+def _environment(target: str, scratch: Path) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    libraries = importlib.util.find_spec("tensorrt_rtx_libs") if target == "tensorrt-rtx" else None
+    if libraries and libraries.origin:
+        # On meeting a plugin, the RTX parser opens this name, which its wheel does not ship.
+        (scratch / "libtensorrt_rtx.so").symlink_to(Path(libraries.origin).with_name("libtensorrt_rtx.so.1"))
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(
+            filter(None, [str(scratch), os.getenv("LD_LIBRARY_PATH")])
+        )
+    return environment
+
+
+def _run_showing_time(command: list[str], environment: dict[str, str], log_file: Path) -> int:
+    with (
+        log_file.open("wb") as log,
+        progress_bar("Building the TensorRT engine", None, unit="s") as bar,
+        subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log) as child,
+    ):
+        try:
+            while child.poll() is None:
+                time.sleep(0.1)
+                bar.update()
+            return child.returncode
+        finally:
+            child.kill()
+
+
+def _crash_message(status: int, log: str) -> str:
+    if status == -signal.SIGKILL:
+        return (
+            "The engine build was killed, most likely for lack of host memory: it needs about three times "
+            "the size of the weights. `enginebox inspect` gives the figure."
+        )
+    said = log.strip()[-_LOG_TAIL_CHARS:]
+    return f"The engine build crashed with status {status}. `enginebox doctor` checks the setup. It said:\n{said}"

@@ -1,0 +1,27 @@
+"""A family is a pure function from a transformers config to a spec and the names of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import alibi, gemma, gpt, llama
+from .common import Model
+
+FAMILIES: dict[str, Callable[[Any], Model]] = {
+    "bloom": alibi.bloom,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3_text,
+    "gpt2": gpt.gpt2,
+    "gpt_neox": gpt.gpt_neox,
+    "llama": llama.llama,
+    "ministral": llama.mistral,
+    "mistral": llama.mistral,
+    "mistral3": llama.mistral3,
+    "mpt": alibi.mpt,
+    "opt": gpt.opt,
+    "phi3": llama.phi3,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+}

@@ -1,0 +1,89 @@
+"""BLOOM and MPT, which mark position with a bias that grows with distance."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..spec import Layer, WeightNames
+from .common import Model, require
+from .gpt import gpt_like
+
+# BLOOM's config names no limit; this is the length that it was trained on.
+_BLOOM_POSITIONS = 2048
+
+
+def slopes(heads: int, steepest: float = 8) -> tuple[float, ...]:
+    """A geometric series. A head count that is no power of two takes every other slope of the next, then the rest."""
+    count = 2 ** math.ceil(math.log2(heads))
+    series = [2 ** (-steepest * (index + 1) / count) for index in range(count)]
+    return tuple(series if count == heads else (series[1::2] + series[::2])[:heads])
+
+
+def bloom(config: Any) -> Model:
+    require(config, "apply_residual_connection_post_layernorm", False)
+    if config.pretraining_tp > 1:
+        require(config, "slow_but_exact", False)  # with it, transformers drops two biases
+    spec = gpt_like(
+        config,
+        max_positions=getattr(config, "seq_length", None) or _BLOOM_POSITIONS,
+        norm_epsilon=config.layer_norm_epsilon,
+        activation="gelu_tanh",
+        alibi_slopes=slopes(config.n_head),
+        embedding_norm=True,
+    )
+    names = WeightNames(
+        embedding="word_embeddings",
+        embedding_norm="word_embeddings_layernorm",
+        final_norm="ln_f",
+        layer="h.{}",
+        attention_norm="input_layernorm",
+        qkv=("self_attention.query_key_value",),
+        attention_output="self_attention.dense",
+        mlp_norm="post_attention_layernorm",
+        mlp_input=("mlp.dense_h_to_4h",),
+        mlp_output="mlp.dense_4h_to_h",
+        qkv_by_head=True,
+    )
+    return spec, names
+
+
+def mpt(config: Any) -> Model:
+    attention = config.attn_config
+    require(config, "norm_type", "low_precision_layernorm", "layernorm")
+    require(config, "logit_scale", None)
+    require(config, "ffn_config", None, {"ffn_type": "mptmlp"}, {"ffn_type": "mptmlp", "fc_type": "torch"})
+    require(attention, "attn_type", "multihead_attention")
+    require(attention, "alibi", True)
+    require(attention, "sliding_window_size", -1)
+    for switch in ("prefix_lm", "qk_ln", "qk_gn", "rope"):
+        require(attention, switch, False)
+
+    scale = attention.softmax_scale or (config.d_model // config.n_heads) ** -0.5
+    biased = not config.no_bias
+    spec = gpt_like(
+        config,
+        mlp_size=int(config.expansion_ratio * config.d_model),
+        max_positions=config.max_seq_len,
+        layers=(Layer(scale),) * config.n_layers,
+        norm_epsilon=config.layer_norm_epsilon,
+        activation="gelu",
+        alibi_slopes=slopes(config.n_heads, attention.alibi_bias_max),
+        qkv_clip=attention.clip_qkv or None,
+        norm_bias=biased,
+        qkv_bias=biased,
+        output_bias=biased,
+        mlp_bias=biased,
+    )
+    names = WeightNames(
+        embedding="wte",
+        final_norm="norm_f",
+        layer="blocks.{}",
+        attention_norm="norm_1",
+        qkv=("attn.Wqkv",),
+        attention_output="attn.out_proj",
+        mlp_norm="norm_2",
+        mlp_input=("ffn.up_proj",),
+        mlp_output="ffn.down_proj",
+    )
+    return spec, names

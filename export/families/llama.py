@@ -1,0 +1,92 @@
+"""Llama, and the families that differ from it by a switch or two."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...runtime.errors import EngineboxError
+from ..rotary import rotary_from
+from ..spec import DecoderSpec, Layer, WeightNames
+from .common import Model, activation, require
+
+NAMES = WeightNames(
+    embedding="embed_tokens",
+    final_norm="norm",
+    layer="layers.{}",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    query_norm="self_attn.q_norm",
+    key_norm="self_attn.k_norm",
+    attention_output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    mlp_input=("mlp.gate_proj", "mlp.up_proj"),
+    mlp_output="mlp.down_proj",
+    ignored=r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)",
+)
+
+
+def llama_like(config: Any, window: int | None = None, activation_key: str = "hidden_act") -> DecoderSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+    def layer(kind: str) -> Layer:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise EngineboxError(f"config.json has '{kind}' in layer_types, which is not supported.")
+        parameters = config.rope_parameters.get(kind, config.rope_parameters)
+        rotary = rotary_from(parameters, head_dim, config.max_position_embeddings)
+        return Layer(head_dim**-0.5, rotary, window if kind == "sliding_attention" else None)
+
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        max_positions=config.max_position_embeddings,
+        layers=tuple(map(layer, kinds)),
+        norm="rms",
+        norm_epsilon=config.rms_norm_eps,
+        activation=activation(config, activation_key),
+        gated=True,
+        tied_head=config.tie_word_embeddings,
+    )
+
+
+def with_attention_bias(spec: DecoderSpec, config: Any) -> DecoderSpec:
+    return replace(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+
+
+def text_decoder_of(config: Any, model: Model) -> Model:
+    """The decoder of a model that also has a vision tower, which text never passes through."""
+    spec, names = model
+    ignored = rf"{names.ignored}|(vision_tower|multi_modal_projector)\..*"
+    return replace(spec, tied_head=bool(config.tie_word_embeddings)), replace(names, ignored=ignored)
+
+
+def llama(config: Any) -> Model:
+    return replace(with_attention_bias(llama_like(config), config), mlp_bias=config.mlp_bias), NAMES
+
+
+def mistral(config: Any) -> Model:
+    return llama_like(config, config.sliding_window), NAMES
+
+
+def mistral3(config: Any) -> Model:
+    require(config.text_config, "model_type", "mistral", "ministral")
+    return text_decoder_of(config, mistral(config.text_config))
+
+
+def qwen2(config: Any) -> Model:
+    return replace(llama_like(config, config.sliding_window), qkv_bias=True), NAMES
+
+
+def qwen3(config: Any) -> Model:
+    spec = with_attention_bias(llama_like(config, config.sliding_window), config)
+    return replace(spec, qk_norm=True), NAMES
+
+
+def phi3(config: Any) -> Model:
+    names = replace(NAMES, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",))
+    return llama_like(config, config.sliding_window), names

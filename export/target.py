@@ -1,0 +1,64 @@
+"""The one place where targets differ: how a linear layer and its weight are written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from .matrix import Matrix
+from .onnx_writer import OnnxWriter
+from .spec import Activation
+from .weights import Norm
+
+
+class Target(ABC):
+    def __init__(self, writer: OnnxWriter, activation_type: Any) -> None:
+        self.writer = writer
+        self.activation_type = activation_type
+
+    @abstractmethod
+    def embedding(self, ids: str, table: Matrix) -> str: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: str,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        residual: str | None = None,
+    ) -> str:
+        """residual + activation(norm(x) W' + bias). When gated, the first half of the outputs gates the second."""
+
+    @abstractmethod
+    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+        """A PagedAttention node, with whatever this target needs to reach the KV pool."""
+
+    def scalar(self, value: float) -> str:
+        return self.writer.constant(value, self.activation_type)
+
+    def to_float32(self, x: str) -> str:
+        return x if self.activation_type == np.float32 else self.writer.cast(x, np.float32)
+
+    def from_float32(self, x: str) -> str:
+        return x if self.activation_type == np.float32 else self.writer.cast(x, self.activation_type)
+
+    def norm_parameters(self, norm: Norm) -> tuple[str, str | None]:
+        weight = self.writer.weight(f"{norm.name}.weight", norm.weight)
+        return weight, None if norm.bias is None else self.writer.weight(f"{norm.name}.bias", norm.bias)
+
+    def normalise(self, x: str, norm: Norm) -> str:
+        """A norm in standard operations, computed in float32."""
+        op, constant = self.writer.op, self.writer.constant
+        weight, bias = self.norm_parameters(norm)
+        x = self.to_float32(x)
+        if norm.kind == "layer":
+            return self.from_float32(
+                op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(norm.epsilon))
+            )
+        mean_square = op("ReduceMean", op("Mul", x, x), constant([-1], np.int64), keepdims=1)
+        root = op("Sqrt", op("Add", mean_square, constant(norm.epsilon, np.float32)))
+        return self.from_float32(op("Mul", op("Div", x, root), weight))

@@ -1,0 +1,132 @@
+"""Reads a checkpoint's tensors one at a time, and keeps count of those that were used."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from ..runtime.errors import EngineboxError
+
+Array = NDArray[Any]
+
+NUMPY_TYPES: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+# The same model is published with and without these, depending on the class that saved it.
+_WRAPPERS = re.compile(r"^((_orig_mod|model|language_model|transformer|gpt_neox|decoder)\.)*")
+
+
+class Tensors:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._used: set[str] = set()
+        # One .bin at a time: a legacy one is read whole, and a mapped one keeps its pages.
+        self._load_bin = lru_cache(maxsize=1)(_load_bin)
+        for file in files:
+            for stored_name in self._names_in(file):
+                name = _WRAPPERS.sub("", stored_name)
+                if name in self._places:
+                    other_file, other_name = self._places[name]
+                    raise EngineboxError(
+                        f"The checkpoint holds one tensor twice: {other_name} in {other_file.name} and "
+                        f"{stored_name} in {file.name}. Remove one."
+                    )
+                self._places[name] = file, stored_name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
+        if name not in self._places:
+            raise EngineboxError(
+                f"The checkpoint has no tensor {name}, which its config calls for. "
+                "Download it again, or check that the config belongs to these weights."
+            )
+        file, stored_name = self._places[name]
+        self._used.add(name)
+        if file.suffix == ".safetensors":
+            tensor = _read_safetensor(file, stored_name)
+        else:
+            tensor = _from_torch(self._load_bin(file)[stored_name])
+        if shape is not None and tensor.shape != shape:
+            raise EngineboxError(
+                f"{stored_name} in {file.name} has shape {list(tensor.shape)}, but the config calls for "
+                f"{list(shape)}. Check that the config belongs to these weights."
+            )
+        return tensor
+
+    def read_floats(self, name: str, shape: tuple[int, ...]) -> Array:
+        tensor = self.read(name, shape)
+        if tensor.dtype == np.float64:
+            return tensor.astype(np.float32)
+        if tensor.dtype.name not in NUMPY_TYPES:
+            raise EngineboxError(
+                f"{name} is stored as {tensor.dtype.name}, but the config has no quantization_config that "
+                "says how to read it. Use the checkpoint's own config, or an unquantised checkpoint."
+            )
+        return tensor
+
+    def check_all_used(self, ignored: str) -> None:
+        unused = [
+            stored_name
+            for name, (_, stored_name) in self._places.items()
+            if name not in self._used and not re.fullmatch(ignored, name)
+        ]
+        if unused:
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise EngineboxError(
+                f"The checkpoint has tensors that its config gives no use: {', '.join(unused[:3])}{more}. "
+                "Leaving them out could change the output. Check the config, or remove them."
+            )
+
+    def _names_in(self, file: Path) -> list[str]:
+        if file.suffix != ".safetensors":
+            return list(self._load_bin(file))
+        try:
+            with safetensors.safe_open(file, "numpy") as opened:
+                return list(opened.keys())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise _damaged(file, error) from None
+
+
+def _read_safetensor(file: Path, name: str) -> Array:
+    # Opened anew each time, so that pages already read are let go.
+    with safetensors.safe_open(file, "numpy") as opened:
+        return opened.get_tensor(name)
+
+
+def _load_bin(file: Path) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError:
+        raise EngineboxError(
+            f"Reading {file.name} needs torch. Install enginebox with the `torch` extra, or use safetensors."
+        ) from None
+    try:
+        # weights_only: a pickle may not run code.
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # unpickling can raise nearly anything
+        raise _damaged(file, "it is cut off, or holds more than plain tensors") from error
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise _damaged(file, "it is not a table of named tensors")
+    return state
+
+
+def _from_torch(tensor: Any) -> Array:
+    import torch
+
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    raw = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return raw.view(getattr(ml_dtypes, type_name, type_name)).reshape(tuple(tensor.shape))
+
+
+def _damaged(file: Path, reason: object) -> EngineboxError:
+    return EngineboxError(f"Cannot read {file}: {reason}. Download it again (with Git, run `git lfs pull`).")
