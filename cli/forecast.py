@@ -1,0 +1,67 @@
+"""What a checkpoint or bundle will need, worked out without loading or downloading its weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..export.checkpoint import locate_config
+from ..export.options import require_export_libraries
+from ..runtime.bundle import PLAN, WEIGHTS, Bundle
+from ..runtime.manifest import EngineInfo, Geometry
+from .bundles import named_bundle, refuse_export_settings
+from .settings import Settings
+from .targets import export_options
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    kind: str
+    model_type: str
+    target: str
+    dtype: str
+    geometry: Geometry
+    weight_bytes: int
+    engine: EngineInfo | None = None
+
+
+def describe_model(settings: Settings) -> ModelFacts:
+    assert settings.model is not None
+    folder = named_bundle(settings)
+    if folder:
+        bundle = Bundle.read(folder)
+        refuse_export_settings(settings, bundle)
+        manifest = bundle.manifest
+        weights = manifest.files.get(WEIGHTS) or manifest.files[PLAN]
+        kind = f"bundle of {manifest.source.name}"
+        return ModelFacts(
+            kind,
+            manifest.source.model_type,
+            manifest.target,
+            manifest.dtype,
+            manifest.geometry,
+            weights.size,
+            manifest.engine,
+        )
+
+    require_export_libraries()
+    from ..export.config import read_config
+    from ..export.sizes import bundle_dtype, geometry_of, weight_bytes
+
+    options = export_options(settings)
+    config = read_config(locate_config(settings.model, settings.revision, settings.download_dir))
+    dtype = bundle_dtype(config.declared_dtype, config.spec, options)
+    size = weight_bytes(config, dtype, options)
+    return ModelFacts("checkpoint", config.model_type, options.target, dtype, geometry_of(config.spec), size)
+
+
+def size_text(size: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1024:.1f} KiB"
+
+
+def print_table(rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        print(f"{name:<{width}}  {value}")

@@ -1,0 +1,38 @@
+"""Chooses the target when the user has not."""
+
+from __future__ import annotations
+
+import logging
+
+from ..export.options import ExportOptions
+from ..runtime.errors import EngineboxError
+from ..trt_plugins import bindings, probe
+from ..trt_plugins.errors import GpuError
+from .settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def default_target() -> tuple[str, str]:
+    """The target, and why. A GPU that cannot be used is an error: serving slowly would hide it."""
+    try:
+        gpu = probe.find_gpu()
+        if gpu is None:
+            return "cpu", "no NVIDIA GPU was found"
+        probe.check_usable(gpu)
+        installed = bindings.installed_targets()
+        if not installed:
+            raise GpuError(
+                f"There is a GPU ({gpu.name}), but no TensorRT. {bindings.install_hint('tensorrt')}"
+            )
+    except GpuError as error:
+        raise EngineboxError(str(error)) from None
+    return installed[0], f"there is a GPU ({gpu.name}, {gpu.arch})"
+
+
+def export_options(settings: Settings) -> ExportOptions:
+    target = settings.target
+    if target is None:
+        target, reason = default_target()
+        logger.info("The target is %s, because %s", target, reason)
+    return ExportOptions(target, settings.dtype, settings.gpu_arch)

@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP, with the engine in a child process."""

@@ -1,0 +1,69 @@
+"""The routes."""
+
+import logging
+from importlib import metadata
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from .engine_client import EngineClient
+from .errors import error_response, install_error_handlers, json_response
+from .generation import GenerationResponse
+from .metrics import Metrics
+from .model import ServedModel
+from .replies import Json, ReplyFormat
+from .schemas import ChatRequest, CompletionRequest
+
+logger = logging.getLogger(__name__)
+
+
+def create_app(model: ServedModel, engine: EngineClient, log_requests: bool) -> FastAPI:
+    # No /docs page: it would load its scripts from the internet.
+    app = FastAPI(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
+    install_error_handlers(app)
+    metrics = Metrics(engine)
+
+    def record(reply: ReplyFormat) -> None:
+        outcome = "finished" if all(transcript.done for transcript in reply.transcripts) else "aborted"
+        if any(transcript.error for transcript in reply.transcripts):
+            outcome = "failed"
+        usage = reply.usage()
+        metrics.record(outcome, usage)
+        if log_requests:
+            counts = usage["prompt_tokens"], usage["completion_tokens"]
+            logger.info("%s %s: %d prompt tokens, %d generated", reply.id, outcome, *counts)
+
+    def describe(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": model.created,
+            "owned_by": "enginebox",
+            "max_model_len": model.capacity.max_model_len,
+        }
+
+    @app.post("/v1/chat/completions")
+    async def create_chat_completion(request: ChatRequest) -> Response:
+        return GenerationResponse(engine, await model.prepare_chat(request), record)
+
+    @app.post("/v1/completions")
+    async def create_completion(request: CompletionRequest) -> Response:
+        return GenerationResponse(engine, await model.prepare_completion(request), record)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [describe(name) for name in model.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        return json_response(describe(model.name_for(name)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return error_response(503, engine.failure) if engine.failure else json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def read_metrics() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    return app
