@@ -1,0 +1,37 @@
+"""Heavy imports stay inside fixtures: the server's tests also run on Python 3.8, which cannot export."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ENGINEBOX_")]:
+            patch.delenv(name)
+        patch.setenv("ENGINEBOX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A float32 checkpoint, its transformers model and its CPU bundle. Not to be changed."""
+    from enginebox.export import export
+
+    from support.checkpoints import save_checkpoint
+
+    folder = tmp_path_factory.mktemp("llama")
+    model = save_checkpoint(folder / "checkpoint")
+    bundle = export(folder / "checkpoint", folder / "bundle")
+    return SimpleNamespace(checkpoint=folder / "checkpoint", model=model, bundle=bundle)
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(request):
+    given = os.environ.get("TEST_BUNDLE")
+    return Path(given) if given else request.getfixturevalue("tiny_llama").bundle

@@ -1,0 +1,98 @@
+"""Tiny checkpoints with random weights, written by transformers. Nothing is downloaded."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+VOCAB_SIZE = 400
+BOS, EOS = 0, 1
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "<|turn|>{{ message.role }}\n{{ message.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+_TRAINING_TEXT = """
+A harbour town wakes early. The boats go out before the light, and the gulls follow them past the wall.
+When the tide turns, the crews bring in their nets, count the catch and argue about tomorrow's weather.
+The baker opens at six; the school bell rings at nine; the ferry leaves whenever its captain is ready.
+user assistant system: what is the answer? Die Straße ist naß. 港口的早晨很安静。
+"""
+
+# Sizes that are no multiple of a panel or a vector, so that every ragged edge is exercised.
+_LLAMA = {
+    "hidden_size": 72,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+}
+_GPT = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 256}
+
+SETTINGS = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 20},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "phi3": {name: value for name, value in _LLAMA.items() if name != "head_dim"},
+    "gemma2": _LLAMA | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
+    "gemma3_text": _LLAMA | {"sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 10},
+    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 256},
+    "gpt_neox": _GPT | {"hidden_size": 96, "intermediate_size": 104},
+    "opt": _GPT | {"ffn_dim": 104},
+    "bloom": {"hidden_size": 72, "n_layer": 2, "n_head": 6},
+    "mpt": {"d_model": 72, "n_layers": 2, "n_heads": 6, "max_seq_len": 256},
+}
+
+
+@functools.cache
+def tiny_tokenizer():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=["<|begin|>", "<|end|>", "<|turn|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([_TRAINING_TEXT], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def randomised(model):
+    """Norms and biases too: ones and zeros would hide a tensor that went to the wrong place."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(parameter + noise / 4 if parameter.ndim == 1 else noise / 7)
+    return model.eval()
+
+
+def tiny_model(model_type="llama", **changes):
+    ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    config = transformers.AutoConfig.for_model(model_type, **(ids | SETTINGS[model_type] | changes))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def save_checkpoint(folder, model_type="llama", dtype=torch.float32, with_tokenizer=True, **changes):
+    """Returns the model in float32, with exactly the values that were stored in `dtype`."""
+    model = tiny_model(model_type, **changes)
+    for parameter in model.parameters():  # not `model.to`, which would round the rotary frequencies too
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(folder)
+    if with_tokenizer:
+        tiny_tokenizer().save_pretrained(folder)
+    return model.float()
+
+
+def random_ids(length, seed=0):
+    return torch.randint(3, VOCAB_SIZE, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
