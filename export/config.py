@@ -43,6 +43,8 @@ class ModelConfig:
     spec: DecoderSpec
     names: WeightNames
     transformers_config: Any
+    quantization: dict[str, Any] | None = None
+    """The checkpoint's quantization_config, as stored."""
 
     @property
     def model_type(self) -> str:
@@ -64,10 +66,9 @@ def read_config(folder: Path) -> ModelConfig:
             f"{file} has model_type {model_type!r} (architectures {stored.get('architectures')}), which is "
             f"not supported. These are: {', '.join(FAMILIES)}."
         )
-    if stored.get("quantization_config"):
-        raise EngineboxError(f"{file} has a quantization_config. Use an unquantised checkpoint.")
+    quantization = _take_quantization(stored, file)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.for_model(**stored)
         spec, names = FAMILIES[config.model_type](config)
     except EngineboxError:
         raise
@@ -76,7 +77,17 @@ def read_config(folder: Path) -> ModelConfig:
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
     if spec.num_heads % spec.num_kv_heads:
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
-    return ModelConfig(spec, names, config)
+    return ModelConfig(spec, names, config, quantization)
+
+
+def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | None:
+    """Removed from `stored`, so that transformers has no say in which formats are valid."""
+    sections = [section for section in (stored, stored.get("text_config")) if isinstance(section, dict)]
+    found = [section.pop("quantization_config", None) for section in sections]
+    quantization = next(filter(None, found), None)
+    if quantization is not None and not isinstance(quantization, dict):
+        raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
+    return quantization
 
 
 def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:
