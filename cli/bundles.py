@@ -40,7 +40,9 @@ def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
     accepted = {
         "dtype": ("auto", manifest.dtype),
         "revision": (None, manifest.source.revision),
+        "quantize": (None, manifest.quantization),
         "tokenizer": (None,),
+        "verify": (False,),
         "target": (None, "cpu") if manifest.target == "cpu" else (None, "tensorrt", "tensorrt-rtx"),
     }
     if manifest.target == "cpu":

@@ -31,10 +31,12 @@ def run(settings: Settings) -> None:
             settings.output,
             target=options.target,
             dtype=options.dtype,
+            quantize=options.quantize,
             gpu_arch=options.gpu_arch,
             revision=settings.revision,
             tokenizer=settings.tokenizer,
             download_dir=settings.download_dir,
+            verify=settings.verify,
         )
     logger.info("Done. Serve it with: enginebox serve %s", settings.output)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, List, Optional
 
-from ..export.options import DTYPES, TARGETS
+from ..export.options import DTYPES, QUANTIZATIONS, TARGETS
 from ..runtime.options import KV_CACHE_DTYPES, EngineOptions
 
 _SOURCE = ("export", "serve", "inspect")
@@ -37,6 +37,10 @@ class Settings:
     )
     gpu_arch: Optional[str] = _setting(None, ("export", "serve"), "such as sm89 (default: the GPU at hand)")
     dtype: str = _setting("auto", _SOURCE, "the weights' type; auto keeps the checkpoint's", DTYPES)
+    quantize: Optional[str] = _setting(None, _SOURCE, "round a plain checkpoint's weights", QUANTIZATIONS)
+    verify: bool = _setting(
+        False, ("export",), "run the bundle beside transformers, and fail if they disagree"
+    )
 
     host: str = _setting("127.0.0.1", _SERVE, "the address to listen on")
     port: int = _setting(8000, _SERVE, "the port to listen on")

@@ -35,4 +35,4 @@ def export_options(settings: Settings) -> ExportOptions:
     if target is None:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
-    return ExportOptions(target, settings.dtype, settings.gpu_arch)
+    return ExportOptions(target, settings.dtype, settings.gpu_arch, settings.quantize)

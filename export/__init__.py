@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from pathlib import Path
 
+from ..runtime.errors import EngineboxError
 from .checkpoint import locate
 from .options import ExportOptions, require_export_libraries
 
@@ -17,18 +19,24 @@ def export(
     *,
     target: str = "cpu",
     dtype: str = "auto",
+    quantize: str | None = None,
     gpu_arch: str | None = None,
     revision: str | None = None,
     tokenizer: str | None = None,
     download_dir: str | None = None,
+    verify: bool = False,
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
     from .pipeline import export_checkpoint
     from .staging import check_destination
 
-    options = ExportOptions(target, dtype, gpu_arch)
+    options = ExportOptions(target, dtype, gpu_arch, quantize)
     destination = Path(output).expanduser().absolute()
     check_destination(destination)
-    export_checkpoint(locate(os.fspath(model), revision, download_dir, tokenizer), destination, options)
+    if verify and importlib.util.find_spec("torch") is None:
+        raise EngineboxError("--verify runs transformers, which needs torch. Install the `torch` extra.")
+    export_checkpoint(
+        locate(os.fspath(model), revision, download_dir, tokenizer), destination, options, verify
+    )
     return destination

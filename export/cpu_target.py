@@ -5,13 +5,14 @@ runtime/backends/cpu/ops/panels.h reads this layout.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..runtime.step import KV_POOL_NAME
-from .matrix import Matrix, converted
+from .matrix import Matrix, Scaling, converted
 from .onnx_writer import DOMAIN, OnnxWriter, element_type
 from .spec import Activation
 from .target import Target
@@ -21,9 +22,13 @@ from .weights import Norm
 PANEL_WIDTH = 32
 _HALF_PANEL = PANEL_WIDTH // 2
 _PANELS_AT_ONCE = 16
+_GROUP_MULTIPLE = 16
 
 # Lane j beside lane j + 16.
 _PAIRED = np.arange(PANEL_WIDTH).reshape(2, _HALF_PANEL).T.ravel()
+
+Operands = tuple[list[str | None], dict[str, Any]]
+"""The weight, scales, zeros and input order, and the attributes that say how to read them."""
 
 
 def panel_rows(outputs: int, gated: bool) -> Array:
@@ -45,8 +50,10 @@ class CpuTarget(Target):
         self._pool = writer.input(KV_POOL_NAME, np.uint8, ["layers", "blocks", "kv_heads", "head_bytes"])
 
     def embedding(self, ids: str, table: Matrix) -> str:
-        weight = self._panels(table, panel_rows(table.outputs, gated=False))
-        return self.writer.op("Embedding", ids, weight, domain=DOMAIN)
+        if table.scaling and table.scaling.input_order is not None:
+            table = self.widen(table, "float32", "it is an embedding in act-order")
+        inputs, attributes = self._operands(table, panel_rows(table.outputs, gated=False))
+        return self.writer.op("Embedding", ids, *inputs, domain=DOMAIN, **attributes)
 
     def linear(
         self,
@@ -58,16 +65,15 @@ class CpuTarget(Target):
         residual: str | None = None,
     ) -> str:
         rows = panel_rows(matrix.outputs, gated)
-        bias = (
-            None
-            if matrix.bias is None
-            else self.writer.weight(f"{matrix.name}.bias", matrix.bias[rows.ravel()])
-        )
+        bias = None
+        if matrix.bias is not None:
+            bias = self.writer.weight(f"{matrix.name}.bias", matrix.bias[rows.ravel()])
         norm_weight, norm_bias = self.norm_parameters(norm) if norm else (None, None)
+        inputs, attributes = self._operands(matrix, rows)
         return self.writer.op(
             "Linear",
             x,
-            self._panels(matrix, rows),
+            *inputs,
             bias,
             norm_weight,
             norm_bias,
@@ -78,22 +84,75 @@ class CpuTarget(Target):
             activation=activation or "none",
             norm=norm.kind if norm else "none",
             epsilon=float(norm.epsilon) if norm else 0.0,
+            **attributes,
         )
 
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
         return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
 
-    def _panels(self, matrix: Matrix, rows: Array) -> str:
+    def _operands(self, matrix: Matrix, rows: Array) -> Operands:
+        scaling = matrix.scaling
+        if scaling and scaling.group_size % _GROUP_MULTIPLE and scaling.group_size < matrix.inputs:
+            matrix = self.widen(matrix, "float32", f"groups must be a multiple of {_GROUP_MULTIPLE} long")
+        if matrix.scaling:
+            return self._quantised(matrix, matrix.scaling, rows)
+        attributes = {"code": "none", "group_size": 0, "global_scale": 1.0}
+        return [self._float_panels(matrix, rows), None, None, None], attributes
+
+    def _float_panels(self, matrix: Matrix, rows: Array) -> str:
         dtype = self._dtype or matrix.values.dtype.name
         if dtype == "bfloat16":
             rows = rows[:, _PAIRED]
 
         def pieces() -> Iterator[Array]:
-            for start in range(0, len(rows), _PANELS_AT_ONCE):
-                panels = converted(matrix.name, matrix.values[rows[start : start + _PANELS_AT_ONCE]], dtype)
+            for panels in _some_panels_at_a_time(matrix.values, rows):
+                floats = converted(matrix.name, panels, dtype)
                 # As plain integers, which NumPy transposes much faster than bfloat16.
-                yield panels.view(f"u{panels.itemsize}").swapaxes(1, 2)
+                yield floats.view(f"u{floats.itemsize}").swapaxes(1, 2)
 
         shape = (len(rows), matrix.inputs, PANEL_WIDTH)
-        data_type = element_type(NUMPY_TYPES[dtype])
-        return self.writer.weight_in_pieces(f"{matrix.name}.weight", data_type, shape, pieces())
+        return self.writer.weight_in_pieces(
+            f"{matrix.name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
+        )
+
+    def _quantised(self, matrix: Matrix, scaling: Scaling, rows: Array) -> Operands:
+        writer, name = self.writer, matrix.name
+        is_nibbles = matrix.code in ("int4", "fp4")
+
+        def pieces() -> Iterator[Array]:
+            for panels in _some_panels_at_a_time(matrix.values.view(np.uint8), rows):
+                if is_nibbles:
+                    panels = panels[:, :_HALF_PANEL] & 15 | panels[:, _HALF_PANEL:] << 4
+                yield panels.swapaxes(1, 2)
+
+        shape = (len(rows), matrix.inputs, _HALF_PANEL if is_nibbles else PANEL_WIDTH)
+        scales, factor = _narrowest_exact(scaling.scales)
+        inputs = [
+            writer.weight_in_pieces(f"{name}.weight", element_type(np.uint8), shape, pieces()),
+            writer.weight(f"{name}.scales", scales[rows].swapaxes(1, 2)),
+            None
+            if scaling.zeros is None
+            else writer.weight(f"{name}.zeros", scaling.zeros[rows].swapaxes(1, 2)),
+            None
+            if scaling.input_order is None
+            else writer.weight(f"{name}.input_order", scaling.input_order),
+        ]
+        group_size = -(-scaling.group_size // _GROUP_MULTIPLE) * _GROUP_MULTIPLE
+        return inputs, {
+            "code": matrix.code,
+            "group_size": group_size,
+            "global_scale": scaling.global_scale * factor,
+        }
+
+
+def _some_panels_at_a_time(values: Array, rows: Array) -> Iterator[Array]:
+    for start in range(0, len(rows), _PANELS_AT_ONCE):
+        yield values[rows[start : start + _PANELS_AT_ONCE]]
+
+
+def _narrowest_exact(scales: Array) -> tuple[Array, float]:
+    """float16 scales and a power of two to multiply them by, if that loses nothing; else float32."""
+    factor = 2.0 ** (math.frexp(float(np.abs(scales).max()))[1] - 15)
+    narrow = (scales / np.float32(factor)).astype(np.float16)
+    is_exact = np.array_equal(narrow.astype(np.float32) * np.float32(factor), scales)
+    return (narrow, factor) if is_exact else (scales, 1.0)

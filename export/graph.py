@@ -79,7 +79,8 @@ class DecoderGraph:
 
     def _attention(self, index: int, x: str, norm: Norm | None, residual: str | None) -> str:
         spec, target, layer = self._spec, self._target, self._spec.layers[index]
-        qkv = target.linear(x, self._weights.qkv(index), norm)
+        parts = [target.linear(x, matrix, norm) for matrix in self._weights.qkv(index)]
+        qkv = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=1)
         if spec.qkv_clip:
             qkv = self._op("Clip", qkv, target.scalar(-spec.qkv_clip), target.scalar(spec.qkv_clip))
         if spec.qk_norm:
@@ -142,7 +143,10 @@ class DecoderGraph:
 
     def _mlp(self, index: int, x: str, norm: Norm | None, residual: str | None) -> str:
         spec, target = self._spec, self._target
-        hidden = target.linear(x, self._weights.mlp_input(index), norm, spec.activation, spec.gated)
+        first, *separate_up = self._weights.mlp_input(index)
+        hidden = target.linear(x, first, norm, spec.activation, spec.gated and not separate_up)
+        if separate_up:
+            hidden = self._op("Mul", hidden, target.linear(x, separate_up[0], norm))
         return target.linear(hidden, self._weights.mlp_output(index), residual=residual)
 
     def _logits(self, x: str) -> str:

@@ -16,8 +16,8 @@ from .tensors import Array
 DOMAIN = "enginebox"
 
 # The newest that onnxruntime 1.19, the last for Python 3.8, can load.
-_OPSET = 21
-_IR_VERSION = 10
+_OPSET_AND_IR = 21, 10
+_OPSET_AND_IR_WITH_FP4 = 23, 11
 # Whole pages, so that ONNX Runtime maps a weight instead of copying it.
 _ALIGNMENT = 4096
 
@@ -34,6 +34,10 @@ class OnnxWriter:
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._initializers: dict[str, TensorProto] = {}
+        self._opset, self._ir_version = _OPSET_AND_IR
+
+    def allow_fp4(self) -> None:
+        self._opset, self._ir_version = _OPSET_AND_IR_WITH_FP4
 
     def __contains__(self, name: str) -> bool:
         return name in self._initializers
@@ -94,8 +98,8 @@ class OnnxWriter:
         graph = helper.make_graph(
             self._nodes, "decoder", self._inputs, [output], list(self._initializers.values())
         )
-        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
+        opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(DOMAIN, 1)]
         model = helper.make_model(
-            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="enginebox"
+            graph, opset_imports=opsets, ir_version=self._ir_version, producer_name="enginebox"
         )
         path.write_bytes(model.SerializeToString())

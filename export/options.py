@@ -11,6 +11,7 @@ from ..runtime.options import flag
 
 TARGETS = ("cpu", "tensorrt", "tensorrt-rtx")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+QUANTIZATIONS = ("int8", "int4", "fp8")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class ExportOptions:
     target: str = "cpu"
     dtype: str = "auto"
     gpu_arch: str | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("target", TARGETS), ("dtype", DTYPES)):
@@ -25,6 +27,14 @@ class ExportOptions:
                 raise EngineboxError(
                     f"{flag(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)}."
                 )
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise EngineboxError(
+                f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize}."
+            )
+        if self.target == "cpu" and self.quantize == "fp8":
+            raise EngineboxError(
+                "--quantize fp8 is for TensorRT. On the CPU, int8 is as small, and more exact."
+            )
         if self.target == "cpu" and self.gpu_arch:
             raise EngineboxError(
                 "--gpu-arch means nothing to the CPU target. Add --target tensorrt-rtx, or drop it."

@@ -5,7 +5,10 @@ from __future__ import annotations
 from ..runtime.manifest import Geometry
 from .config import ModelConfig
 from .options import ExportOptions
+from .packed_config import packed_format
 from .spec import DecoderSpec
+
+_FOUR_BIT_BYTES = 0.58  # with its share of a group's scale and zero
 
 
 def geometry_of(spec: DecoderSpec) -> Geometry:
@@ -33,9 +36,13 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     """Matrices only: norms and biases are a thousandth of them."""
     spec = config.spec
     width = 4 if dtype == "float32" else 2
+    packed_bits = packed_format(config.quantization).bits if config.quantization else None
+    bits = 4 if options.quantize == "int4" else 8 if options.quantize else packed_bits
+    layer_width = {None: width, 8: 1, 4: _FOUR_BIT_BYTES}[bits]
+    table_width = 1 if options.quantize and options.target == "cpu" else width
     per_layer = sum(spec.qkv_sizes) + spec.qkv_sizes[0] + spec.mlp_size * (3 if spec.gated else 2)
     layers = len(spec.layers) * per_layer * spec.hidden_size
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
-    return (layers + tables) * width
+    return int(layers * layer_width + tables * table_width)

@@ -17,6 +17,8 @@ class Target(ABC):
     def __init__(self, writer: OnnxWriter, activation_type: Any) -> None:
         self.writer = writer
         self.activation_type = activation_type
+        self.widened: dict[str, list[int]] = {}
+        """For each reason why quantised weights could not stay so, the bytes that each of them grew by."""
 
     @abstractmethod
     def embedding(self, ids: str, table: Matrix) -> str: ...
@@ -36,6 +38,14 @@ class Target(ABC):
     @abstractmethod
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
         """A PagedAttention node, with whatever this target needs to reach the KV pool."""
+
+    def widen(self, matrix: Matrix, dtype: str, reason: str) -> Matrix:
+        plain = matrix.widened(dtype)
+        packed_bytes = matrix.values.size // (2 if matrix.code in ("int4", "fp4") else 1)
+        self.widened.setdefault(f"to {dtype}, because {reason}", []).append(
+            plain.values.nbytes - packed_bytes
+        )
+        return plain
 
     def scalar(self, value: float) -> str:
         return self.writer.constant(value, self.activation_type)

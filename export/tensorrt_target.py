@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..trt_plugins.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION
-from .matrix import Matrix, converted
-from .onnx_writer import DOMAIN, OnnxWriter
+import numpy as np
+
+from ..trt_plugins.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, supports_fp8
+from .matrix import CODE_TYPES, Matrix, Scaling, converted
+from .onnx_writer import DOMAIN, OnnxWriter, element_type
 from .spec import Activation
 from .target import Target
 from .tensors import NUMPY_TYPES, Array
 from .weights import Norm
 
+_FIRST_ARCH_WITH_FP4 = 100
+_FP4_GROUP_SIZE = 16
+# The INT4 groups that NVIDIA documents for mainline TensorRT. TensorRT-RTX's builder takes any.
+_MAINLINE_INT4_GROUP_SIZES = (128, 64)
+_SMALLEST_FLOAT16 = 2.0**-24
+
 
 class TensorRtTarget(Target):
-    def __init__(self, writer: OnnxWriter, dtype: str) -> None:
+    def __init__(self, writer: OnnxWriter, dtype: str, is_rtx: bool, gpu_arch: str) -> None:
         super().__init__(writer, NUMPY_TYPES[dtype])
         self._dtype = dtype
+        self._is_rtx = is_rtx
+        self._gpu_arch = gpu_arch
 
     def embedding(self, ids: str, table: Matrix) -> str:
+        if table.scaling:
+            table = self.widen(table, self._dtype, "TensorRT cannot look rows up in a quantised embedding")
         return self.writer.op("Gather", self._stored(f"{table.name}.weight", table.values), ids, axis=0)
 
     def linear(
@@ -34,7 +46,12 @@ class TensorRtTarget(Target):
         if norm:
             x = self.normalise(x, norm)
         bias = None if matrix.bias is None else self._stored(f"{matrix.name}.bias", matrix.bias)
-        y = writer.op("Gemm", x, self._stored(f"{matrix.name}.weight", matrix.values), bias, transB=1)
+        if matrix.scaling and (obstacle := self._obstacle(matrix, matrix.scaling)):
+            matrix = self.widen(matrix, self._dtype, obstacle)
+        if matrix.scaling:
+            y = self._quantised_product(x, matrix, matrix.scaling, bias)
+        else:
+            y = writer.op("Gemm", x, self._stored(f"{matrix.name}.weight", matrix.values), bias, transB=1)
         if activation and gated:
             half = matrix.outputs // 2
             gate = self._activate(writer.columns(y, 0, half), activation)
@@ -53,6 +70,73 @@ class TensorRtTarget(Target):
             plugin_namespace=PLUGIN_NAMESPACE,
             **attributes,
         )
+
+    def _obstacle(self, matrix: Matrix, scaling: Scaling) -> str | None:
+        """Why TensorRT cannot keep this weight packed, if it cannot."""
+        if matrix.code == "fp8" and not supports_fp8(self._gpu_arch):
+            return f"{self._gpu_arch} has no FP8"
+        if matrix.code == "fp4" and int(self._gpu_arch[2:]) < _FIRST_ARCH_WITH_FP4:
+            return f"{self._gpu_arch} has no FP4"
+        if matrix.code == "fp4" and scaling.group_size != _FP4_GROUP_SIZE:
+            return f"TensorRT takes FP4 only in groups of {_FP4_GROUP_SIZE}"
+        if matrix.inputs % scaling.group_size or (matrix.code == "int4" and matrix.inputs % 2):
+            return "TensorRT takes only rows that divide into whole groups"
+        if (scaling.scales < 0).any():
+            return "TensorRT takes no negative scales"
+        if matrix.code == "int4" and self._block_size(matrix, scaling) is None:
+            return "mainline TensorRT takes INT4 only in groups of 64 or 128"
+        if matrix.code in ("int8", "fp8") and scaling.group_size < matrix.inputs and not self._is_rtx:
+            return "mainline TensorRT takes 8-bit weights only with one scale to a row"
+        return None
+
+    def _block_size(self, matrix: Matrix, scaling: Scaling) -> int | None:
+        """The group size to give TensorRT. None is one scale to a row."""
+        if matrix.code == "int4" and not self._is_rtx:
+            return next((size for size in _MAINLINE_INT4_GROUP_SIZES if scaling.group_size % size == 0), None)
+        is_by_row = matrix.code in ("int8", "fp8") and scaling.group_size == matrix.inputs
+        return None if is_by_row else scaling.group_size
+
+    def _quantised_product(self, x: str, matrix: Matrix, scaling: Scaling, bias: str | None) -> str:
+        writer = self.writer
+        if scaling.input_order is not None:
+            x = writer.op(
+                "Gather", x, writer.weight(f"{matrix.name}.input_order", scaling.input_order), axis=1
+            )
+        y = writer.op("Gemm", x, self._dequantised(matrix, scaling), bias, transB=1)
+        if scaling.zeros is None:
+            return y
+        # TensorRT has no zero points. Their whole effect is a small product with each group's sum of inputs.
+        grouped = writer.reshape(self.to_float32(x), -1, scaling.zeros.shape[1], scaling.group_size)
+        sums = writer.op("ReduceSum", grouped, writer.constant([2], np.int64), keepdims=0)
+        offsets = self._stored(f"{matrix.name}.offsets", scaling.zeros * scaling.scales)
+        return writer.op("Sub", y, writer.op("Gemm", self.from_float32(sums), offsets, transB=1))
+
+    def _dequantised(self, matrix: Matrix, scaling: Scaling) -> str:
+        writer, name = self.writer, matrix.name
+        raw = matrix.values.view(np.uint8)
+        if matrix.code in ("int4", "fp4"):
+            raw = raw[:, ::2] & 15 | raw[:, 1::2] << 4
+        codes = writer.weight_in_pieces(
+            f"{name}.codes", element_type(matrix.values.dtype), matrix.values.shape, [raw]
+        )
+        block_size = self._block_size(matrix, scaling)
+        if matrix.code == "fp4":
+            writer.allow_fp4()
+            small_scales = writer.weight(f"{name}.scales", scaling.scales.astype(CODE_TYPES["fp8"]))
+            scales = writer.op(
+                "DequantizeLinear", small_scales, writer.constant(scaling.global_scale, np.float32)
+            )
+            return self.from_float32(
+                writer.op("DequantizeLinear", codes, scales, axis=1, block_size=block_size)
+            )
+
+        positive = np.maximum(scaling.scales, _SMALLEST_FLOAT16)
+        if block_size is None:
+            return writer.op(
+                "DequantizeLinear", codes, self._stored(f"{name}.scales", positive[:, 0]), axis=0
+            )
+        scales = self._stored(f"{name}.scales", np.repeat(positive, scaling.group_size // block_size, axis=1))
+        return writer.op("DequantizeLinear", codes, scales, axis=1, block_size=block_size)
 
     def _stored(self, name: str, values: Array) -> str:
         return name if name in self.writer else self.writer.weight(name, converted(name, values, self._dtype))

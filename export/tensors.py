@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
 import zipfile
 from collections.abc import Iterable
@@ -20,6 +22,20 @@ Array = NDArray[Any]
 
 NUMPY_TYPES: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
+_SAFETENSORS_TYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I16": np.int16,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+
 # The same model is published with and without these, depending on the class that saved it.
 _WRAPPERS = re.compile(r"^((_orig_mod|model|language_model|transformer|gpt_neox|decoder)\.)*")
 
@@ -30,6 +46,7 @@ class Tensors:
         self._used: set[str] = set()
         # One .bin at a time: a legacy one is read whole, and a mapped one keeps its pages.
         self._load_bin = lru_cache(maxsize=1)(_load_bin)
+        self._header = lru_cache(maxsize=None)(_safetensors_header)
         for file in files:
             for stored_name in self._names_in(file):
                 name = _WRAPPERS.sub("", stored_name)
@@ -44,6 +61,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def stored_names(self) -> dict[str, str]:
+        return {name: stored_name for name, (_, stored_name) in self._places.items()}
+
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
         if name not in self._places:
             raise EngineboxError(
@@ -53,7 +73,7 @@ class Tensors:
         file, stored_name = self._places[name]
         self._used.add(name)
         if file.suffix == ".safetensors":
-            tensor = _read_safetensor(file, stored_name)
+            tensor = _read_safetensor(file, stored_name, *self._header(file))
         else:
             tensor = _from_torch(self._load_bin(file)[stored_name])
         if shape is not None and tensor.shape != shape:
@@ -97,10 +117,24 @@ class Tensors:
             raise _damaged(file, error) from None
 
 
-def _read_safetensor(file: Path, name: str) -> Array:
-    # Opened anew each time, so that pages already read are let go.
-    with safetensors.safe_open(file, "numpy") as opened:
-        return opened.get_tensor(name)
+def _safetensors_header(file: Path) -> tuple[dict[str, Any], int]:
+    """The table of tensors, which the library has checked by now, and where their data starts."""
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        return json.loads(opened.read(length)), opened.tell()
+
+
+def _read_safetensor(file: Path, name: str, header: dict[str, Any], data_start: int) -> Array:
+    # Not through the library: it has no FP8 for NumPy, and holds each tensor twice while reading it.
+    entry = header[name]
+    if entry["dtype"] not in _SAFETENSORS_TYPES:
+        raise EngineboxError(
+            f"{name} in {file.name} is of type {entry['dtype']}. Use a checkpoint in another type."
+        )
+    offset = data_start + entry["data_offsets"][0]
+    return np.fromfile(
+        file, _SAFETENSORS_TYPES[entry["dtype"]], math.prod(entry["shape"]), offset=offset
+    ).reshape(entry["shape"])
 
 
 def _load_bin(file: Path) -> dict[str, Any]:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..runtime.errors import EngineboxError
 from .matrix import Matrix, stacked
+from .packed import PackedReader
+from .quantize import Quantizer
 from .spec import DecoderSpec, NormKind, WeightNames
 from .tensors import Array, Tensors
 
@@ -23,17 +26,23 @@ class Norm:
 class Weights:
     """Each call reads from disk, so that no more than one layer is ever in memory."""
 
-    def __init__(self, tensors: Tensors, spec: DecoderSpec, names: WeightNames) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        spec: DecoderSpec,
+        names: WeightNames,
+        packed: PackedReader | None = None,
+        quantizer: Quantizer | None = None,
+    ) -> None:
         self._tensors = tensors
         self._spec = spec
         self.names = names
+        self._packed = packed
+        self._quantizer = quantizer
         self._embedding_size = spec.embedding_size or spec.hidden_size
 
     def embedding(self) -> Matrix:
-        name = self.names.embedding
-        if self._spec.tied_head and f"{name}.weight" not in self._tensors:
-            name = self._stored_head() or name  # of two tied tensors, either may have been kept
-        return self._matrix(name, self._spec.vocab_size, self._embedding_size)
+        return self._quantised_table(self._embedding())
 
     def lm_head(self) -> Matrix:
         """A tied head comes under the embedding's name, and so is stored once."""
@@ -41,12 +50,12 @@ class Weights:
         if self._spec.tied_head and name is None:
             return self.embedding()
         head = self._matrix(name or self.names.lm_head[0], self._spec.vocab_size, self._embedding_size)
-        if self._spec.tied_head:
-            embedding = self.embedding()
-            # Like transformers, believe the tensors over the config where they differ.
-            if np.array_equal(head.values, embedding.values):
-                return embedding
-        return head
+        # Like transformers, believe the tensors over the config where they differ.
+        if self._spec.tied_head and not head.scaling:
+            embedding = self._embedding()
+            if not embedding.scaling and np.array_equal(head.values, embedding.values):
+                head = embedding
+        return self._quantised_table(head)
 
     def position_embedding(self) -> Matrix:
         unused = self.names.unused_position_rows
@@ -69,18 +78,18 @@ class Weights:
         bias = self._vector(f"{name}.bias", length) if spec.norm_bias else None
         return Norm(name, spec.norm, spec.norm_epsilon, weight, bias)
 
-    def qkv(self, layer: int) -> Matrix:
-        """All queries, then all keys, then all values."""
+    def qkv(self, layer: int) -> list[Matrix]:
+        """All queries, then all keys, then all values: as one matrix if they are encoded alike."""
         spec = self._spec
-        matrix = self._fused(layer, self.names.qkv, spec.qkv_sizes, spec.qkv_bias)
-        rows = np.arange(matrix.outputs)
+        parts = self._parts(layer, self.names.qkv, spec.qkv_sizes, spec.qkv_bias)
         if self.names.qkv_by_head:
-            return matrix.rows(rows.reshape(spec.num_heads, 3, -1).swapaxes(0, 1).ravel())
+            by_head = np.arange(parts[0].outputs).reshape(spec.num_heads, 3, -1)
+            parts = [parts[0].rows(by_head.swapaxes(0, 1).ravel())]
         if self.names.interleaved_rotary:
-            rotated, values = np.split(rows, [sum(spec.qkv_sizes[:2])])
-            halves = rotated.reshape(-1, spec.head_dim // 2, 2).swapaxes(1, 2).ravel()
-            return matrix.rows(np.concatenate([halves, values]))
-        return matrix
+            for index in (0, 1):
+                pairs = np.arange(parts[index].outputs).reshape(-1, spec.head_dim // 2, 2)
+                parts[index] = parts[index].rows(pairs.swapaxes(1, 2).ravel())
+        return stacked(self._in_layer(layer, "+".join(self.names.qkv)), parts)
 
     def attention_output(self, layer: int) -> Matrix:
         spec = self._spec
@@ -88,10 +97,11 @@ class Weights:
             layer, self.names.attention_output, spec.hidden_size, spec.qkv_sizes[0], spec.output_bias
         )
 
-    def mlp_input(self, layer: int) -> Matrix:
-        """When gated: all of the gate, then all of up."""
+    def mlp_input(self, layer: int) -> list[Matrix]:
+        """When gated, the gate and then up: as one matrix if they are encoded alike."""
         sizes = (self._spec.mlp_size,) * (2 if self._spec.gated else 1)
-        return self._fused(layer, self.names.mlp_input, sizes, self._spec.mlp_bias)
+        parts = self._parts(layer, self.names.mlp_input, sizes, self._spec.mlp_bias)
+        return stacked(self._in_layer(layer, "+".join(self.names.mlp_input)), parts)
 
     def mlp_output(self, layer: int) -> Matrix:
         spec = self._spec
@@ -99,26 +109,50 @@ class Weights:
             layer, self.names.mlp_output, spec.hidden_size, spec.mlp_size, spec.mlp_bias
         )
 
+    def _embedding(self) -> Matrix:
+        name = self.names.embedding
+        if self._spec.tied_head and not self._has_matrix(name):
+            name = self._stored_head() or name  # of two tied tensors, either may have been kept
+        return self._matrix(name, self._spec.vocab_size, self._embedding_size)
+
+    def _quantised_table(self, table: Matrix) -> Matrix:
+        return self._quantizer.table(table) if self._quantizer else table
+
     def _stored_head(self) -> str | None:
-        return next((name for name in self.names.lm_head if f"{name}.weight" in self._tensors), None)
+        return next(filter(self._has_matrix, self.names.lm_head), None)
+
+    def _has_matrix(self, name: str) -> bool:
+        return f"{name}.weight" in self._tensors or bool(self._packed and self._packed.holds(name))
 
     def _in_layer(self, layer: int, module: str) -> str:
         return f"{self.names.layer.format(layer)}.{module}"
 
-    def _fused(self, layer: int, modules: tuple[str, ...], sizes: tuple[int, ...], biased: bool) -> Matrix:
+    def _parts(
+        self, layer: int, modules: tuple[str, ...], sizes: tuple[int, ...], biased: bool
+    ) -> list[Matrix]:
         stored_sizes = sizes if len(modules) > 1 else (sum(sizes),)
-        parts = [
+        return [
             self._layer_matrix(layer, module, size, self._spec.hidden_size, biased)
             for module, size in zip(modules, stored_sizes, strict=True)
         ]
-        return stacked(self._in_layer(layer, "+".join(modules)), parts)
 
     def _layer_matrix(self, layer: int, module: str, outputs: int, inputs: int, biased: bool) -> Matrix:
         name = self._in_layer(layer, module)
         matrix = self._matrix(name, outputs, inputs, self.names.transposed)
-        return replace(matrix, bias=self._vector(f"{name}.bias", outputs)) if biased else matrix
+        if biased:
+            matrix = replace(matrix, bias=self._vector(f"{name}.bias", outputs))
+        # GPTQ's tools save a bias of zeros where the model has none.
+        elif (
+            matrix.scaling and f"{name}.bias" in self._tensors and self._vector(f"{name}.bias", outputs).any()
+        ):
+            raise EngineboxError(
+                f"The checkpoint has {name}.bias, but its config has no such bias. Check the config."
+            )
+        return self._quantizer.layer(matrix) if self._quantizer else matrix
 
     def _matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        if self._packed and self._packed.holds(name):
+            return self._packed.read(name, outputs, inputs)
         if transposed:
             return Matrix(name, self._tensors.read_floats(f"{name}.weight", (inputs, outputs)).T)
         return Matrix(name, self._tensors.read_floats(f"{name}.weight", (outputs, inputs)))

@@ -72,6 +72,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     target: Target
     dtype: Dtype
+    quantization: Optional[str] = None
     source: Source
     geometry: Geometry
     vocabulary: Vocabulary

@@ -93,7 +93,7 @@ inline float weigh(const Tile& tile, const Row& row, float* scores) {
     Floats value = load(scores + j);
     if (tile.soft_cap > 0) value = tile.soft_cap * simd::tanh(value / tile.soft_cap);
     if (row.alibi_slope != 0) {
-      value += row.alibi_slope * __builtin_convertvector(positions - row.position, Floats);
+      value += row.alibi_slope * to_floats(positions - row.position);
     }
     // Selected, not multiplied: slots past the end may hold anything.
     value = positions > row.position ? masked : value;

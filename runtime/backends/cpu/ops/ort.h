@@ -35,7 +35,7 @@ enum Slot {
   kParallelFor = 274,
 };
 
-enum ElementType : int { kAnyType = 0, kFloat32 = 1, kUint8 = 2, kInt32 = 6, kFloat16 = 10, kBfloat16 = 16 };
+enum ElementType : int { kAnyType = 0, kFloat32 = 1, kUint8 = 2, kInt8 = 3, kInt32 = 6, kFloat16 = 10, kBfloat16 = 16 };
 
 struct Status;
 using AnyFunction = void (*)();

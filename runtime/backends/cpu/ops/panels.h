@@ -1,6 +1,8 @@
-// How a weight matrix is stored: [panels, inputs, 32], a panel holding 32 outputs side by side.
+// How a weight matrix is stored: [panels, inputs, row], a row holding one input's weights for 32 outputs.
 // export/cpu_target.py writes this layout.
 #pragma once
+
+#include <algorithm>
 
 #include "ort.h"
 #include "simd.h"
@@ -8,16 +10,22 @@
 constexpr int kPanelWidth = 32;
 constexpr int kHalfPanel = kPanelWidth / 2;
 
-// A slice is one vector from each half of a panel's row.
+// A slice is one vector from each half of a row.
 constexpr int kSlices = kHalfPanel / simd::kLanes;
+
+// Groups of inputs that share a scale are a multiple of this long.
+constexpr int kChunk = 16;
 
 struct Slice {
   simd::Floats low, high;
 };
 
+// Each format says how long a row is, and turns a slice of it into floats.
+
 template <class Element>
-struct PlainPanel {
+struct PlainFormat {
   static constexpr int kRowBytes = kPanelWidth * sizeof(Element);
+  static constexpr bool kScaled = false;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
     const Element* low = reinterpret_cast<const Element*>(row) + slice * simd::kLanes;
@@ -26,8 +34,9 @@ struct PlainPanel {
 };
 
 // Outputs j and j + 16 share a 32-bit word, so widening costs one shift or one mask.
-struct Bfloat16Panel {
+struct Bfloat16Format {
   static constexpr int kRowBytes = kPanelWidth * 2;
+  static constexpr bool kScaled = false;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
     const auto pairs = simd::read<simd::Words>(row + slice * sizeof(simd::Words));
@@ -35,13 +44,163 @@ struct Bfloat16Panel {
   }
 };
 
-template <class Body>
-void with_panel_format(const ort::Tensor& weight, Body body) {
-  ort::require(weight.rank == 3 && weight.shape[2] == kPanelWidth, "the weight is not packed in panels");
-  switch (weight.type) {
-    case ort::kFloat32: return body(PlainPanel<float>{});
-    case ort::kFloat16: return body(PlainPanel<simd::Half>{});
-    case ort::kBfloat16: return body(Bfloat16Panel{});
-    default: throw std::invalid_argument("the weight must be float32, float16 or bfloat16");
-  }
+// The value of sign-extended codes that are small floats, with no infinities.
+template <int ExponentBits, int MantissaBits>
+ALWAYS_INLINE simd::Floats small_float(simd::Ints codes) {
+  constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
+  constexpr float kSmallest = 2.0f / (1 << (kBias + MantissaBits));
+  const simd::Ints magnitude = codes & ((1 << (ExponentBits + MantissaBits)) - 1);
+  const auto normal = simd::Floats((magnitude << (23 - MantissaBits)) + ((127 - kBias) << 23));
+  const simd::Floats value = magnitude < (1 << MantissaBits) ? simd::to_floats(magnitude) * kSmallest : normal;
+  return simd::Floats(simd::Words(value) | (simd::Words(codes) & 0x80000000u));
 }
+
+template <bool IsFloat>
+struct ByteFormat {
+  static constexpr int kRowBytes = kPanelWidth;
+  static constexpr bool kScaled = true;
+
+  static ALWAYS_INLINE Slice widen(const char* row, int slice) {
+    const char* low = row + slice * simd::kLanes;
+    return {value(simd::load_signed_bytes(low)), value(simd::load_signed_bytes(low + kHalfPanel))};
+  }
+  static ALWAYS_INLINE simd::Floats value(simd::Ints codes) {
+    return IsFloat ? small_float<4, 3>(codes) : simd::to_floats(codes);
+  }
+};
+
+// Output j is in the low half of byte j, and output j + 16 in its high half.
+template <bool IsFloat>
+struct NibbleFormat {
+  static constexpr int kRowBytes = kHalfPanel;
+  static constexpr bool kScaled = true;
+
+  static ALWAYS_INLINE Slice widen(const char* row, int slice) {
+    const simd::Ints bytes = simd::load_signed_bytes(row + slice * simd::kLanes);
+#if defined(__AVX512F__)
+    // All 16 values fit in one register, and a shuffle reads only its indices' low four bits.
+    const simd::Floats table = value(low_nibbles(simd::lane_numbers()));
+    return {_mm512_maskz_permutexvar_ps(0xFFFF, __m512i(bytes), table),
+            _mm512_maskz_permutexvar_ps(0xFFFF, __m512i(bytes >> 4), table)};
+#else
+    return {value(low_nibbles(bytes)), value(bytes >> 4)};
+#endif
+  }
+  static ALWAYS_INLINE simd::Ints low_nibbles(simd::Ints bytes) { return simd::Ints(simd::Words(bytes) << 28) >> 28; }
+  static ALWAYS_INLINE simd::Floats value(simd::Ints codes) {
+    return IsFloat ? small_float<2, 1>(codes) : simd::to_floats(codes);
+  }
+};
+
+// Turns one group's codes into weights: (code - zero) * scale.
+struct GroupScaling {
+  Slice scale, offset;
+
+  ALWAYS_INLINE Slice apply(Slice codes) const {
+    return {simd::multiply_add(codes.low, scale.low, offset.low),
+            simd::multiply_add(codes.high, scale.high, offset.high)};
+  }
+};
+
+// The attributes that say how a weight is encoded.
+struct Encoding {
+  enum class Code { kNone, kInt8, kFp8, kInt4, kFp4 };
+
+  explicit Encoding(const ort::Attributes& attributes)
+      : code(parse(attributes.text("code"))),
+        group_size(attributes.integer("group_size")),
+        global_scale(attributes.real("global_scale")) {}
+
+  static Code parse(const std::string& name) {
+    if (name == "none") return Code::kNone;
+    if (name == "int8") return Code::kInt8;
+    if (name == "fp8") return Code::kFp8;
+    if (name == "int4") return Code::kInt4;
+    if (name == "fp4") return Code::kFp4;
+    throw std::invalid_argument("unknown weight code: " + name);
+  }
+
+  Code code;
+  int64_t group_size;
+  float global_scale;
+};
+
+// Three inputs in a row: weight, scales? and zeros?, the last two shaped [panels, groups, 32].
+class Panels {
+ public:
+  Panels(const ort::Context& context, size_t first_input, const Encoding& encoding)
+      : weight_(context.input(first_input)), encoding_(encoding) {
+    ort::require(weight_.rank == 3, "the weight is not packed in panels");
+    if (encoding.code == Encoding::Code::kNone) return;
+    scales_ = context.input(first_input + 1);
+    zeros_ = context.input(first_input + 2);
+    ort::require(encoding.group_size > 0 && encoding.group_size % kChunk == 0, "group_size is wrong");
+    ort::require(is_per_group(scales_) && (!zeros_.present() || is_per_group(zeros_)), "the scales are misshapen");
+    ort::require(scales_.type == ort::kFloat32 || scales_.type == ort::kFloat16, "the scales' type is wrong");
+  }
+
+  int64_t count() const { return weight_.shape[0]; }
+  int64_t inputs() const { return weight_.shape[1]; }
+
+  template <class Format>
+  int64_t group_size() const { return Format::kScaled ? encoding_.group_size : inputs(); }
+
+  template <class Format>
+  const char* rows(int64_t panel) const { return weight_.as<char>() + panel * inputs() * Format::kRowBytes; }
+
+  ALWAYS_INLINE GroupScaling scaling(int64_t panel, int64_t group, int slice) const {
+    const int64_t row = panel * scales_.shape[1] + group;
+    const Slice stored = scales_.type == ort::kFloat16 ? slice_of<PlainFormat<simd::Half>>(scales_, row, slice)
+                                                       : slice_of<PlainFormat<float>>(scales_, row, slice);
+    const Slice scale{stored.low * encoding_.global_scale, stored.high * encoding_.global_scale};
+    const Slice zero = zeros_.present() ? slice_of<ByteFormat<false>>(zeros_, row, slice) : Slice{};
+    return {scale, {-zero.low * scale.low, -zero.high * scale.high}};
+  }
+
+  // Calls visit(input, weights) down one slice of one panel.
+  template <class Format, class Visit>
+  ALWAYS_INLINE void for_each_row(int64_t panel, int slice, Visit visit) const {
+    const char* row = rows<Format>(panel);
+    for (int64_t k = 0, group = 0; k < inputs(); ++group) {
+      const GroupScaling group_scaling = Format::kScaled ? scaling(panel, group, slice) : GroupScaling{};
+      for (const int64_t end = std::min(inputs(), k + group_size<Format>()); k < end; ++k) {
+        const Slice codes = Format::widen(row + k * Format::kRowBytes, slice);
+        visit(k, Format::kScaled ? group_scaling.apply(codes) : codes);
+      }
+    }
+  }
+
+  template <class Body>
+  void with_format(Body body) const {
+    const auto run = [&](auto format, ort::ElementType type) {
+      const int64_t length = format.kScaled ? format.kRowBytes : kPanelWidth;
+      ort::require(weight_.type == type && weight_.shape[2] == length, "the weight does not suit its code");
+      body(format);
+    };
+    switch (encoding_.code) {
+      case Encoding::Code::kInt8: return run(ByteFormat<false>{}, ort::kUint8);
+      case Encoding::Code::kFp8: return run(ByteFormat<true>{}, ort::kUint8);
+      case Encoding::Code::kInt4: return run(NibbleFormat<false>{}, ort::kUint8);
+      case Encoding::Code::kFp4: return run(NibbleFormat<true>{}, ort::kUint8);
+      case Encoding::Code::kNone: break;
+    }
+    if (weight_.type == ort::kBfloat16) return run(Bfloat16Format{}, ort::kBfloat16);
+    if (weight_.type == ort::kFloat16) return run(PlainFormat<simd::Half>{}, ort::kFloat16);
+    run(PlainFormat<float>{}, ort::kFloat32);
+  }
+
+ private:
+  template <class Format>
+  static ALWAYS_INLINE Slice slice_of(const ort::Tensor& tensor, int64_t row, int slice) {
+    return Format::widen(tensor.as<char>() + row * Format::kRowBytes, slice);
+  }
+
+  bool is_per_group(const ort::Tensor& tensor) const {
+    const int64_t groups = simd::ceil_div(inputs(), encoding_.group_size);
+    return tensor.rank == 3 && tensor.shape[0] == count() && tensor.shape[1] == groups &&
+           tensor.shape[2] == kPanelWidth;
+  }
+
+  ort::Tensor weight_, scales_, zeros_;
+  Encoding encoding_;
+};

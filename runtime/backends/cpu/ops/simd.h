@@ -76,6 +76,20 @@ ALWAYS_INLINE Floats load(const Half* from) {
 #endif
 }
 
+ALWAYS_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+ALWAYS_INLINE Ints load_signed_bytes(const char* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#elif defined(__aarch64__)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+#else
+  return Ints{int8_t(from[0]), int8_t(from[1]), int8_t(from[2]), int8_t(from[3])};
+#endif
+}
+
 ALWAYS_INLINE void narrow(float value, float& to) { to = value; }
 
 // Rounds to nearest even, and saturates rather than overflow.

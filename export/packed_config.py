@@ -1,0 +1,118 @@
+"""Checks a checkpoint's quantization_config, and keeps the little that its tensors do not tell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..runtime.errors import EngineboxError
+
+Config = Mapping[str, Any]
+
+IGNORED_TENSORS = r".*\.(weight_shape|(input|output|[qkv])_(scale|zero_point|global_scale))"
+"""A shape that is known already, and scales for rounding activations, which we never round."""
+
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "mixed-precision",
+)
+
+
+@dataclass(frozen=True)
+class PackedFormat:
+    method: str
+    bits: int
+    """The widest in use."""
+    group_sizes: frozenset[int] = frozenset()
+    block_heights: frozenset[int] = frozenset()
+    zeros_are_one_less: bool = False
+    rounds_activations: bool = False
+
+
+def packed_format(config: Config) -> PackedFormat:
+    method = _one_of(config, "quant_method", None, *_METHODS)
+    try:
+        return _METHODS[method](config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise EngineboxError(
+            f"The {method} quantization_config is malformed ({error!r}). Download it again."
+        ) from None
+
+
+def _one_of(config: Config, key: str, default: object, *supported: object) -> Any:
+    value = config.get(key)
+    value = default if value is None else value.lower() if isinstance(value, str) else value
+    if value not in supported:
+        raise EngineboxError(
+            f"The quantization_config sets {key} to {value!r}. Supported: {', '.join(map(str, supported))}. "
+            "Use such a checkpoint, or an unquantised one with --quantize."
+        )
+    return value
+
+
+def _sizes(*values: int | None) -> frozenset[int]:
+    return frozenset(value for value in values if value and value > 0)
+
+
+def _gptq(config: Config) -> PackedFormat:
+    _one_of(config, "is_marlin_format", False, False)
+    _one_of(config, "rotation", None, None)
+    version = _one_of(
+        config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", "gptq", "gptq_v2"
+    )
+    overrides = (config.get("dynamic") or {}).values()
+    group_sizes = _sizes(
+        config.get("group_size", 128), *(override.get("group_size") for override in overrides)
+    )
+    return PackedFormat(
+        "gptq", _one_of(config, "bits", None, 4, 8), group_sizes, zeros_are_one_less=version == "gptq"
+    )
+
+
+def _awq(config: Config) -> PackedFormat:
+    for key in ("version", "format"):
+        _one_of(config, key, "gemm", "gemm")
+    _one_of(config, "zero_point", True, True)
+    return PackedFormat("awq", _one_of(config, "bits", 4, 4), _sizes(config.get("group_size", 128)))
+
+
+def _compressed_tensors(config: Config) -> PackedFormat:
+    _one_of(config, "format", None, *_COMPRESSED_FORMATS)
+    _one_of(config.get("sparsity_config") or {}, "format", "dense", "dense")
+    if config.get("transform_config"):
+        raise EngineboxError(
+            "The quantization_config has a transform_config, which is not supported. Use another checkpoint."
+        )
+    groups = config["config_groups"].values()
+    schemes = [group["weights"] for group in groups if group.get("weights")]
+    for group in groups:
+        _one_of(group, "format", config["format"], *_COMPRESSED_FORMATS)
+    blocks = [scheme["block_structure"] for scheme in schemes if scheme.get("block_structure")]
+    return PackedFormat(
+        "compressed-tensors",
+        bits=max(_one_of(scheme, "num_bits", None, 4, 8) for scheme in schemes),
+        group_sizes=_sizes(
+            *(scheme.get("group_size") for scheme in schemes), *(width for _, width in blocks)
+        ),
+        block_heights=_sizes(*(height for height, _ in blocks)),
+        rounds_activations=bool(config.get("kv_cache_scheme"))
+        or any(group.get("input_activations") for group in groups),
+    )
+
+
+def _fp8(config: Config) -> PackedFormat:
+    height, width = config.get("weight_block_size") or (None, None)
+    return PackedFormat("fp8", 8, _sizes(width), _sizes(height), rounds_activations=True)
+
+
+_METHODS: dict[str, Callable[[Config], PackedFormat]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+}

@@ -1,0 +1,93 @@
+"""Quantises plain weights by rounding. It needs no calibration text, and each row is treated alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .matrix import CODE_TYPES, Matrix, Scaling, converted, row_bands
+from .options import ExportOptions
+from .tensors import Array
+
+_LARGEST_CODE = {"int8": 127, "fp8": 448}
+_INT4_STEPS = 15
+# Shares of a group's range to try: clipping its extremes leaves finer steps for all the rest.
+_INT4_RANGES = (1.0, 0.96, 0.92, 0.88, 0.84)
+# The smallest normal float16. TensorRT takes no scale of zero.
+_SMALLEST_SCALE = 2.0**-14
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    code: str
+    int4_group_size: int
+    scale_dtype: str
+    """Scales are rounded to the type that they are stored in before any weight is rounded by them."""
+    quantizes_tables: bool
+
+    @classmethod
+    def for_options(cls, options: ExportOptions, dtype: str) -> Quantizer | None:
+        if options.quantize is None:
+            return None
+        if options.target == "cpu":
+            return cls(options.quantize, 32, "float16", quantizes_tables=True)
+        # TensorRT's smallest documented group, and it cannot look rows up in a quantised table.
+        return cls(options.quantize, 64, dtype, quantizes_tables=False)
+
+    def layer(self, matrix: Matrix) -> Matrix:
+        return self._int4(matrix) if self.code == "int4" else self._by_row(matrix, self.code)
+
+    def table(self, matrix: Matrix) -> Matrix:
+        """The embedding or the LM head, where four bits cost too much accuracy."""
+        return self._by_row(matrix, "int8") if self.quantizes_tables else matrix
+
+    def _by_row(self, matrix: Matrix, code: str) -> Matrix:
+        codes = np.empty(matrix.values.shape, CODE_TYPES[code])
+        scales = np.empty((matrix.outputs, 1), np.float32)
+        largest = _LARGEST_CODE[code]
+        for rows in row_bands(matrix.values):
+            weights = matrix.values[rows].astype(np.float32)
+            scales[rows] = self._stored(matrix.name, np.abs(weights).max(1, keepdims=True) / largest)
+            scaled = np.clip(weights / scales[rows], -largest, largest)
+            codes[rows] = np.rint(scaled) if code == "int8" else scaled
+        return Matrix(matrix.name, codes, matrix.bias, Scaling(scales, matrix.inputs))
+
+    def _int4(self, matrix: Matrix) -> Matrix:
+        size = self.int4_group_size
+        groups = -(-matrix.inputs // size)
+        codes = np.empty(matrix.values.shape, CODE_TYPES["int4"])
+        scales = np.empty((matrix.outputs, groups), np.float32)
+        zeros = np.empty((matrix.outputs, groups), np.int8)
+        for rows in row_bands(matrix.values):
+            weights = np.pad(
+                matrix.values[rows].astype(np.float32), ((0, 0), (0, groups * size - matrix.inputs))
+            )
+            # One group to a column: NumPy reduces over the first axis far faster than over a short last one.
+            columns = np.ascontiguousarray(weights.reshape(-1, size).T)
+            scale, zero = self._best_grid(matrix.name, columns)
+            rounded = _int4_codes(columns, scale, zero).astype(np.int8)
+            codes[rows] = rounded.T.reshape(len(weights), -1)[:, : matrix.inputs]
+            scales[rows], zeros[rows] = scale.reshape(-1, groups), zero.reshape(-1, groups)
+        return Matrix(matrix.name, codes, matrix.bias, Scaling(scales, size, zeros))
+
+    def _best_grid(self, name: str, columns: Array) -> tuple[Array, Array]:
+        """The scale and zero with the least squared error, for each column."""
+        low, high = np.minimum(columns.min(0), 0), np.maximum(columns.max(0), 0)
+        scales, zeros, errors = [], [], []
+        for share in _INT4_RANGES:
+            scale = self._stored(name, (high - low) * (share / _INT4_STEPS))
+            zero = np.clip(np.rint(-0.5 - (low + high) / (2 * scale)), -8, 7)
+            error = (_int4_codes(columns, scale, zero) - zero) * scale - columns
+            scales.append(scale)
+            zeros.append(zero)
+            errors.append(np.einsum("ij,ij->j", error, error))
+        best = np.argmin(errors, axis=0)
+        return np.choose(best, scales), np.choose(best, zeros)
+
+    def _stored(self, name: str, scales: Array) -> Array:
+        return converted(name, np.maximum(scales, _SMALLEST_SCALE), self.scale_dtype).astype(np.float32)
+
+
+def _int4_codes(columns: Array, scale: Array, zero: Array) -> Array:
+    return np.clip(np.rint(columns / scale) + zero, -8, 7)

@@ -1,0 +1,69 @@
+"""Opens a checkpoint's weights, and writes them as a graph for one target."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from ..runtime import bundle
+from ..runtime.errors import EngineboxError
+from ..runtime.step import OUTPUT_NAME
+from ..trt_plugins.interface import supports_fp8
+from .checkpoint import Checkpoint
+from .config import ModelConfig
+from .cpu_target import CpuTarget
+from .graph import DecoderGraph
+from .onnx_writer import OnnxWriter
+from .options import ExportOptions
+from .packed import PackedReader
+from .packed_config import IGNORED_TENSORS, packed_format
+from .quantize import Quantizer
+from .sizes import bundle_dtype
+from .target import Target
+from .tensorrt_target import TensorRtTarget
+from .tensors import Tensors
+from .weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+class SourceModel:
+    """A checkpoint's weights, and how the options have them written."""
+
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, options: ExportOptions) -> None:
+        self._config = config
+        self._options = options
+        packing = packed_format(config.quantization) if config.quantization else None
+        if packing and options.quantize:
+            raise EngineboxError(
+                f"{checkpoint.name} is quantised already, with {packing.method}. Drop --quantize."
+            )
+        if packing and packing.rounds_activations:
+            logger.warning(
+                "The checkpoint also quantises activations or the KV cache. Those stay in 16 bits or more."
+            )
+        self.tensors = Tensors(checkpoint.weight_files)
+        self.packed = PackedReader(self.tensors, packing) if packing else None
+        embedding = Weights(self.tensors, config.spec, config.names, self.packed).embedding()
+        self.stored_dtype = config.declared_dtype if embedding.scaling else embedding.values.dtype.name
+        self.dtype = bundle_dtype(self.stored_dtype, config.spec, options)
+        self.quantizer = Quantizer.for_options(options, self.dtype)
+
+    def write_graph(self, folder: Path, gpu_arch: str | None) -> None:
+        spec, names = self._config.spec, self._config.names
+        with (folder / bundle.WEIGHTS).open("wb") as weights_file:
+            target = self._target(OnnxWriter(weights_file), gpu_arch)
+            DecoderGraph(spec, Weights(self.tensors, spec, names, self.packed, self.quantizer), target).emit()
+        self.tensors.check_all_used(f"{names.ignored}|{IGNORED_TENSORS}" if self.packed else names.ignored)
+        target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
+        for how, growth in target.widened.items():
+            logger.warning(
+                "Widened %d matrices %s. That costs %.1f MB more memory.", len(growth), how, sum(growth) / 1e6
+            )
+
+    def _target(self, writer: OnnxWriter, gpu_arch: str | None) -> Target:
+        if gpu_arch is None:
+            return CpuTarget(writer, None if self._options.dtype == "auto" else self.dtype)
+        if self._options.quantize == "fp8" and not supports_fp8(gpu_arch):
+            raise EngineboxError(f"--quantize fp8 needs sm89 or later, not {gpu_arch}. Use int8.")
+        return TensorRtTarget(writer, self.dtype, self._options.target == "tensorrt-rtx", gpu_arch)

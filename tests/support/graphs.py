@@ -1,0 +1,27 @@
+"""Writes a checkpoint's TensorRT graph without building an engine, and evaluates it."""
+
+import numpy as np
+
+from enginebox.export.checkpoint import locate
+from enginebox.export.config import read_config
+from enginebox.export.graph_evaluator import evaluate
+from enginebox.export.options import ExportOptions
+from enginebox.export.source_model import SourceModel
+from enginebox.export.verify import compare, step_over
+
+from .checkpoints import random_ids
+from .oracle import reference_logprobs
+
+
+def write_tensorrt_graph(checkpoint, folder, target="tensorrt-rtx", gpu_arch="sm120", **options):
+    folder.mkdir(exist_ok=True)
+    model = SourceModel(locate(str(checkpoint)), read_config(checkpoint), ExportOptions(target, **options))
+    model.write_graph(folder, gpu_arch)
+    return folder / "model.onnx"
+
+
+def graph_divergence(graph, model, length=30):
+    token_ids = random_ids(length)
+    logits = evaluate(graph, step_over(token_ids, 0, length))
+    assert logits.dtype == np.float32
+    return compare(reference_logprobs(model, token_ids), logits).divergence

@@ -1,0 +1,136 @@
+"""Quantised tiny checkpoints. Each function returns the model with the weights that the files stand for."""
+
+import json
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from .checkpoints import save_checkpoint
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+
+
+def pack_fields(fields, bits):
+    """Unsigned fields along the last axis into int32 words, the first in the lowest bits."""
+    by_word = fields.astype(np.uint32).reshape(*fields.shape[:-1], -1, 32 // bits)
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)
+    return torch.from_numpy(np.bitwise_or.reduce(by_word << shifts, axis=-1).view(np.int32))
+
+
+def random_layer(random, outputs, inputs, bits, group_size, act_order=False, symmetric=False):
+    """Codes [outputs, inputs], zeros and scales [outputs, groups], each input's group, and their weights."""
+    group_of = np.arange(inputs) // (inputs if group_size == -1 else group_size)
+    shape = (outputs, group_of[-1] + 1)
+    middle = 2 ** (bits - 1)
+    codes = random.integers(0, 2**bits, (outputs, inputs))
+    zeros = np.full(shape, middle) if symmetric else random.integers(middle - 2, middle + 2, shape)
+    scales = (random.uniform(0.2, 0.4, shape) / 2**bits).astype(np.float16)
+    if act_order:
+        group_of = random.permutation(group_of)
+    weights = (codes - zeros[:, group_of]) * scales[:, group_of].astype(np.float64)
+    return codes, zeros, scales, group_of, torch.from_numpy(weights).float()
+
+
+def gptq_tensors(codes, zeros, scales, group_of, bits, version):
+    return {
+        "qweight": pack_fields(codes, bits).T.contiguous(),
+        "qzeros": pack_fields(np.ascontiguousarray(zeros.T) - (version == "gptq"), bits),
+        "scales": torch.from_numpy(scales.T.copy()),
+        "g_idx": torch.from_numpy(group_of.astype(np.int32)),
+    }
+
+
+def awq_tensors(codes, zeros, scales):
+    def packed(fields):
+        shuffled = fields.T.reshape(fields.shape[1], -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]]
+        return pack_fields(shuffled.reshape(fields.shape[1], -1), 4).contiguous()
+
+    return {"qweight": packed(codes), "qzeros": packed(zeros), "scales": torch.from_numpy(scales.T.copy())}
+
+
+def _save(folder, quantization_config, quantise_layer, model_type="llama"):
+    model = save_checkpoint(folder, model_type, **SIZES)
+    state = dict(model.state_dict())
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            tensors, module.weight.data = quantise_layer(module.weight.data)
+            del state[f"{name}.weight"]
+            state |= {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
+    save_file(state, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
+    return model
+
+
+def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, symmetric=False):
+    random = np.random.default_rng(0)
+
+    def quantise(weight):
+        *parts, weights = random_layer(random, *weight.shape, bits, group_size, act_order, symmetric)
+        return gptq_tensors(*parts, bits, version) | {"bias": torch.zeros(len(weight))}, weights
+
+    config = {"bits": bits, "group_size": group_size, "desc_act": act_order, "checkpoint_format": version}
+    return _save(folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise)
+
+
+def save_awq(folder):
+    random = np.random.default_rng(0)
+
+    def quantise(weight):
+        codes, zeros, scales, _, weights = random_layer(random, *weight.shape, bits=4, group_size=64)
+        return awq_tensors(codes, zeros, scales), weights
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
+    return _save(folder, config, quantise, "qwen2")
+
+
+def save_compressed(folder, preset, **changes):
+    """Scales, rounding, packing and the config all come from the compressed-tensors library."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.format import infer_module_format
+    from compressed_tensors.quantization import QuantizationConfig, fake_quantize, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = arguments = scheme.weights.model_copy(update=changes)
+    format_name = infer_module_format(torch.nn.Linear, scheme).value
+
+    def quantise(weight):
+        height, width = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
+        if arguments.strategy == "tensor":
+            height = len(weight)
+        blocks = weight.reshape(len(weight) // height, height, -1, width)
+        global_scale = generate_gparam(weight.min(), weight.max()) if preset.startswith("NVFP4") else None
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale)
+        if arguments.strategy == "tensor":
+            scale, zero = scale.reshape(1), zero.reshape(1)
+        state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+        if global_scale is not None:
+            state |= {"weight_global_scale": global_scale, "input_global_scale": torch.ones(1)}
+        compressed = BaseCompressor.get_value_from_registry(format_name).compress(state, scheme)
+        return compressed, fake_quantize(weight, scale, zero, arguments, global_scale=global_scale).float()
+
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme},
+        format=format_name,
+        quantization_status="compressed",
+        ignore=["lm_head"],
+    )
+    return _save(folder, config.model_dump(mode="json"), quantise)
+
+
+QUANTISED = {
+    "gptq-v1": lambda folder: save_gptq(folder),
+    "gptq-v2-act-order": lambda folder: save_gptq(folder, version="gptq_v2", act_order=True),
+    "gptq-symmetric-by-row": lambda folder: save_gptq(folder, group_size=-1, symmetric=True),
+    "gptq-8-bit": lambda folder: save_gptq(folder, bits=8, group_size=32),
+    "awq": save_awq,
+    "fp8-by-tensor": lambda folder: save_compressed(folder, "FP8"),
+    "fp8-by-row": lambda folder: save_compressed(folder, "FP8_DYNAMIC"),
+    "fp8-by-block": lambda folder: save_compressed(folder, "FP8_BLOCK", block_structure=[32, 64]),
+    "int8": lambda folder: save_compressed(folder, "W8A8"),
+    "int4": lambda folder: save_compressed(folder, "W4A16"),
+    "int4-asymmetric": lambda folder: save_compressed(folder, "W4A16_ASYM", group_size=32),
+    "nvfp4": lambda folder: save_compressed(folder, "NVFP4"),
+}
