@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .backends import Backend, Logits
-from .manifest import Manifest
+from .bundle import Bundle
 from .messages import Abort, Event, Failed, FinishReason, Job, Load, Started, Token
+from .options import EngineOptions
 from .sampler import Sampler
 from .scheduler import Scheduler
 from .sequence import Request, Sequence
@@ -12,8 +13,9 @@ from .step import pack
 
 
 class Engine:
-    def __init__(self, backend: Backend, manifest: Manifest, prefix_caching: bool = True) -> None:
-        self.scheduler = Scheduler(backend.capacity, prefix_caching)
+    def __init__(self, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
+        manifest = bundle.manifest
+        self.scheduler = Scheduler(backend.capacity, options.enable_prefix_caching)
         self._backend = backend
         self._sampler = Sampler(manifest.vocabulary.token_count)
         self._short_length = manifest.geometry.short_length or manifest.geometry.max_positions

@@ -44,7 +44,7 @@ class LLM:
         self._max_model_len = engine_options.context_length(opened.manifest.geometry)
         self._chat = ChatEncoder(opened, self._tokenizer, self._max_model_len, chat_template)
         self._backend = open_backend(opened, engine_options)
-        self._engine = Engine(self._backend, opened.manifest, engine_options.enable_prefix_caching)
+        self._engine = Engine(self._backend, opened, engine_options)
         self._admission = Admission(opened.manifest, self._backend.capacity, engine_options.seed)
         self._live: dict[int, Transcript] = {}
         self._ended: list[int] = []

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Puts the application together."""
 
 import logging
 from importlib import metadata
@@ -11,8 +11,8 @@ from .errors import error_response, install_error_handlers, json_response
 from .generation import GenerationResponse
 from .metrics import Metrics
 from .model import ServedModel
-from .replies import Json, ReplyFormat
-from .schemas import ChatRequest, CompletionRequest
+from .replies import ReplyFormat
+from .routes import add_model_routes
 
 logger = logging.getLogger(__name__)
 
@@ -33,30 +33,7 @@ def create_app(model: ServedModel, engine: EngineClient, log_requests: bool) -> 
             counts = usage["prompt_tokens"], usage["completion_tokens"]
             logger.info("%s %s: %d prompt tokens, %d generated", reply.id, outcome, *counts)
 
-    def describe(name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": model.created,
-            "owned_by": "enginebox",
-            "max_model_len": model.capacity.max_model_len,
-        }
-
-    @app.post("/v1/chat/completions")
-    async def create_chat_completion(request: ChatRequest) -> Response:
-        return GenerationResponse(engine, await model.prepare_chat(request), record)
-
-    @app.post("/v1/completions")
-    async def create_completion(request: CompletionRequest) -> Response:
-        return GenerationResponse(engine, await model.prepare_completion(request), record)
-
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [describe(name) for name in model.names]})
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        return json_response(describe(model.name_for(name)))
+    add_model_routes(app, model, lambda reply: GenerationResponse(engine, reply, record))
 
     @app.get("/health")
     async def health() -> Response:

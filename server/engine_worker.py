@@ -78,7 +78,7 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
     with contextlib.suppress(ConnectionError):  # the server has gone, which is how this process ends
         try:
             bundle = Bundle.read(bundle_path)  # the server has checked its files
-            run(link, open_backend(bundle, options), bundle.manifest, options)
+            run(link, open_backend(bundle, options), bundle, options)
         except ConnectionError:
             raise
         except EngineboxError as error:
@@ -88,9 +88,9 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
             link.send_last(Fatal(f"The engine failed: {type(error).__name__}: {error}"))
 
 
-def run(link: Link, backend: Backend, manifest: Manifest, options: EngineOptions) -> None:
-    engine = Engine(backend, manifest, options.enable_prefix_caching)
-    _warm_up(engine, backend, manifest)
+def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
+    engine = Engine(backend, bundle, options)
+    _warm_up(engine, backend, bundle.manifest)
     gc.freeze()  # what exists now lasts, so the collector need not walk it between steps
     link.send(Ready(backend.capacity, backend.description))
     while True:
