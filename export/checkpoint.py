@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
+import fnmatch
+import glob
 import json
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,25 +16,33 @@ from ..runtime.errors import EngineboxError
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+CONFIG_FILES = ("config.json", "params.json", "generation_config.json")
+# Patterns, in order of preference.
+TEKKEN_FILES = ("tekken.json", "tekken_*.json")
+SENTENCEPIECE_FILES = ("*tokenizer*.model.v[0-9]*", "tokenizer.model")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "tokenizer.model",
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    *TEKKEN_FILES,
+    *SENTENCEPIECE_FILES,
 )
-# In order of preference. A folder may hold several sets; only the first is read.
-WEIGHT_SETS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# Each with the config that describes it. A folder may hold several sets; the first that is whole is read.
+WEIGHT_SETS = {
+    "model.safetensors": "config.json",
+    "model.safetensors.index.json": "config.json",
+    "consolidated.safetensors": "params.json",
+    "consolidated.safetensors.index.json": "params.json",
+    "pytorch_model.bin": "config.json",
+    "pytorch_model.bin.index.json": "config.json",
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,16 @@ class Checkpoint:
 
     def files(self) -> list[Path]:
         """All that export may read."""
-        small = [self.folder / name for name in CONFIG_FILES]
-        small += [self.tokenizer_folder / name for name in TOKENIZER_FILES]
-        return [path for path in small if path.is_file()] + list(self.weight_files)
+        small = matching(self.folder, CONFIG_FILES) + matching(self.tokenizer_folder, TOKENIZER_FILES)
+        return small + list(self.weight_files)
+
+
+@dataclass(frozen=True)
+class _WeightSet:
+    entry: str
+    shards: list[str]
+    missing: list[str]
+    """Of the shards and the config."""
 
 
 def locate(
@@ -59,32 +77,46 @@ def locate(
         name = folder.name
     else:
         name = model
-        folder = _download(model, revision, download_dir, _model_files)
+        folder = _download(model, revision, download_dir, CONFIG_FILES + TOKENIZER_FILES, with_weights=True)
         revision = folder.name  # the hub's cache names a snapshot by its commit
 
-    if not (folder / "config.json").is_file():
-        raise EngineboxError(f"{model} has no config.json. Name a Hugging Face checkpoint or a bundle.")
-    entry = _weight_entry([path.name for path in folder.iterdir()])
-    if entry is None:
+    config_file(folder)  # with no config either, it is no checkpoint at all
+    weights = _weights_in(folder)
+    if weights is None:
         raise EngineboxError(f"{model} has no weights. It needs one of: {', '.join(WEIGHT_SETS)}.")
-    weight_files = tuple(folder / shard for shard in _shards(folder / entry))
-    for file in weight_files:
-        if not file.is_file():
-            raise EngineboxError(
-                f"{file} is missing, though {entry} lists it. Download the checkpoint again."
-            )
+    if weights.missing:
+        raise EngineboxError(
+            f"{folder / weights.missing[0]} is missing, though {weights.entry} needs it. "
+            "Download the checkpoint again."
+        )
 
     tokenizer_folder = folder
     if tokenizer:
         tokenizer_folder = _local_folder(tokenizer) or _download(
-            tokenizer, None, download_dir, lambda _: ["config.json", *TOKENIZER_FILES]
+            tokenizer, None, download_dir, TOKENIZER_FILES
         )
+    weight_files = tuple(folder / shard for shard in weights.shards)
     return Checkpoint(name, revision, folder, weight_files, tokenizer_folder)
 
 
 def locate_config(model: str, revision: str | None, download_dir: str | None) -> Path:
     """A folder with the checkpoint's config, and perhaps no more."""
-    return _local_folder(model) or _download(model, revision, download_dir, lambda _: list(CONFIG_FILES))
+    return _local_folder(model) or _download(model, revision, download_dir, CONFIG_FILES)
+
+
+def config_file(folder: Path) -> Path:
+    """config.json or params.json: the one that describes the weights that will be read."""
+    weights = _weights_in(folder)
+    if weights and not weights.missing:
+        return folder / WEIGHT_SETS[weights.entry]
+    present = matching(folder, WEIGHT_SETS.values())
+    if not present:
+        raise EngineboxError(f"{folder} has no config.json or params.json. Name a checkpoint or a bundle.")
+    return present[0]
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -108,13 +140,26 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _weight_entry(names: Collection[str]) -> str | None:
-    return next((name for name in WEIGHT_SETS if name in names), None)
+def _weights_in(folder: Path) -> _WeightSet | None:
+    try:
+        return _choose_weights(lambda name: (folder / name).is_file(), folder.joinpath)
+    except OSError as error:
+        raise EngineboxError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
+
+
+def _choose_weights(has: Callable[[str], bool], fetch: Callable[[str], Path]) -> _WeightSet | None:
+    """The first set that is whole, or else the first that is there in part."""
+    partial = None
+    for entry in filter(has, WEIGHT_SETS):
+        shards = _shards(fetch(entry)) if entry.endswith(".index.json") else [entry]
+        found = _WeightSet(entry, shards, [name for name in (WEIGHT_SETS[entry], *shards) if not has(name)])
+        if not found.missing:
+            return found
+        partial = partial or found
+    return partial
 
 
 def _shards(entry: Path) -> list[str]:
-    if not entry.name.endswith(".index.json"):
-        return [entry.name]
     weight_map = read_json(entry).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise EngineboxError(f"{entry} has no weight_map. Download the checkpoint again.")
@@ -124,26 +169,13 @@ def _shards(entry: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _model_files(available: Collection[str]) -> list[str]:
-    entry = _weight_entry(available)
-    return [*CONFIG_FILES, *TOKENIZER_FILES, *([entry] if entry else [])]
-
-
 def _download(
-    name: str, revision: str | None, download_dir: str | None, choose: Callable[[Collection[str]], list[str]]
+    name: str, revision: str | None, cache: str | None, patterns: tuple[str, ...], with_weights: bool = False
 ) -> Path:
-    import huggingface_hub as hub
     from huggingface_hub import errors
 
-    def snapshot(**options: Any) -> Path:
-        return Path(hub.snapshot_download(name, revision=revision, cache_dir=download_dir, **options))
-
     try:
-        wanted = choose([file.rfilename for file in hub.model_info(name, revision=revision).siblings or []])
-        folder = snapshot(allow_patterns=wanted)
-        if wanted[-1].endswith(".index.json"):
-            folder = snapshot(allow_patterns=_shards(folder / wanted[-1]))
-        return folder
+        return _fetch(name, revision, cache, patterns, with_weights)
     except errors.GatedRepoError:
         raise EngineboxError(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, then set HF_TOKEN."
@@ -158,12 +190,52 @@ def _download(
         raise
     except Exception as error:  # the hub's HTTP client has changed, and its errors with it
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if getattr(error, "errno", None) in NO_SPACE or "No space left" in reason:
+            raise EngineboxError(
+                f"There is no room to download {name}. Free some space, or name another disk with --download-dir."
+            ) from None
 
-    copy = hub.try_to_load_from_cache(name, "config.json", cache_dir=download_dir, revision=revision)
-    if not isinstance(copy, str):
+    copies = (_cached(name, revision, cache, file) for file in patterns)
+    copy = next(filter(None, copies), None)
+    if copy is None:
         raise EngineboxError(
             f"{name} is no folder, and downloading it failed ({reason}). "
             "Check the spelling, HF_TOKEN and the network, or name a local folder."
         )
     logger.warning("The hub did not answer (%s). Using the copy of %s downloaded earlier.", reason, name)
-    return Path(copy).parent
+    return copy.parent
+
+
+def _fetch(
+    name: str, revision: str | None, cache: str | None, patterns: tuple[str, ...], with_weights: bool
+) -> Path:
+    import huggingface_hub as hub
+
+    info = hub.model_info(name, revision=revision)
+    available = [file.rfilename for file in info.siblings or []]
+
+    def snapshot(files: list[str]) -> Path:
+        copies = [_cached(name, revision, cache, file) for file in files]
+        # The client would draw its progress bars even with nothing to download.
+        if copies[0] and copies[0].parent.name == info.sha and all(copies):
+            return copies[0].parent
+        exactly = [glob.escape(file) for file in files]
+        return Path(hub.snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=exactly))
+
+    at_top = [file for file in available if "/" not in file]
+    wanted = [file for pattern in patterns for file in fnmatch.filter(at_top, pattern)]
+    if not wanted:
+        raise EngineboxError(
+            f"{name} has no {patterns[0]}. Name a checkpoint in Hugging Face's or Mistral's layout."
+        )
+    weights = None
+    if with_weights:
+        weights = _choose_weights(available.__contains__, lambda index: snapshot([index]) / index)
+    return snapshot(wanted + (weights.shards if weights and not weights.missing else []))
+
+
+def _cached(name: str, revision: str | None, cache: str | None, file: str) -> Path | None:
+    import huggingface_hub as hub
+
+    copy = hub.try_to_load_from_cache(name, file, cache_dir=cache, revision=revision)
+    return Path(copy) if isinstance(copy, str) else None

@@ -12,8 +12,9 @@ import transformers
 from ..runtime.errors import EngineboxError, RequestError
 from ..runtime.manifest import GenerationDefaults
 from ..runtime.params import SamplingParams
-from .checkpoint import read_json
-from .families import FAMILIES
+from . import mistral_params
+from .checkpoint import config_file, read_json
+from .families import FAMILIES, RESPELLINGS
 from .spec import DecoderSpec, WeightNames
 
 logger = logging.getLogger(__name__)
@@ -58,8 +59,12 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    file = folder / "config.json"
-    stored = read_json(file)
+    file = config_file(folder)
+    is_mistral_layout = file.name == "params.json"
+    try:
+        stored = mistral_params.read_params(file) if is_mistral_layout else read_json(file)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise EngineboxError(f"{file} has a value of the wrong type ({error}). Mend it.") from None
     model_type = stored.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise EngineboxError(
@@ -68,22 +73,24 @@ def read_config(folder: Path) -> ModelConfig:
         )
     quantization = _take_quantization(stored, file)
     try:
-        config = transformers.AutoConfig.for_model(**stored)
+        respell = RESPELLINGS.get(model_type, dict)
+        config = transformers.AutoConfig.for_model(**respell(stored))
         spec, names = FAMILIES[config.model_type](config)
-    except EngineboxError:
-        raise
+    except EngineboxError as error:
+        raise EngineboxError(f"In {file}, {error}") from None
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
-    if spec.num_heads % spec.num_kv_heads:
+    if not spec.num_kv_heads or spec.num_heads % spec.num_kv_heads:
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
-    return ModelConfig(spec, names, config, quantization)
+    return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
 
 
 def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | None:
     """Removed from `stored`, so that transformers has no say in which formats are valid."""
     sections = [section for section in (stored, stored.get("text_config")) if isinstance(section, dict)]
-    found = [section.pop("quantization_config", None) for section in sections]
+    keys = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name for it
+    found = [section.pop(key, None) for section in sections for key in keys]
     quantization = next(filter(None, found), None)
     if quantization is not None and not isinstance(quantization, dict):
         raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
@@ -102,7 +109,7 @@ def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | 
         sampling["temperature"] = 0.0
     try:
         SamplingParams(**sampling)
-    except RequestError as error:
+    except (RequestError, TypeError) as error:
         raise EngineboxError(f"In {file}, {error}") from None
 
     named = stored.get("eos_token_id")

@@ -14,12 +14,26 @@ from .tensors import Array
 
 Parameters = Mapping[str, Any]
 
+_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
+    *("factor", "original_max_position_embeddings", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor"),
+    "finetuned",  # a note that YaRN's authors left, which nothing reads
+}
+
 
 def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Rotary:
     kind = parameters.get("rope_type", "default")
     if kind not in _SCALINGS:
         raise EngineboxError(
-            f"The rotary scaling type '{kind}' is not supported. These are: {', '.join(_SCALINGS)}."
+            f"the rotary scaling type '{kind}' is not supported. These are: {', '.join(_SCALINGS)}."
+        )
+    unknown = sorted(key for key, value in parameters.items() if key not in _KEYS and value is not None)
+    if unknown:
+        raise EngineboxError(
+            f"the rotary setting {', '.join(unknown)} is not supported. Remove it to run the model without it."
         )
     dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     # float32 from the start, as the model was trained: at position 100,000 the last bit shows.

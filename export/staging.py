@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import secrets
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..runtime.errors import EngineboxError
+from .checkpoint import NO_SPACE
 
 
 def check_destination(destination: Path) -> None:
@@ -42,7 +42,7 @@ def staged(destination: Path) -> Iterator[Path]:
                     os.fsync(written)
             folder.rename(destination)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in NO_SPACE
         way_out = (
             "Free some space on that disk, or use another." if full else "Check the path and its permissions."
         )

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Any
 
-import transformers
+from tokenizers import Tokenizer
 
 from ..runtime.bundle import CHAT_TEMPLATE, TOKENIZER
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import Vocabulary
 from ..runtime.token_bytes import TokenSpelling
-from .checkpoint import read_json
 from .config import ModelConfig
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from .mistral_chat import mistral_template
+from .tokenizer_files import load_tokenizer
+from .tokenizer_settings import TokenizerSettings
 
 
 def export_tokenizer(source: Path, config: ModelConfig, bundle: Path) -> tuple[Vocabulary, int | None]:
     """Returns the manifest's entry and the tokenizer's own EOS id."""
-    tokenizer = _load(source, config)
-    backend = tokenizer.backend_tokenizer
-    # Settings left over from training would cut or pad prompts.
-    backend.no_truncation()
-    backend.no_padding()
-    serialised = backend.to_str()
-    TokenSpelling(json.loads(serialised)["decoder"])  # refuse now what serving could not decode
-    (bundle / TOKENIZER).write_bytes(serialised.encode())
+    try:
+        backend, named, template = _assemble(source, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise EngineboxError(
+            f"tokenizer_config.json or the chat template in {source} is malformed ({error}). "
+            "Mend it, or name another tokenizer with --tokenizer."
+        ) from None
 
-    template = _chat_template(tokenizer, source)
+    TokenSpelling.of(backend)  # refuse now what serving could not decode
+    (bundle / TOKENIZER).write_bytes(backend.to_str().encode())
     if template:
         (bundle / CHAT_TEMPLATE).write_bytes(template.encode())
 
@@ -37,40 +35,36 @@ def export_tokenizer(source: Path, config: ModelConfig, bundle: Path) -> tuple[V
     vocabulary = Vocabulary(
         token_count=min(max(ids.values()) + 1, config.spec.vocab_size),
         longest_token_chars=max(map(len, ids)),
-        special_tokens={
-            name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
-        },
+        special_tokens=named,
     )
-    return vocabulary, tokenizer.eos_token_id
+    return vocabulary, ids.get(named.get("eos_token"))
 
 
-def _load(source: Path, config: ModelConfig) -> Any:
-    if not any((source / name).is_file() for name in _VOCABULARY_FILES):
-        raise EngineboxError(
-            f"{source} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}. Name one with --tokenizer."
-        )
-    for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json"):
-        if (source / name).is_file():
-            read_json(source / name)  # transformers would not say which file is damaged
-    hints = {} if (source / "config.json").is_file() else {"config": config.transformers_config}
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hints)
-    except Exception as error:  # each tokenizer class fails in its own way
-        reason = " ".join(str(error).split())
-        raise EngineboxError(
-            f"Cannot load the tokenizer in {source}: {reason} Name another with --tokenizer."
-        ) from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise EngineboxError(
-            f"{type(tokenizer).__name__} cannot be written as a tokenizer.json. Name another with --tokenizer."
-        )
-    return tokenizer
+def _assemble(source: Path, config: ModelConfig) -> tuple[Tokenizer, dict[str, str], str | None]:
+    settings = TokenizerSettings(source)
+    loaded = load_tokenizer(source, settings, config.model_type)
+    backend = loaded.backend
+    # Settings left over from training would cut or pad prompts, or encode them at random.
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+
+    settings.add_tokens_to(backend)
+    named = settings.named_tokens(loaded.named_tokens or _named_by_model(backend, config))
+    if not loaded.frames_prompts:
+        settings.frame_prompts(backend, named)
+    template = settings.chat_template()
+    if template is None and loaded.mistral_version:
+        template = mistral_template(loaded.mistral_version)
+    return backend, named, template
 
 
-def _chat_template(tokenizer: Any, source: Path) -> str | None:
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        return template.get("default")
-    if template is None and (source / "chat_template.json").is_file():
-        return read_json(source / "chat_template.json").get("chat_template")
-    return template
+def _named_by_model(backend: Tokenizer, config: ModelConfig) -> dict[str, str]:
+    """Older tokenizers, GPT-2's among them, leave BOS and EOS to the model's config."""
+    text_config = config.transformers_config.get_text_config()
+    added = backend.get_added_tokens_decoder()
+    ids = {name: getattr(text_config, f"{name}_id", None) for name in ("bos_token", "eos_token")}
+    return {
+        name: added[index].content for name, index in ids.items() if isinstance(index, int) and index in added
+    }

@@ -13,13 +13,17 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Text that has been taken is final: it never ends inside a character or a possible stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, starts_text: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, starts_text: bool, is_reply: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._hidden = tokenizer.control_tokens if params.skip_special_tokens else {}
         self._stops = params.stop_strings
         self._keeps_stop = params.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
         self._drops_word_marker = starts_text and tokenizer.marks_first_word
+        self._is_reply = is_reply
+        self._after_bare_marker = False
         self._utf8 = _Utf8Decoder("replace")
         self._untaken = ""
         self._ended = False
@@ -32,15 +36,17 @@ class Detokenizer:
             return False
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if self._drops_word_marker and text and token_id not in self._tokenizer.control_tokens:
-            self._drops_word_marker = False
-            text = text[1:] if text[0] == " " else text
+            text = self._without_word_marker(text)
         self._untaken += text
         self.length += len(text)
         return bool(self._stops) and may_stop and self._cut_at_stop(len(text))
 
     def end(self) -> None:
         if not self._ended:
-            self._untaken += self._utf8.decode(b"", final=True)
+            unfinished_character = self._utf8.decode(b"", final=True)
+            self._untaken += unfinished_character
+            if unfinished_character:
+                self._cut_at_stop(len(unfinished_character))
             self._ended = True
 
     def take(self) -> str:
@@ -48,6 +54,13 @@ class Detokenizer:
         ready = len(self._untaken) - held
         text, self._untaken = self._untaken[:ready], self._untaken[ready:]
         return text
+
+    def _without_word_marker(self, text: str) -> str:
+        is_indent = self._after_bare_marker and text[:2].isspace()
+        # Llama 2 and CodeLlama open a reply with a bare marker, and then mark its first word as well.
+        self._after_bare_marker = self._is_reply and text == " " and not self._after_bare_marker
+        self._drops_word_marker = self._after_bare_marker
+        return text[1:] if text[0] == " " and not is_indent else text
 
     def _cut_at_stop(self, new_characters: int) -> bool:
         text = self._untaken

@@ -6,6 +6,7 @@ token's bytes known, text is just their concatenation.
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
@@ -39,6 +40,11 @@ class TokenSpelling:
         """Whether a text's first token begins with a space that is no part of the text."""
         if decoder:
             self._learn(decoder)
+
+    @classmethod
+    def of(cls, backend: Any) -> TokenSpelling:
+        decoder = backend.decoder
+        return cls(json.loads(decoder.__getstate__()) if decoder else None)
 
     def bytes_of(self, piece: str) -> bytes:
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):

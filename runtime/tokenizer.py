@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, Sequence
 
 import tokenizers
@@ -10,6 +9,9 @@ import tokenizers
 from .bundle import TOKENIZER, Bundle
 from .errors import EngineboxError, RequestError
 from .token_bytes import TokenSpelling
+
+# The library raises for an id that does not fit in 32 bits.
+_ID_LIMIT = 1 << 32
 
 
 class Tokenizer:
@@ -24,8 +26,7 @@ class Tokenizer:
         self._longest_token_chars = bundle.manifest.vocabulary.longest_token_chars
         self._added = self._backend.get_added_tokens_decoder()
         self.control_tokens = {token_id: token for token_id, token in self._added.items() if token.special}
-        decoder = self._backend.decoder
-        self._spelling = TokenSpelling(json.loads(decoder.__getstate__()) if decoder else None)
+        self._spelling = TokenSpelling.of(self._backend)
         self._bytes: dict[int, bytes] = {}
 
     @property
@@ -49,7 +50,9 @@ class Tokenizer:
         """Empty for an id that the tokenizer lacks."""
         known = self._bytes.get(token_id)
         if known is None:
-            known = self._bytes[token_id] = self._spell(token_id)
+            known = self._spell(token_id)
+            if known:  # or a client could fill the table with ids that do not exist
+                self._bytes[token_id] = known
         return known
 
     def has_text(self, token_ids: Sequence[int]) -> bool:
@@ -60,7 +63,7 @@ class Tokenizer:
             return self.control_tokens[token_id].content.encode()
         if token_id in self._added:
             return self._spelling.bytes_of_added(self._added[token_id].content)
-        piece = self._backend.id_to_token(token_id)
+        piece = self._backend.id_to_token(token_id) if 0 <= token_id < _ID_LIMIT else None
         return b"" if piece is None else self._spelling.bytes_of(piece)
 
 

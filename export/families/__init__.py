@@ -25,3 +25,6 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
 }
+
+# For families whose published config.json is not in the form that transformers' own class takes.
+RESPELLINGS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"mpt": alibi.respell_mpt}

@@ -48,10 +48,28 @@ def bloom(config: Any) -> Model:
     return spec, names
 
 
+def respell_mpt(stored: dict[str, Any]) -> dict[str, Any]:
+    """MPT's own code takes 6 and 6.0 alike, where transformers' class insists on one of them."""
+    attention = dict(stored.get("attn_config") or {})
+    attention.pop("attn_pdrop", None)  # only training drops anything
+    for key in ("clip_qkv", "softmax_scale"):
+        if attention.get(key) is not None:
+            attention[key] = float(attention[key])
+    respelt = stored | {"attn_config": attention}
+    if "embedding_fraction" in respelt:
+        respelt["embedding_fraction"] = float(respelt["embedding_fraction"])
+    for section, key in ((attention, "alibi_bias_max"), (respelt, "expansion_ratio")):
+        if isinstance(section.get(key), float) and section[key].is_integer():
+            section[key] = int(section[key])
+    return respelt
+
+
 def mpt(config: Any) -> Model:
     attention = config.attn_config
     require(config, "norm_type", "low_precision_layernorm", "layernorm")
-    require(config, "logit_scale", None)
+    for key in ("logit_scale", "final_logit_softcapping", "block_overrides"):
+        require(config, key, None)
+    require(attention, "attn_logit_softcapping", None)
     require(config, "ffn_config", None, {"ffn_type": "mptmlp"}, {"ffn_type": "mptmlp", "fc_type": "torch"})
     require(attention, "attn_type", "multihead_attention")
     require(attention, "alibi", True)
@@ -66,7 +84,7 @@ def mpt(config: Any) -> Model:
         mlp_size=int(config.expansion_ratio * config.d_model),
         max_positions=config.max_seq_len,
         layers=(Layer(scale),) * config.n_layers,
-        norm_epsilon=config.layer_norm_epsilon,
+        norm_epsilon=getattr(config, "norm_eps", config.layer_norm_epsilon),
         activation="gelu",
         alibi_slopes=slopes(config.n_heads, attention.alibi_bias_max),
         qkv_clip=attention.clip_qkv or None,

@@ -30,6 +30,6 @@ def require(config: Any, key: str, *supported: object) -> None:
     value = getattr(config, key, supported[0])
     if value not in supported:
         raise EngineboxError(
-            f"config.json sets {key} to {value!r}, which is not supported for this model type. "
+            f"{key} is {value!r}, which is not supported for this model type. "
             f"Supported: {', '.join(map(repr, supported))}."
         )

@@ -32,7 +32,7 @@ def llama_like(config: Any, window: int | None = None, activation_key: str = "hi
 
     def layer(kind: str) -> Layer:
         if kind not in ("full_attention", "sliding_attention"):
-            raise EngineboxError(f"config.json has '{kind}' in layer_types, which is not supported.")
+            raise EngineboxError(f"layer_types has '{kind}', which is not supported.")
         parameters = config.rope_parameters.get(kind, config.rope_parameters)
         rotary = rotary_from(parameters, head_dim, config.max_position_embeddings)
         return Layer(head_dim**-0.5, rotary, window if kind == "sliding_attention" else None)
