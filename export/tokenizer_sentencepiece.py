@@ -49,6 +49,8 @@ class SentencePieceModel:
             raise self._unsupported("treat_whitespace_as_suffix")
         if not self._model.normalizer_spec.add_dummy_prefix:
             marking = "never"
+        elif marking == "first" and self._model.normalizer_spec.remove_extra_whitespaces:
+            marking = "every"  # the library no longer counts a run as the first once its start is stripped
 
         tokenizer = Tokenizer(self._word_model())
         tokenizer.normalizer = self._normalizer(marking)

@@ -199,7 +199,7 @@ def test_export_needs_no_torch(tmp_path, tiny_llama):
         folder.mkdir()
     tekken_file = write_small_tekken(folders[0], "v3")
     write_json(tekken_file, json.loads(tekken_file.read_text()) | {"special_tokens": None})
-    train_sentencepiece(folders[1])
+    train_sentencepiece(folders[1], model_type="bpe")
     tiny_backend().model.save(str(folders[2]))
     script = (
         "import sys; sys.modules['torch'] = None\n"

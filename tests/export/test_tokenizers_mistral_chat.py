@@ -40,7 +40,7 @@ TOOLS = [
         "function": {
             "parameters": {"type": "object"},
             "name": "tide",
-            "description": 'The "tide" – <m>',
+            "description": 'The "tide" ø <m>',
             "strict": True,
         },
     },
