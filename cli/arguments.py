@@ -3,78 +3,133 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import typing
-from importlib import metadata
+import importlib
+from types import ModuleType
 from typing import Any
 
 from ..runtime.options import flag
-from .settings import Settings
+from .settings import SETTINGS, Setting, Settings
+from .sources import load_settings
+from .values import convert, nearest
 
 _COMMANDS = {
     "serve": "answer OpenAI clients with a model, exporting it first if need be",
     "export": "turn a checkpoint into a bundle, or rebuild a bundle's TensorRT engine",
+    "chat": "talk to a running server in the terminal",
+    "bench": "measure a running server's speed",
     "inspect": "describe a checkpoint or bundle, and forecast its memory",
     "doctor": "report the driver, GPU and TensorRT, and the target that would be chosen",
 }
+# These take no settings. Each one's module adds its own arguments, and is run with them.
+_CLIENT_COMMANDS = ("chat", "bench")
 
 
-def parse(arguments: list[str]) -> tuple[str, Settings]:
+def command_module(command: str) -> ModuleType:
+    """Each command imports only what it needs."""
+    return importlib.import_module(f"{__package__}.{command}_command")
+
+
+def parse(arguments: list[str]) -> tuple[str, Settings | argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="enginebox", description="Serve a language model behind the OpenAI API."
     )
-    parser.add_argument("--version", action="version", version=metadata.version("enginebox"))
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    commands = {name: _add_command(subparsers, name) for name in _COMMANDS}
-
-    given = vars(parser.parse_args(arguments))
-    command = given.pop("command")
-    positional = given.pop("MODEL", None)
-    if positional is not None and given.setdefault("model", positional) != positional:
-        commands[command].error(f"two models were named: {positional} and {given['model']}")
-    if command != "doctor" and "model" not in given:
-        commands[command].error("name a MODEL: a hub name, a checkpoint folder or a bundle")
-    return command, Settings(**given)
-
-
-def _add_command(subparsers: Any, command: str) -> argparse.ArgumentParser:
-    # No abbreviations: a flag added later would break the scripts that use them.
-    parser = subparsers.add_parser(
-        command,
-        help=_COMMANDS[command],
-        description=_COMMANDS[command],
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, dest=argparse.SUPPRESS, help="show the version and exit"
     )
-    types = typing.get_type_hints(Settings)
-    for field in dataclasses.fields(Settings):
-        if command in field.metadata["commands"]:
-            _add_flag(parser, field, types[field.name])
-    return parser
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, description in _COMMANDS.items():
+        # No abbreviations: a flag added later would break the scripts that use them.
+        subparsers.add_parser(name, help=description, description=description, allow_abbrev=False)
+    if arguments and arguments[0] in _COMMANDS:
+        _add_arguments(subparsers.choices[arguments[0]], arguments[0])
+
+    parsed, unknown = parser.parse_known_args([_with_dashes(argument) for argument in arguments])
+    command = parsed.command
+    parser = subparsers.choices[command]
+    if unknown:
+        parser.error(_describe_unknown(unknown[0], parser))
+    return command, parsed if command in _CLIENT_COMMANDS else _settings(parser, vars(parsed))
 
 
-def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any], kind: Any) -> None:
-    description = field.metadata["help"]
-    if typing.get_origin(kind) is typing.Union:
-        kind = typing.get_args(kind)[0]
-    if field.name == "model":
-        parser.add_argument("MODEL", nargs="?", help=description)
-        description = "the same, as a flag"
-    elif field.default not in (None, False):
-        description += f" (default: {field.default})"
+def _settings(parser: argparse.ArgumentParser, given: dict[str, Any]) -> Settings:
+    command, config, positional = given.pop("command"), given.pop("config", None), given.pop("MODEL", None)
+    if command == "doctor":
+        return Settings()
+    if positional is not None and given.setdefault("model", positional) != positional:
+        parser.error(f"two models were named: {positional} and {given['model']}")
+    settings = load_settings(config, given, command)
+    if not settings.model:
+        parser.error("name a MODEL (a hub name, a checkpoint folder or a bundle), here or in a --config file")
+    return settings
 
-    def add(name: str, shown: str, *short: str, **options: Any) -> None:
-        parser.add_argument(*short, flag(name), dest=field.name, help=shown, **options)
-        for spelling in {f"--{name}", f"--{name}".replace("--no_", "--no-")} - {flag(name)}:
-            parser.add_argument(spelling, dest=field.name, help=argparse.SUPPRESS, **options)
 
-    if kind is bool:
-        add(field.name, description, action="store_true")
-        add(f"no_{field.name}", "turn that off" if field.default else argparse.SUPPRESS, action="store_false")
-    elif typing.get_origin(kind) is list:
-        add(field.name, description, nargs="+", metavar="NAME")
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _describe_unknown(argument: str, parser: argparse.ArgumentParser) -> str:
+    if not argument.startswith("-"):
+        return f"{argument} belongs to no flag"
+    name = argument.partition("=")[0]
+    meant = nearest(name, parser._option_string_actions, likeness=0.75)
+    return f"there is no flag {name}" + (f". The nearest is {meant}" if meant else "")
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    if command in _CLIENT_COMMANDS:
+        command_module(command).add_arguments(parser)
+    elif command != "doctor":
+        parser.usage = "%(prog)s [MODEL] [--config FILE] [options]"
+        parser.add_argument("MODEL", nargs="?", help=SETTINGS["model"].description)
+        parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names")
+        for setting in SETTINGS.values():
+            if command in setting.commands:
+                _add_flag(parser, setting)
+
+
+def _add_flag(parser: argparse.ArgumentParser, setting: Setting) -> None:
+    name, description = setting.name, setting.description
+    if name == "model":
+        description = "MODEL, as a flag"
+    elif setting.default not in (None, False):
+        description += f" (default: {setting.default})"
+
+    def add(*flags: str, **options: Any) -> None:
+        parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **options)
+
+    if setting.kind is bool:
+        add(flag(name), action="store_true", help=description)
+        add(
+            flag(f"no_{name}"),
+            action="store_false",
+            help="turn that off" if setting.default else argparse.SUPPRESS,
+        )
     else:
-        short = ["-o"] if field.name == "output" else []
-        choices = field.metadata["choices"]
-        metavar = None if choices else {int: "N", float: "X"}.get(kind, field.name.split("_")[-1].upper())
-        add(field.name, description, *short, type=kind, choices=choices, metavar=metavar)
+        flags = ["-o", flag(name)] if name == "output" else [flag(name)]
+        nargs = "+" if setting.kind is list else None
+        add(*flags, action=_StoreSetting, nargs=nargs, metavar=_placeholder(setting), help=description)
+
+
+def _placeholder(setting: Setting) -> str:
+    if setting.choices:
+        return "{" + ",".join(setting.choices) + "}"
+    return {int: "N", float: "X"}.get(setting.kind, setting.name.split("_")[-1].upper())
+
+
+class _StoreSetting(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, given: Any, _: str | None = None
+    ) -> None:
+        try:
+            setattr(namespace, self.dest, convert(SETTINGS[self.dest], given))
+        except ValueError as error:
+            parser.error(f"{flag(self.dest)} {error}")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata  # slow to import, and every start would pay
+
+        print(metadata.version("enginebox"))
+        parser.exit()

@@ -35,6 +35,7 @@ def create_app(model: ServedModel, engine: EngineClient, log_requests: bool) -> 
 
     add_model_routes(app, model, lambda reply: GenerationResponse(engine, reply, record))
 
+    @app.get("/health/ready")
     @app.get("/health")
     async def health() -> Response:
         return error_response(503, engine.failure) if engine.failure else json_response({"status": "ok"})

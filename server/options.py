@@ -1,0 +1,42 @@
+"""What the HTTP server is told. Light to import, so that it is checked before any long work."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from ..runtime.errors import EngineboxError
+from ..runtime.options import flag
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    names: list[str]
+    chat_template: str | None = None
+    log_requests: bool = True
+    allow_control_tokens: bool = False
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    max_queued_requests: int = 1024
+    client_timeout: float = 30
+    step_timeout: float = 60
+    drain_timeout: float = 60
+
+    def __post_init__(self) -> None:
+        for name in ("max_queued_requests", "drain_timeout"):
+            if getattr(self, name) < 0:
+                raise EngineboxError(f"{flag(name)} must be 0 or more, not {getattr(self, name)}.")
+        for name in ("client_timeout", "step_timeout"):
+            if getattr(self, name) <= 0:
+                raise EngineboxError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
+        if self.api_key is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", self.api_key):
+            raise EngineboxError(
+                "--api-key must be printable ASCII, or clients could not send it in a header."
+            )
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise EngineboxError(
+                    f"--allowed-origins takes * or origins such as https://example.com, with no path, not {origin}."
+                )
