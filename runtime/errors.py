@@ -14,3 +14,7 @@ class RequestError(EngineboxError, ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class DeviceError(EngineboxError):
+    """The device is no longer sound, so no request can go on in this process."""
