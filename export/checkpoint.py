@@ -147,6 +147,11 @@ def _weights_in(folder: Path) -> _WeightSet | None:
         raise EngineboxError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
 
 
+def _has_whole_weights(folder: Path) -> bool:
+    weights = _weights_in(folder)
+    return bool(weights and not weights.missing)
+
+
 def _choose_weights(has: Callable[[str], bool], fetch: Callable[[str], Path]) -> _WeightSet | None:
     """The first set that is whole, or else the first that is there in part."""
     partial = None
@@ -197,7 +202,7 @@ def _download(
 
     copies = (_cached(name, revision, cache, file) for file in patterns)
     copy = next(filter(None, copies), None)
-    if copy is None:
+    if copy is None or (with_weights and not _has_whole_weights(copy.parent)):
         raise EngineboxError(
             f"{name} is no folder, and downloading it failed ({reason}). "
             "Check the spelling, HF_TOKEN and the network, or name a local folder."
@@ -214,11 +219,15 @@ def _fetch(
     info = hub.model_info(name, revision=revision)
     available = [file.rfilename for file in info.siblings or []]
 
-    def snapshot(files: list[str]) -> Path:
+    def cached_folder(files: list[str]) -> Path | None:
         copies = [_cached(name, revision, cache, file) for file in files]
+        is_current = copies[0] and copies[0].parent.name == info.sha and all(copies)
+        return copies[0].parent if copies[0] and is_current else None
+
+    def snapshot(files: list[str]) -> Path:
         # The client would draw its progress bars even with nothing to download.
-        if copies[0] and copies[0].parent.name == info.sha and all(copies):
-            return copies[0].parent
+        if folder := cached_folder(files):
+            return folder
         exactly = [glob.escape(file) for file in files]
         return Path(hub.snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=exactly))
 
@@ -231,7 +240,14 @@ def _fetch(
     weights = None
     if with_weights:
         weights = _choose_weights(available.__contains__, lambda index: snapshot([index]) / index)
-    return snapshot(wanted + (weights.shards if weights and not weights.missing else []))
+    folder = snapshot(wanted)
+    if weights is None or weights.missing or cached_folder(wanted + weights.shards):
+        return folder
+
+    from .config import read_config_file
+
+    read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
+    return snapshot(wanted + weights.shards)
 
 
 def _cached(name: str, revision: str | None, cache: str | None, file: str) -> Path | None:

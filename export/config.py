@@ -15,6 +15,7 @@ from ..runtime.params import SamplingParams
 from . import mistral_params
 from .checkpoint import config_file, read_json
 from .families import FAMILIES, RESPELLINGS
+from .packed_config import packed_format
 from .spec import DecoderSpec, WeightNames
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,10 @@ class ModelConfig:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    file = config_file(folder)
+    return read_config_file(config_file(folder))
+
+
+def read_config_file(file: Path) -> ModelConfig:
     is_mistral_layout = file.name == "params.json"
     try:
         stored = mistral_params.read_params(file) if is_mistral_layout else read_json(file)
@@ -81,7 +85,12 @@ def read_config(folder: Path) -> ModelConfig:
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
-    if not spec.num_kv_heads or spec.num_heads % spec.num_kv_heads:
+    sizes = (len(spec.layers), spec.vocab_size, spec.head_dim, spec.num_kv_heads, spec.max_positions)
+    if min(sizes) < 1:
+        raise EngineboxError(
+            f"In {file}, the numbers of layers, heads, tokens and positions must be positive."
+        )
+    if spec.num_heads % spec.num_kv_heads:
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
     return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
 
@@ -94,6 +103,8 @@ def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | N
     quantization = next(filter(None, found), None)
     if quantization is not None and not isinstance(quantization, dict):
         raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
+    if quantization:
+        packed_format(quantization)  # refuses what is unknown
     return quantization
 
 
@@ -113,8 +124,9 @@ def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | 
         raise EngineboxError(f"In {file}, {error}") from None
 
     named = stored.get("eos_token_id")
-    if named is None:
-        named = getattr(config.transformers_config.get_text_config(), "eos_token_id", None)
+    for section in (config.transformers_config, config.transformers_config.get_text_config()):
+        if named is None:
+            named = getattr(section, "eos_token_id", None)
     # Chat models are often published with only the base model's EOS in their config.
     candidates = [*(named if isinstance(named, list) else [named]), tokenizer_eos]
     eos_token_ids = {

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_TEMPLATE = Path(__file__).parent / "templates" / "mistral.jinja"
+_TEMPLATES = Path(__file__).parent / "templates"
 _VERSIONS = ("v1", "v2", "v3", "v7", "v11", "v13")
 
 
@@ -22,7 +22,11 @@ def mistral_template(version: str) -> str | None:
             version,
         )
         return None
-    return f"{{% set version = {version[1:]} %}}\n{_TEMPLATE.read_text(encoding='utf-8')}"
+    number = int(version[1:])
+    # The server tells from a template's text how the model calls tools, so it holds only its own way.
+    calls = "mistral_calls_by_name.jinja" if number >= 11 else "mistral_calls_as_list.jinja"
+    parts = [(_TEMPLATES / name).read_text(encoding="utf-8") for name in (calls, "mistral.jinja")]
+    return "\n".join([f"{{% set version = {number} %}}", *parts])
 
 
 def sentencepiece_version(file: Path, tokenizer: Tokenizer) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import cast
 
 from ..runtime import bundle, manifest
-from ..runtime.errors import EngineboxError
 from .checkpoint import Checkpoint
 from .config import generation_defaults, read_config
 from .engine_build import build_engine, resolve_gpu_arch
@@ -28,8 +27,6 @@ def export_checkpoint(
 ) -> None:
     config = read_config(checkpoint.folder)
     gpu_arch = None if options.target == "cpu" else resolve_gpu_arch(options.target, options.gpu_arch)
-    if verify and checkpoint.weight_files[0].name.startswith("consolidated"):
-        raise EngineboxError("transformers cannot read Mistral's own layout, so export it without --verify.")
     model = SourceModel(checkpoint, config, options)
     rounding = "" if model.dtype == model.stored_dtype else f" (converted from {model.stored_dtype})"
     logger.info(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from ..runtime.errors import EngineboxError
+from . import mistral_params
 from .checkpoint import Checkpoint
 from .config import ModelConfig
 from .matrix import Matrix
@@ -19,6 +21,21 @@ from .tensors import Array, Tensors
 
 # Pieces of a quantised layer, other than its bias.
 _PACKED_SUFFIXES = ("weight", "qweight", "weight_packed")
+_MISTRAL_MODULES = {
+    "tok_embeddings": "embed_tokens",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "wq": "q_proj",
+    "wk": "k_proj",
+    "wv": "v_proj",
+    "wo": "o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
 
 
 class ReferenceModel:
@@ -33,13 +50,13 @@ class ReferenceModel:
         model_class = auto._model_mapping[type(settings)]
         transformers.logging.disable_progress_bar()
         try:
-            if packed:
-                # transformers needs each format's own library for this, and some of those need a GPU.
-                for each in (settings, settings.get_text_config()):
-                    vars(each).pop("quantization_config", None)
-                self._model = model_class.from_pretrained(
-                    None, state_dict=self._unpacked(tensors, packed), **options
-                )
+            # transformers cannot read Mistral's layout. For packed weights it needs each format's own library,
+            # and some of those need a GPU.
+            if packed or config.names is mistral_params.NAMES:
+                state = self._plain_state(tensors, packed)
+                if config.names is mistral_params.NAMES:
+                    state = _from_mistral_layout(state, config.spec.head_dim)
+                self._model = model_class.from_pretrained(None, state_dict=state, **options)
             else:
                 self._model = model_class.from_pretrained(checkpoint.folder, **options)
         except (OSError, RuntimeError, ValueError) as error:
@@ -76,19 +93,33 @@ class ReferenceModel:
         for parameter in self._model.parameters():  # not the buffers: rotary frequencies stay float32
             parameter.data = parameter.data.to(getattr(torch, dtype))
 
-    def _unpacked(self, tensors: Tensors, packed: PackedReader) -> dict[str, Any]:
+    def _plain_state(self, tensors: Tensors, packed: PackedReader | None) -> dict[str, Any]:
         state = {}
+        shapes = packed.shapes if packed else {}
         for name, stored_name in tensors.stored_names().items():
             module, _, suffix = name.rpartition(".")
-            if module in packed.shapes and suffix in _PACKED_SUFFIXES:
-                values = packed.read(module, *packed.shapes[module]).widened("float32").values
+            if packed and module in shapes and suffix in _PACKED_SUFFIXES:
+                values = packed.read(module, *shapes[module]).widened("float32").values
                 is_transposed = self._names.transposed and module not in self._names.lm_head
                 state[stored_name.removesuffix(suffix) + "weight"] = torch.from_numpy(
                     values.T if is_transposed else values
                 )
-            elif module not in packed.shapes or suffix == "bias":
+            elif module not in shapes or suffix == "bias":
                 state[stored_name] = torch.from_numpy(tensors.read(name).astype(np.float32))
         return state
+
+
+def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:
+    renamed = {}
+    for name, tensor in state.items():
+        if re.fullmatch(mistral_params.NAMES.ignored, name):
+            continue
+        if name.endswith(("wq.weight", "wk.weight")):
+            heads = tensor.unflatten(0, (-1, head_dim))
+            tensor = torch.cat([heads[:, 0::2], heads[:, 1::2]], dim=1).flatten(0, 1)
+        path = ".".join(_MISTRAL_MODULES.get(part, part) for part in name.split("."))
+        renamed[path if path.startswith("lm_head") else f"model.{path}"] = tensor
+    return renamed
 
 
 def _rounded(weight: Any, quantize: Any) -> Any:

@@ -38,14 +38,17 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
 
 # The same model is published with and without these, depending on the class that saved it.
 _WRAPPERS = re.compile(r"^((_orig_mod|model|language_model|transformer|gpt_neox|decoder)\.)*")
+# A mapped .bin keeps every page that was read, so it is mapped afresh after this much.
+_MAPPED_BYTES_LIMIT = 64 << 20
 
 
 class Tensors:
     def __init__(self, files: Iterable[Path]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         self._used: set[str] = set()
-        # One .bin at a time: a legacy one is read whole, and a mapped one keeps its pages.
+        # One .bin at a time: one from before torch 1.6 is no zip file, and is read whole.
         self._load_bin = lru_cache(maxsize=1)(_load_bin)
+        self._mapped_bytes = 0
         self._header = lru_cache(maxsize=None)(_safetensors_header)
         for file in files:
             for stored_name in self._names_in(file):
@@ -75,7 +78,7 @@ class Tensors:
         if file.suffix == ".safetensors":
             tensor = _read_safetensor(file, stored_name, *self._header(file))
         else:
-            tensor = _from_torch(self._load_bin(file)[stored_name])
+            tensor = self._read_bin(file, stored_name)
         if shape is not None and tensor.shape != shape:
             raise EngineboxError(
                 f"{stored_name} in {file.name} has shape {list(tensor.shape)}, but the config calls for "
@@ -106,6 +109,15 @@ class Tensors:
                 f"The checkpoint has tensors that its config gives no use: {', '.join(unused[:3])}{more}. "
                 "Leaving them out could change the output. Check the config, or remove them."
             )
+
+    def _read_bin(self, file: Path, stored_name: str) -> Array:
+        if self._mapped_bytes > _MAPPED_BYTES_LIMIT:
+            self._load_bin.cache_clear()
+            self._mapped_bytes = 0
+        tensor = _from_torch(self._load_bin(file)[stored_name])
+        if zipfile.is_zipfile(file):
+            self._mapped_bytes += tensor.nbytes
+        return tensor
 
     def _names_in(self, file: Path) -> list[str]:
         if file.suffix != ".safetensors":

@@ -27,4 +27,7 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
 }
 
 # For families whose published config.json is not in the form that transformers' own class takes.
-RESPELLINGS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {"mpt": alibi.respell_mpt}
+RESPELLINGS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    "mistral": llama.respell_mistral,
+    "mpt": alibi.respell_mpt,
+}

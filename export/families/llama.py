@@ -69,6 +69,14 @@ def llama(config: Any) -> Model:
     return replace(with_attention_bias(llama_like(config), config), mlp_bias=config.mlp_bias), NAMES
 
 
+def respell_mistral(stored: dict[str, Any]) -> dict[str, Any]:
+    """transformers runs a Mistral whose layers differ, such as Ministral 8B, with another class."""
+    if not stored.get("layer_types"):
+        return stored
+    head_dim = stored.get("head_dim") or stored["hidden_size"] // stored["num_attention_heads"]
+    return stored | {"model_type": "ministral", "head_dim": head_dim}
+
+
 def mistral(config: Any) -> Model:
     return llama_like(config, config.sliding_window), NAMES
 

@@ -1,6 +1,7 @@
 """Every kind of tokenizer file gives the ids that its maker's library gives."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -208,3 +209,28 @@ def test_export_needs_no_torch(tmp_path, tiny_llama):
     )
     subprocess.run([sys.executable, "-c", script, tiny_llama.checkpoint, *folders], check=True)
     assert all((folder / "bundle/tokenizer.json").is_file() for folder in folders)
+
+
+@pytest.mark.skipif("TEST_OLDEST_PYTHON" not in os.environ, reason="TEST_OLDEST_PYTHON is not set")
+def test_the_oldest_tokenizers_library_gives_the_same_ids(tmp_path):
+    """TEST_OLDEST_PYTHON is a Python 3.8 with the serving dependencies."""
+    writers = {
+        "marked-once": copy_sentencepiece,
+        "unigram": lambda folder: train_sentencepiece(folder, model_type="unigram", byte_fallback=True),
+        "merges": lambda folder: tiny_backend().model.save(str(folder)),
+    }
+    exported = [exported_mistral_file(name).tokenizer for name in ("tekken.json", "tokenizer.model.v7")]
+    for name, write in writers.items():
+        (tmp_path / name).mkdir()
+        write(tmp_path / name)
+        exported.append(export_vocabulary(tmp_path / name, "qwen2").tokenizer)
+    texts = [*TEXTS, "<s>[INST] a[REF]b [IMG][/INST]</s> c"]
+    script = (
+        "import json, sys, tokenizers\n"
+        "encodings = tokenizers.Tokenizer.from_file(sys.argv[1]).encode_batch(json.load(sys.stdin))\n"
+        "print([encoding.ids for encoding in encodings])"
+    )
+    for tokenizer in exported:
+        command = [os.environ["TEST_OLDEST_PYTHON"], "-c", script, tokenizer.file]
+        printed = subprocess.check_output(command, input=json.dumps(texts), text=True)
+        assert json.loads(printed) == [tokenizer.encode(text) for text in texts]

@@ -1,10 +1,12 @@
 """Tiny checkpoints with random weights, written by transformers. Nothing is downloaded."""
 
 import functools
+import json
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCAB_SIZE = 400
 BOS, EOS = 0, 1
@@ -37,6 +39,7 @@ _GPT = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6, "ma
 SETTINGS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 20},
+    "ministral": _LLAMA | {"sliding_window": 20, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "phi3": {name: value for name, value in _LLAMA.items() if name != "head_dim"},
@@ -96,3 +99,22 @@ def save_checkpoint(folder, model_type="llama", dtype=torch.float32, with_tokeni
 
 def random_ids(length, seed=0):
     return torch.randint(3, VOCAB_SIZE, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    """Replaces the checkpoint's tensors with `change(tensors)`."""
+    file = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in change(load_file(file)).items()}, file)
+
+
+def save_shards(folder, tensors, entry, save):
+    """Two shards, with neighbouring tensors in different ones, and the index that `entry` names."""
+    stem, suffix = entry.split(".")
+    shard_of = {name: f"{stem}-{index % 2 + 1:05}-of-00002.{suffix}" for index, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save({name: tensors[name] for name in tensors if shard_of[name] == shard}, folder / shard)
+    (folder / f"{entry}.index.json").write_text(json.dumps({"weight_map": shard_of}))

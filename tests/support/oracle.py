@@ -3,7 +3,10 @@
 import numpy as np
 import torch
 
-from enginebox.runtime import SamplingParams
+from enginebox.export import export
+from enginebox.runtime import LLM, SamplingParams
+
+from .checkpoints import random_ids
 
 
 @torch.no_grad()
@@ -28,3 +31,11 @@ def assert_generates_as(llm, model, prompts, new_tokens=8, tolerance=2e-4):
         assert_greedy(
             model, prompt, choice.token_ids, [entry.logprob for entry in choice.logprobs], tolerance
         )
+
+
+def assert_exports_as(checkpoint, model, **options):
+    """Exports beside the checkpoint's files, and returns the bundle."""
+    bundle = export(checkpoint, checkpoint / "bundle", **options)
+    with LLM(bundle) as llm:
+        assert_generates_as(llm, model, [random_ids(50)], new_tokens=4)
+    return bundle
