@@ -2,45 +2,90 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import Any, Mapping, Sequence
 
 from .bundle import Bundle
+from .control_tokens import ControlTokenGuard
 from .errors import RequestError
 from .tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+_SET_BY_US = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class ChatEncoder:
     def __init__(
-        self, bundle: Bundle, tokenizer: Tokenizer, max_model_len: int, template: str | None = None
+        self,
+        bundle: Bundle,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        template: str | None = None,
+        allow_control_tokens: bool = False,
     ) -> None:
         from .chat_template import ChatTemplate  # the engine's process has no use for Jinja
 
-        source = bundle.chat_template() if template is None else template
-        self._template = None if source is None else ChatTemplate(source)
+        self.source = bundle.chat_template() if template is None else template
+        self._template = None if self.source is None else ChatTemplate(self.source)
         self._special_tokens = bundle.manifest.vocabulary.special_tokens
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
+        self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
 
     def encode(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         add_generation_prompt: bool = True,
         template_variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        max_tokens: int | None = None,
     ) -> list[int]:
+        """Refuses text that could not possibly fit in `max_tokens`, by default the context."""
+        for name in _SET_BY_US:
+            if name in (template_variables or ()):
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}. Send it as a field of the request.",
+                    "chat_template_kwargs",
+                )
+        limit = max_tokens or self._max_model_len
+        variables = {**(template_variables or {}), "messages": messages, "tools": tools or None}
+        self._tokenizer.check_could_fit(_characters(variables), limit, "messages")
+        if self._guard:
+            variables = self._guard.masked(variables)
+        variables["add_generation_prompt"] = add_generation_prompt
+        text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
+        self._tokenizer.check_could_fit(len(text), limit, "messages")
+        # The template writes BOS itself if the model wants one.
+        if self._guard:
+            return self._guard.encode(text, "messages")
+        return self._tokenizer.encode(text, add_special_tokens=False, field="messages")
+
+    def render(self, variables: Mapping[str, Any]) -> str:
         if self._template is None:
             raise RequestError(
                 "This model has no chat template. Send it a plain prompt, or start with --chat-template FILE.",
                 "messages",
             )
-        variables = {
-            "tools": None,
-            "documents": None,
-            **self._special_tokens,
-            **(template_variables or {}),
-            "messages": messages,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        text = self._template.render(variables)
-        self._tokenizer.check_could_fit(len(text), self._max_model_len, "messages")
-        # The template writes BOS itself if the model wants one.
-        return self._tokenizer.encode(text, add_special_tokens=False, field="messages")
+        return self._template.render({"documents": None, **self._special_tokens, **variables})
+
+    def _render_unfinished(self, variables: Mapping[str, Any]) -> str:
+        *earlier, last = variables["messages"]
+        end = secrets.token_hex(12)
+        last = {**last, "content": (last.get("content") or "") + end}
+        text, found, _ = self.render({**variables, "messages": [*earlier, last]}).partition(end)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the last message, so continue_final_message cannot work.",
+                "continue_final_message",
+            )
+        return text
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, (list, tuple)):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

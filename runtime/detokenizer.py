@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from typing import Collection
 
 from .params import SamplingParams
 from .tokenizer import Tokenizer
@@ -14,10 +15,16 @@ class Detokenizer:
     """Text that has been taken is final: it never ends inside a character or a possible stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, starts_text: bool, is_reply: bool = False
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        starts_text: bool,
+        is_reply: bool = False,
+        shown_tokens: Collection[int] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._hidden = tokenizer.control_tokens if params.skip_special_tokens else {}
+        self._shown = shown_tokens
         self._stops = params.stop_strings
         self._keeps_stop = params.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
@@ -32,7 +39,7 @@ class Detokenizer:
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Returns whether this token completed a stop string, which ends the text."""
-        if token_id in self._hidden:
+        if token_id in self._hidden and token_id not in self._shown:
             return False
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if self._drops_word_marker and text and token_id not in self._tokenizer.control_tokens:

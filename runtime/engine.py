@@ -2,70 +2,176 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
+from concurrent import futures
+from typing import Iterator
+
 from .backends import Backend, Logits
+from .beams import BeamSearch
 from .bundle import Bundle
-from .messages import Abort, Event, Failed, FinishReason, Job, Load, Started, Token
+from .errors import DeviceError
+from .guides import Guide, Guides
+from .logprobs import logprobs_of, top_logprobs
+from .messages import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
 from .options import EngineOptions
+from .plan import Plan
 from .sampler import Sampler
 from .scheduler import Scheduler
 from .sequence import Request, Sequence
 from .step import pack
 
+logger = logging.getLogger(__name__)
+
+_IDLE_WAIT_SECONDS = 0.005
+
 
 class Engine:
     def __init__(self, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
         manifest = bundle.manifest
-        self.scheduler = Scheduler(backend.capacity, options.enable_prefix_caching)
+        self.scheduler = Scheduler(
+            backend.capacity, options.enable_prefix_caching, options.speculative_tokens
+        )
         self._backend = backend
-        self._sampler = Sampler(manifest.vocabulary.token_count)
+        self._token_count = manifest.vocabulary.token_count
+        self._sampler = Sampler(self._token_count)
         self._short_length = manifest.geometry.short_length or manifest.geometry.max_positions
         self._requests: dict[int, Request] = {}
+        self._searches: dict[Request, BeamSearch] = {}
+        self._guides = Guides(bundle)
+        # Grammars compile beside the steps, and their jobs join the queue when that is done.
+        self._compiler = futures.ThreadPoolExecutor(1, "grammars")
+        self._compiling: dict[int, tuple[Job, futures.Future[Guide]]] = {}
+        self._events: list[Event] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._compiling)
 
     def load(self) -> Load:
         scheduler = self.scheduler
         usage = 1 - scheduler.pool.free / scheduler.pool.num_blocks
-        return Load(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions)
+        waiting = len(scheduler.waiting) + len(self._compiling)
+        return Load(len(scheduler.running), waiting, usage, scheduler.preemptions)
 
     def add(self, job: Job) -> None:
-        request = self._requests[job.id] = Request(job, is_long=len(job.prompt) > self._short_length)
-        self._sampler.add(job)
-        self.scheduler.waiting.append(request)
+        if job.grammar:
+            self._compiling[job.id] = job, self._compiler.submit(self._guides.compile, job.grammar)
+        else:
+            self._enqueue(job, None)
 
     def abort(self, abort: Abort) -> None:
         """Ending what has already ended is no error: the caller may not have heard yet."""
+        if abort.job in self._compiling:
+            self._compiling.pop(abort.job)[1].cancel()
         request = self._requests.get(abort.job)
         for sequence in list(request.sequences) if request else ():
             if abort.choice in (None, sequence.choice):
                 self._finish(sequence)
 
     def step(self) -> list[Event]:
+        """A request's fault becomes its `Failed` event. This raises only if the device is unsound."""
+        self._events = []
+        if self._compiling:
+            self._enqueue_compiled()
         plan = self.scheduler.schedule()
-        events: list[Event] = []
         for request in plan.admitted:
             if not request.started:
                 request.started = True
-                events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
+                self._events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
         if plan.chunks:
-            logits = self._backend.run(pack(plan))
-            due = self.scheduler.commit(plan)
-            if due:
-                self._extend(due, logits, events)
-                self._restart_outgrown(due)
-        return events
+            self._run(plan)
+        return self._events
 
-    def _extend(self, sequences: list[Sequence], logits: Logits, events: list[Event]) -> None:
-        rows = list(range(len(sequences)))
-        # A prompt is computed once, and its one row of logits starts every choice.
-        for row, sequence in enumerate(sequences[:]):
+    def _enqueue(self, job: Job, guide: Guide | None) -> None:
+        request = self._requests[job.id] = Request(job, is_long=len(job.prompt) > self._short_length)
+        request.sequences[0].guide = guide
+        if job.beam_width:
+            self._searches[request] = BeamSearch(job, self._token_count)
+        self._sampler.add(job)
+        self.scheduler.waiting.append(request)
+
+    def _enqueue_compiled(self) -> None:
+        if not self._requests:
+            guides = [guide for _, guide in self._compiling.values()]
+            futures.wait(guides, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        for job, guide in list(self._compiling.values()):
+            if guide.done():
+                del self._compiling[job.id]
+                with self._failing_alone(job, "Compiling the grammar"):
+                    self._enqueue(job, guide.result())
+
+    def _run(self, plan: Plan) -> None:
+        try:
+            logits = self._backend.run(pack(plan))
+        except DeviceError:
+            raise
+        except Exception:
+            logger.exception("A step failed, so it is tried again for each request alone")
+            for request, part in plan.by_request().items():
+                with self._failing_alone(request.job, "Running the model"):
+                    self._use(part, self._backend.run(pack(part)))
+        else:
+            self._use(plan, logits)
+
+    def _use(self, plan: Plan, logits: Logits) -> None:
+        rows = self.scheduler.commit(plan)
+        for sequence in plan.scored:
+            with self._failing_alone(sequence.request.job, "Scoring the prompt"):
+                self._score(sequence, logits, rows[sequence])
+            if sequence.pending or not sequence.request.sequences:
+                del rows[sequence]
+        if self._searches:
+            self._search(rows, logits)
+        if rows:
+            self._extend(rows, logits)
+        if plan.drafts:
+            self._follow_drafts(plan.drafts, rows, logits)
+
+    def _score(self, sequence: Sequence, logits: Logits, last_row: int) -> None:
+        request = sequence.request
+        job = request.job
+        scored = Scored(job.id, [], [])
+        # Rows from before a preemption may come again, and the prompt's last row scores no prompt token.
+        for position in range(request.scored, min(sequence.computed + 1, len(job.prompt))):
+            logprobs = logprobs_of(logits.row(last_row - (sequence.computed - position)))
+            scored.logprobs.append(float(logprobs[job.prompt[position]]))
+            scored.top.append(top_logprobs(logprobs[: self._token_count], job.logprobs))
+        request.scored += len(scored.logprobs)
+        self._events.append(scored)
+
+    def _search(self, rows: dict[Sequence, int], logits: Logits) -> None:
+        for request, search in list(self._searches.items()):
+            beams = [(beam, rows.pop(beam)) for beam in request.sequences if beam in rows]
+            if not beams:
+                continue
+            with self._failing_alone(request.job, "Beam search"):
+                if search.advance(logits, beams, self.scheduler):
+                    self._restart_outgrown(request.sequences)
+                else:
+                    self._events += search.results()
+                    self.abort(Abort(request.job.id))
+
+    def _extend(self, due: dict[Sequence, int], logits: Logits) -> None:
+        sequences: list[Sequence] = []
+        rows = []
+        for sequence, row in due.items():
             request = sequence.request
+            if len(sequence.tokens) == request.max_length:  # it asked for no tokens
+                self._events.append(Ended(request.job.id))
+                self._finish(sequence)
+                continue
+            sequences.append(sequence)
+            rows.append(row)
+            # A prompt is computed once, and its one row of logits starts every choice.
             while len(request.sequences) < request.seats:
                 sequences.append(self.scheduler.fork(sequence, choice=len(request.sequences)))
                 rows.append(row)
+        if sequences:
+            self._sample(sequences, rows, logits)
+            self._restart_outgrown(sequences)
 
+    def _sample(self, sequences: list[Sequence], rows: list[int], logits: Logits) -> None:
         picks = self._sampler.sample(logits, sequences, rows)
         failed = {sequences[index].request: message for index, message in picks.faults.items()}
         for index, (sequence, token_id) in enumerate(zip(sequences, picks.token_ids)):
@@ -79,24 +185,54 @@ class Engine:
             elif len(sequence.tokens) == request.max_length:
                 reason = "length"
             logprob = picks.logprobs[index]
-            events.append(
+            self._events.append(
                 Token(request.job.id, sequence.choice, token_id, logprob, reason, picks.top.get(index))
             )
             if reason:
                 self._finish(sequence)
-
         for request, message in failed.items():
-            self.abort(Abort(request.job.id))
-            events.append(Failed(request.job.id, message))
+            self._fail(request.job, message)
+
+    def _follow_drafts(
+        self, drafts: dict[Sequence, list[int]], rows: dict[Sequence, int], logits: Logits
+    ) -> None:
+        """Where a draft foresaw the token just drawn, the row after it is the next step's, for free."""
+        following = list(drafts)
+        for index in range(max(map(len, drafts.values()))):
+            following = [
+                sequence
+                for sequence in following
+                if sequence.blocks and drafts[sequence][index : index + 1] == sequence.tokens[-1:]
+            ]
+            for sequence in following:
+                self.scheduler.advance(sequence, 1)
+            self._extend({sequence: rows[sequence] + index + 1 for sequence in following}, logits)
+        for sequence in drafts:
+            self.scheduler.drop_draft_blocks(sequence)
 
     def _restart_outgrown(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if sequence.computed == self._short_length and not sequence.request.is_long:
                 self.scheduler.restart_as_long(sequence.request)
 
+    @contextlib.contextmanager
+    def _failing_alone(self, job: Job, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError:
+            raise
+        except Exception as error:
+            logger.exception("%s failed", activity)
+            self._fail(job, f"{activity} failed: {error}")
+
+    def _fail(self, job: Job, message: str) -> None:
+        self.abort(Abort(job.id))
+        self._events.append(Failed(job.id, message))
+
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         request = sequence.request
         if not request.sequences:
             del self._requests[request.job.id]
+            self._searches.pop(request, None)
             self._sampler.remove(request.job)

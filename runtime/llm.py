@@ -13,7 +13,9 @@ from .bundle import Bundle
 from .chat import ChatEncoder
 from .engine import Engine
 from .errors import EngineboxError
-from .messages import Abort, Job
+from .grammars import Grammar
+from .guides import Guides
+from .messages import Abort
 from .options import EngineOptions
 from .params import SamplingParams
 from .tokenizer import Tokenizer
@@ -37,12 +39,22 @@ class Result:
 class LLM:
     """A loaded bundle. Options are the engine flags of `enginebox serve`, spelt with underscores."""
 
-    def __init__(self, bundle: str | os.PathLike[str], *, chat_template: str | None = None, **options: Any):
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        *,
+        chat_template: str | None = None,
+        allow_control_tokens: bool = False,
+        **options: Any,
+    ):
         engine_options = EngineOptions(**options)
         opened = Bundle.open(bundle)
         self._tokenizer = Tokenizer(opened)
         self._max_model_len = engine_options.context_length(opened.manifest.geometry)
-        self._chat = ChatEncoder(opened, self._tokenizer, self._max_model_len, chat_template)
+        self._chat = ChatEncoder(
+            opened, self._tokenizer, self._max_model_len, chat_template, allow_control_tokens
+        )
+        self._guides = Guides(opened)
         self._backend = open_backend(opened, engine_options)
         self._engine = Engine(self._backend, opened, engine_options)
         self._admission = Admission(opened.manifest, self._backend.capacity, engine_options.seed)
@@ -55,16 +67,18 @@ class LLM:
     def generate(self, prompts: str | Sequence[Prompt], params: SamplingParams = _DEFAULTS) -> list[Result]:
         """Continue each prompt, as one batch. A prompt is text or token ids."""
         batch = [prompts] if isinstance(prompts, str) else prompts
-        jobs = [self._admission.admit(self._ids(prompt), params) for prompt in batch]
-        return self._run(jobs, params, continues_prompt=True)
+        grammar = self._grammar(params)
+        return self._run([self._continuation(prompt, params, grammar) for prompt in batch])
 
     def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams = _DEFAULTS) -> Result:
-        job = self._admission.admit(self._chat.encode(messages), params, "messages")
-        return self._run([job], params, continues_prompt=False)[0]
+        job = self._admission.admit(
+            self._chat.encode(messages), params, "messages", grammar=self._grammar(params)
+        )
+        return self._run([Transcript(job, params, self._tokenizer, continues_prompt=False)])[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Iterator[Completion]:
         """Yield each choice's output piece by piece. Closing the iterator ends the request."""
-        return self._pieces(self._admission.admit(self._ids(prompt), params), params)
+        return self._pieces(self._continuation(prompt, params, self._grammar(params)))
 
     def close(self) -> None:
         with self._lock:
@@ -78,6 +92,19 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _grammar(self, params: SamplingParams) -> str | None:
+        if params.structured_outputs is None:
+            return None
+        grammar = Grammar("structured_outputs")
+        text = grammar.finish(grammar.structured(params.structured_outputs))
+        self._guides.compile(text, grammar.request_field)  # so that a wrong one is refused at once
+        return text
+
+    def _continuation(self, prompt: Prompt, params: SamplingParams, grammar: str | None) -> Transcript:
+        job = self._admission.admit(self._ids(prompt), params, grammar=grammar)
+        text = prompt if isinstance(prompt, str) else None
+        return Transcript(job, params, self._tokenizer, continues_prompt=True, prompt_text=text)
+
     def _ids(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
             self._tokenizer.check_could_fit(len(prompt), self._max_model_len, "prompt")
@@ -86,18 +113,19 @@ class LLM:
             raise TypeError("generate takes a list of prompts: wrap a prompt of token ids in a list.")
         return prompt
 
-    def _run(self, jobs: list[Job], params: SamplingParams, continues_prompt: bool) -> list[Result]:
-        transcripts = [self._start(job, params, continues_prompt) for job in jobs]
+    def _run(self, transcripts: list[Transcript]) -> list[Result]:
+        for transcript in transcripts:
+            self._start(transcript)
         try:
             for transcript in transcripts:
                 while self._advance(transcript):
                     pass
             return [Result(transcript.job.prompt, transcript.take()) for transcript in transcripts]
         finally:
-            self._ended.extend(job.id for job in jobs)
+            self._ended.extend(transcript.job.id for transcript in transcripts)
 
-    def _pieces(self, job: Job, params: SamplingParams) -> Iterator[Completion]:
-        transcript = self._start(job, params, continues_prompt=True)
+    def _pieces(self, transcript: Transcript) -> Iterator[Completion]:
+        self._start(transcript)
         try:
             unfinished = True
             while unfinished:
@@ -106,13 +134,12 @@ class LLM:
                     pieces = transcript.take()
                 yield from pieces
         finally:
-            self._ended.append(job.id)
+            self._ended.append(transcript.job.id)
 
-    def _start(self, job: Job, params: SamplingParams, continues_prompt: bool) -> Transcript:
+    def _start(self, transcript: Transcript) -> None:
         with self._lock:
-            transcript = self._live[job.id] = Transcript(job, params, self._tokenizer, continues_prompt)
-            self._engine.add(job)
-            return transcript
+            self._live[transcript.job.id] = transcript
+            self._engine.add(transcript.job)
 
     def _advance(self, transcript: Transcript) -> bool:
         """Take a step for `transcript`, and say whether it needs another."""

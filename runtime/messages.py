@@ -7,6 +7,7 @@ from typing import Dict, List, Literal, Optional, Tuple, Union
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length"]
+TopLogprobs = List[Tuple[int, float]]
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -32,6 +33,11 @@ class Job(Message):
     seed: int
     stop_token_ids: List[int]
     logprobs: Optional[int]
+    scores_prompt: bool = False
+    beam_width: int = 0
+    """0 samples; otherwise the best `n` of this many beams are the choices."""
+    length_penalty: float = 1.0
+    grammar: Optional[str] = None
 
 
 class Abort(Message):
@@ -52,7 +58,21 @@ class Token(Message):
     logprob: float
     """Has meaning only if the job asked for logprobs."""
     finish_reason: Optional[FinishReason] = None
-    top: Optional[List[Tuple[int, float]]] = None
+    top: Optional[TopLogprobs] = None
+
+
+class Scored(Message):
+    """The logprobs of the prompt's next few tokens. Its first token has none."""
+
+    job: int
+    logprobs: List[float]
+    top: List[Optional[TopLogprobs]]
+
+
+class Ended(Message):
+    """A job that asked for no tokens is done."""
+
+    job: int
 
 
 class Failed(Message):
@@ -60,7 +80,7 @@ class Failed(Message):
     message: str
 
 
-Event = Union[Started, Token, Failed]
+Event = Union[Started, Token, Scored, Ended, Failed]
 
 
 class Load(Message):

@@ -9,6 +9,7 @@ from .errors import EngineboxError
 from .manifest import Geometry
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "fp8")
+MAX_SPECULATIVE_TOKENS = 15
 
 
 def flag(name: str) -> str:
@@ -29,6 +30,7 @@ class EngineOptions:
     enforce_eager: bool = False
     threads: Optional[int] = None
     seed: Optional[int] = None
+    speculative_tokens: int = 0
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "threads"):
@@ -42,6 +44,10 @@ class EngineOptions:
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
             raise EngineboxError(
                 f"--kv-cache-dtype must be one of {', '.join(KV_CACHE_DTYPES)}, not {self.kv_cache_dtype}."
+            )
+        if not 0 <= self.speculative_tokens <= MAX_SPECULATIVE_TOKENS:
+            raise EngineboxError(
+                f"--speculative-tokens must be between 0 and {MAX_SPECULATIVE_TOKENS}, not {self.speculative_tokens}."
             )
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise EngineboxError("--seed must fit in 64 bits.")

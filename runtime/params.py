@@ -16,7 +16,8 @@ MAX_STOP_CHARS = 1024
 
 _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_CHOICES),
-    "max_tokens": (1, math.inf),
+    "best_of": (1, MAX_CHOICES),
+    "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "top_k": (-1, math.inf),
     "logprobs": (0, MAX_LOGPROBS),
@@ -29,6 +30,15 @@ _REAL_RANGES: dict[str, tuple[float, float]] = {
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "length_penalty": (-10, 10),
+}
+# Beam search takes the likeliest tokens and sees no text, so these may only have values that do nothing.
+_NEUTRAL_FOR_BEAMS: dict[str, tuple[Any, ...]] = {
+    "temperature": (None, 0, 1),
+    "top_k": (None, -1, 0),
+    "top_p": (None, 1),
+    "min_p": (None, 0),
+    "stop": ((), []),
 }
 
 
@@ -54,6 +64,11 @@ class SamplingParams:
     logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    echo: bool = False
+    use_beam_search: bool = False
+    best_of: int | None = None
+    length_penalty: float = 1.0
+    structured_outputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGER_RANGES.items():
@@ -68,6 +83,29 @@ class SamplingParams:
             )
         if not all(0 < len(stop) <= MAX_STOP_CHARS for stop in self.stop_strings):
             raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.", "stop")
+        if self.max_tokens == 0 and (not self.echo or self.use_beam_search):
+            raise RequestError(
+                "max_tokens must be at least 1. It may be 0 only with echo, and without beam search.",
+                "max_tokens",
+            )
+        if self.use_beam_search:
+            self._check_for_beams()
+        elif self.best_of not in (None, self.n):
+            raise RequestError("best_of must equal n, unless it is the width for use_beam_search.", "best_of")
+        elif self.length_penalty != 1:
+            raise RequestError("length_penalty needs use_beam_search to be true.", "length_penalty")
+
+    def _check_for_beams(self) -> None:
+        for name, neutral in _NEUTRAL_FOR_BEAMS.items():
+            if getattr(self, name) not in neutral:
+                raise RequestError(f"{name} cannot be used with use_beam_search. Leave it out.", name)
+        if self.width < self.n:
+            raise RequestError(f"best_of is {self.best_of}, but must be at least n ({self.n}).", "best_of")
+
+    @property
+    def width(self) -> int:
+        """How many sequences run at once."""
+        return self.best_of or self.n
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

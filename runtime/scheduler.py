@@ -8,37 +8,28 @@ blocks back and is computed again later.
 from __future__ import annotations
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from typing import Tuple
 
 from .blocks import BlockPool
+from .drafts import Lookup
 from .manifest import BLOCK_SIZE, blocks_for
 from .options import Capacity
+from .plan import Chunk, Plan
 from .sequence import Request, Sequence, shared_prompt_blocks
-
-Chunk = Tuple[Sequence, int]
-"""A sequence, and how many of its pending tokens to compute."""
-
-
-@dataclass
-class Plan:
-    budget: int
-    chunks: list[Chunk] = field(default_factory=list)
-    block_copies: list[tuple[int, int]] = field(default_factory=list)
-    admitted: list[Request] = field(default_factory=list)
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, speculative_tokens: int = 0) -> None:
         self.pool = BlockPool(capacity.num_blocks)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
         self._capacity = capacity
         self._prefix_caching = prefix_caching
+        self._speculative_tokens = speculative_tokens
 
     def schedule(self) -> Plan:
-        plan = Plan(self._capacity.max_num_batched_tokens)
+        seats_taken = sum([request.seats for request in self.running])
+        plan = Plan(self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs - seats_taken)
         preemptions_before = self.preemptions
         # Preemption shortens the list from its end, which the loop allows for.
         for request in self.running:
@@ -47,20 +38,36 @@ class Scheduler:
             self._continue(request, plan)
         if self.waiting and self.preemptions == preemptions_before:
             self._admit(plan)
+        if self._speculative_tokens:
+            self._speculate(plan)
         return plan
 
-    def commit(self, plan: Plan) -> list[Sequence]:
-        """Record that the plan has run. Returns the sequences that are now due a token."""
-        due = []
+    def commit(self, plan: Plan) -> dict[Sequence, int]:
+        """Record that the plan has run. Returns the row of logits of each chunk's last token that has one."""
+        rows = {}
+        next_row = 0
+        scored, drafts = plan.scored, plan.drafts
         for sequence, count in plan.chunks:
-            before = sequence.computed
-            sequence.computed = after = before + count
-            if after % BLOCK_SIZE < count and self._prefix_caching:
-                for index in range(before // BLOCK_SIZE, after // BLOCK_SIZE):
-                    self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-            if after == len(sequence.tokens):
-                due.append(sequence)
-        return due
+            self.advance(sequence, count)
+            if scored and sequence in scored:
+                next_row += count
+                rows[sequence] = next_row - 1
+            elif sequence.computed == len(sequence.tokens):
+                rows[sequence] = next_row
+                next_row += 1 + len(drafts.get(sequence, ())) if drafts else 1
+        return rows
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        before = sequence.computed
+        sequence.computed = after = before + count
+        if after % BLOCK_SIZE < count and self._prefix_caching:
+            for index in range(before // BLOCK_SIZE, after // BLOCK_SIZE):
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+
+    def drop_draft_blocks(self, sequence: Sequence) -> None:
+        kept = blocks_for(sequence.computed)
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         child = parent.sibling(choice)
@@ -93,7 +100,8 @@ class Scheduler:
                 plan.chunks.append((sequence, 1))
                 plan.budget -= 1
                 return
-        chunks = self._next_chunks(request, plan.budget)
+        budget = min(plan.budget, request.seats + plan.spare_seats) if request.is_scoring else plan.budget
+        chunks = self._next_chunks(request, budget)
         while self._blocks_needed(chunks) > self.pool.free:
             if self._preempt_youngest() is request:
                 return
@@ -101,6 +109,9 @@ class Scheduler:
             self._reserve(sequence, count, plan)
             plan.chunks.append((sequence, count))
             plan.budget -= count
+            if request.is_scoring:
+                plan.scored.append(sequence)
+                plan.spare_seats -= max(0, count - request.seats)
 
     def _next_chunks(self, request: Request, budget: int) -> list[Chunk]:
         if len(request.sequences) == 1:
@@ -160,27 +171,61 @@ class Scheduler:
         sequence.computed = 0
 
     def _admit(self, plan: Plan) -> None:
-        seats = self._capacity.max_num_seqs - sum(request.seats for request in self.running)
-        while self.waiting and plan.budget > 0 and self.waiting[0].seats <= seats:
+        in_the_making = {self._next_hash(*chunk) for chunk in plan.chunks if chunk[1] > 1}
+        deferred = []
+        while self.waiting and plan.budget > 0 and self.waiting[0].seats <= plan.spare_seats:
             request = self.waiting[0]
             leader = request.sequences[0]
-            cached = self._cached_prefix(leader)
+            reusable = self._reusable_blocks(leader)
+            cached = self.pool.match(map(leader.block_hash, range(reusable)))
+            if len(cached) < reusable and leader.block_hash(len(cached)) in in_the_making:
+                deferred.append(self.waiting.popleft())  # one step later, that much more is cached
+                continue
             # Starting a request whose known tokens do not fit would only get it preempted.
             already_held = sum(self.pool.holders[block] > 0 for block in cached)
             if _blocks_for_known_tokens(request) - already_held > self.pool.free:
-                return
+                break
             leader.blocks = self.pool.fork(cached)
             leader.computed = len(cached) * BLOCK_SIZE
-            seats -= request.seats
+            plan.spare_seats -= request.seats
             self.running.append(self.waiting.popleft())
             plan.admitted.append(request)
+            earlier_chunks = len(plan.chunks)
             self._continue(request, plan)
+            in_the_making.update(self._next_hash(*chunk) for chunk in plan.chunks[earlier_chunks:])
+        self.waiting.extendleft(reversed(deferred))
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _reusable_blocks(self, sequence: Sequence) -> int:
         if not self._prefix_caching:
-            return []
-        usable = shared_prompt_blocks(len(sequence.tokens))
-        return self.pool.match(map(sequence.block_hash, range(usable)))
+            return 0
+        request = sequence.request
+        return shared_prompt_blocks(request.scored if request.is_scoring else len(sequence.tokens))
+
+    def _next_hash(self, sequence: Sequence, count: int) -> bytes | None:
+        """Of the first block that this chunk fills."""
+        index = sequence.computed // BLOCK_SIZE
+        fills_it = (sequence.computed + count) // BLOCK_SIZE > index
+        return sequence.block_hash(index) if fills_it and self._prefix_caching else None
+
+    def _speculate(self, plan: Plan) -> None:
+        """Drafts get only what is left over, so they never delay or preempt a request."""
+        for sequence, count in plan.chunks:
+            request = sequence.request
+            if count > 1 or not sequence.generated or sequence.pending > 1 or request.seats > 1:
+                continue
+            if request.job.beam_width:
+                continue
+            length = len(sequence.tokens)
+            block_room = (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE - length
+            token_room = request.max_length - length - 1
+            limit = min(self._speculative_tokens, plan.budget, plan.spare_seats, block_room, token_room)
+            sequence.lookup = sequence.lookup or Lookup()
+            draft = sequence.lookup.draft(sequence.tokens, limit) if limit > 0 else None
+            if draft:
+                self._reserve(sequence, 1 + len(draft), plan)
+                plan.drafts[sequence] = draft
+                plan.budget -= len(draft)
+                plan.spare_seats -= len(draft)
 
 
 def _blocks_for_known_tokens(request: Request) -> int:

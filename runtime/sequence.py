@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from array import array
+from typing import TYPE_CHECKING
 
 from .blocks import chain_hash
 from .manifest import BLOCK_SIZE
 from .messages import Job
+
+if TYPE_CHECKING:
+    from .drafts import Lookup
+    from .guides import Guide
 
 
 def shared_prompt_blocks(prompt_length: int) -> int:
@@ -17,22 +22,28 @@ def shared_prompt_blocks(prompt_length: int) -> int:
 class Request:
     """A job's live sequences, which are scheduled and preempted together."""
 
-    __slots__ = ("is_long", "job", "max_length", "seats", "sequences", "started", "stop_token_ids")
+    __slots__ = ("is_long", "job", "max_length", "scored", "seats", "sequences", "started", "stop_token_ids")
 
     def __init__(self, job: Job, is_long: bool = False) -> None:
         self.job = job
         self.is_long = is_long  # past Geometry.short_length
         self.max_length = len(job.prompt) + job.max_tokens
         self.stop_token_ids = frozenset(job.stop_token_ids)
-        self.seats = job.n  # counted against max_num_seqs, also before the prompt has been forked
+        # Counted against max_num_seqs, also before the prompt has been forked.
+        self.seats = job.beam_width or job.n
+        self.scored = 1 if job.scores_prompt else len(job.prompt)  # prompt tokens that await no logprob
         self.started = False
         self.sequences = [Sequence(self, 0, list(job.prompt))]
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < len(self.job.prompt)
 
 
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `blocks`."""
 
-    __slots__ = ("_hashes", "blocks", "choice", "computed", "request", "tokens")
+    __slots__ = ("_hashes", "blocks", "choice", "computed", "guide", "lookup", "request", "tokens")
 
     def __init__(self, request: Request, choice: int, tokens: list[int]) -> None:
         self.request = request
@@ -40,6 +51,8 @@ class Sequence:
         self.tokens = tokens
         self.computed = 0
         self.blocks = array("i")
+        self.guide: Guide | None = None
+        self.lookup: Lookup | None = None
         self._hashes: list[bytes] = []
 
     @property
@@ -54,6 +67,7 @@ class Sequence:
         """The same tokens, with none computed yet."""
         twin = Sequence(self.request, choice, list(self.tokens))
         twin._hashes = list(self._hashes)
+        twin.guide = self.guide and self.guide.copy()
         return twin
 
     def block_hash(self, index: int) -> bytes:

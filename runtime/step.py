@@ -12,7 +12,7 @@ from .manifest import BLOCK_SIZE
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .scheduler import Plan
+    from .plan import Plan
 
 INPUT_NAMES = (
     "token_ids",
@@ -57,17 +57,24 @@ def pack(plan: Plan) -> Step:
     token_ids: list[int] = []
     query_starts = [0]
     context_lens = []
-    logit_rows = []
+    logit_rows: list[int] = []
     tables = []
+    scored, drafts = plan.scored, plan.drafts
     for sequence, count in plan.chunks:
         tokens = sequence.tokens
         end = sequence.computed + count
         token_ids += tokens[end - count : end]
+        if drafts and sequence in drafts:
+            token_ids += drafts[sequence]
+            end += len(drafts[sequence])
+            logit_rows += range(query_starts[-1], len(token_ids))
+        elif scored and sequence in scored:
+            logit_rows += range(query_starts[-1], len(token_ids))
+        elif end == len(tokens):
+            logit_rows.append(len(token_ids) - 1)
         query_starts.append(len(token_ids))
         context_lens.append(end)
         tables.append(sequence.blocks)
-        if end == len(tokens):
-            logit_rows.append(len(token_ids) - 1)
 
     starts = np.array(query_starts, np.int32)
     lengths = np.array(context_lens, np.int32)

@@ -16,6 +16,7 @@ _ID_LIMIT = 1 << 32
 
 class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
         self.file = bundle.path / TOKENIZER
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(self.file))
@@ -26,6 +27,7 @@ class Tokenizer:
         self._longest_token_chars = bundle.manifest.vocabulary.longest_token_chars
         self._added = self._backend.get_added_tokens_decoder()
         self.control_tokens = {token_id: token for token_id, token in self._added.items() if token.special}
+        self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._spelling = TokenSpelling.of(self._backend)
         self._bytes: dict[int, bytes] = {}
 
@@ -35,6 +37,17 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
         return encode_with(self._backend, text, add_special_tokens, field)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """All of it, control tokens too."""
+        return self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
+
+    def piece(self, token_id: int) -> str | None:
+        """The token as the vocabulary writes it."""
+        return self._backend.id_to_token(token_id)
+
+    def added_token_id(self, text: str) -> int | None:
+        return self._added_ids.get(text)
 
     def check_could_fit(self, characters: int, max_tokens: int, field: str) -> None:
         """Encoding megabytes takes seconds, so first refuse what no encoding could make fit."""

@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Optional, Sequence
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ..runtime.errors import RequestError
 
 _STATUS_OF_CODE = {"model_not_found": 404}
+_WAYS_OUT = {
+    "functions": "Use tools",
+    "function_call": "Use tool_choice",
+    "prompt_logprobs": "Use echo with logprobs",
+    **{f"guided_{kind}": f"Use structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
+}
 _MAX_MESSAGE_CHARS = 2000
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: Optional[str]
+    code: Optional[str]
+
+
+class ErrorResponse(BaseModel):
+    error: Error
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorResponse, "description": "The request is refused. The message says why."},
+    "5XX": {"model": ErrorResponse, "description": "The server failed, or is shutting down."},
+}
 
 
 def error_body(
@@ -81,7 +105,8 @@ def _describe(problems: Sequence[Any]) -> tuple[str, str | None]:
     for problem in problems[:3]:
         place = _place(problem["loc"][1:]) or "The body"
         if problem["type"] == "extra_forbidden":
-            sentences.append(f"{place} is not supported. Leave it out.")
+            way_out = _WAYS_OUT.get(place, "Leave it out")
+            sentences.append(f"{place} is not supported. {way_out}.")
         elif problem["type"] == "missing":
             sentences.append(f"{place} is required.")
         else:

@@ -76,8 +76,8 @@ class ReplyFormat(ABC):
     def _choice(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json:
         choice = {
             "index": self._first_index[transcript.job.id] + piece.index,
-            **self._content(transcript, piece, streamed),
             "finish_reason": piece.finish_reason,
+            **self._content(transcript, piece, streamed),
         }
         if self.request.return_token_ids:
             choice["token_ids"] = piece.token_ids
@@ -96,12 +96,9 @@ class CompletionFormat(ReplyFormat):
         content: Json = {"text": piece.text, "logprobs": None}
         if piece.logprobs is not None:
             content["logprobs"] = {
-                "tokens": [_token_text(entry) for entry in piece.logprobs],
+                "tokens": [token_text(entry) for entry in piece.logprobs],
                 "token_logprobs": [entry.logprob for entry in piece.logprobs],
-                "top_logprobs": [
-                    {_token_text(other): other.logprob for other in (*entry.top, entry)}
-                    for entry in piece.logprobs
-                ],
+                "top_logprobs": [_alternatives(entry) for entry in piece.logprobs],
                 "text_offset": [entry.text_offset for entry in piece.logprobs],
             }
         if self.request.return_token_ids and (transcript.job.id, piece.index) not in self._begun:
@@ -110,46 +107,26 @@ class CompletionFormat(ReplyFormat):
         return content
 
 
-class ChatFormat(ReplyFormat):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class GenerateFormat(CompletionFormat):
+    """vLLM's plain reply: each choice's text, with the prompt echoed before it."""
 
     def whole(self) -> Json:
-        return {**super().whole(), **self._prompt_ids()}
-
-    def opening_chunks(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        chunks = [self._chunk([{"index": index, **opening}]) for index in range(self.request.n)]
-        chunks[0].update(self._prompt_ids())
-        return chunks
-
-    def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.transcripts[0].job.prompt} if self.request.return_token_ids else {}
-
-    def _content(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json:
-        logprobs = None
-        if piece.logprobs is not None:
-            entries = [
-                {**_chat_logprob(entry), "top_logprobs": [_chat_logprob(other) for other in entry.top]}
-                for entry in piece.logprobs
-            ]
-            logprobs = {"content": entries, "refusal": None}
-        if streamed:
-            return {"delta": {"content": piece.text}, "logprobs": logprobs}
-        return {
-            "message": {"role": "assistant", "content": piece.text, "refusal": None},
-            "logprobs": logprobs,
-        }
+        return {"text": [choice["text"] for choice in super().whole()["choices"]]}
 
 
-def _token_text(entry: Logprob) -> str:
+def _alternatives(entry: Logprob) -> Json | None:
+    if entry.logprob is None:
+        return None
+    alternatives: Json = {}
+    for other in (*entry.top, entry):
+        # Two ids can have one spelling. The likelier keeps it.
+        alternatives.setdefault(token_text(other), other.logprob)
+    return alternatives
+
+
+def token_text(entry: Logprob) -> str:
     try:
         return entry.token_bytes.decode()
     except UnicodeDecodeError:
         # Part of a character. OpenAI's spelling keeps such tokens apart, where U+FFFD would merge them.
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes)
-
-
-def _chat_logprob(entry: Logprob) -> Json:
-    return {"token": _token_text(entry), "logprob": entry.logprob, "bytes": list(entry.token_bytes)}

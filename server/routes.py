@@ -2,15 +2,18 @@
 
 from typing import Callable
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 
-from .errors import json_response
+from .chat_schemas import ChatRequest, TokenizeRequest
+from .errors import ERROR_RESPONSES, json_response
 from .model import ServedModel
 from .replies import Json, ReplyFormat
-from .schemas import ChatRequest, CompletionRequest
+from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest
 
 
 def add_model_routes(app: FastAPI, model: ServedModel, respond: Callable[[ReplyFormat], Response]) -> None:
+    router = APIRouter(responses=ERROR_RESPONSES)
+
     def describe(name: str) -> Json:
         return {
             "id": name,
@@ -20,18 +23,32 @@ def add_model_routes(app: FastAPI, model: ServedModel, respond: Callable[[ReplyF
             "max_model_len": model.capacity.max_model_len,
         }
 
-    @app.post("/v1/chat/completions")
+    @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
         return respond(await model.prepare_chat(request))
 
-    @app.post("/v1/completions")
+    @router.post("/v1/completions")
     async def create_completion(request: CompletionRequest) -> Response:
         return respond(await model.prepare_completion(request))
 
-    @app.get("/v1/models")
+    @router.post("/generate")
+    async def generate(request: GenerateRequest) -> Response:
+        return respond(await model.prepare_generate(request))
+
+    @router.post("/tokenize")
+    def tokenize(request: TokenizeRequest) -> Response:
+        return json_response(model.tokenize(request))
+
+    @router.post("/detokenize")
+    def detokenize(request: DetokenizeRequest) -> Response:
+        return json_response(model.detokenize(request))
+
+    @router.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [describe(name) for name in model.names]})
 
-    @app.get("/v1/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         return json_response(describe(model.name_for(name)))
+
+    app.include_router(router)

@@ -2,7 +2,10 @@
 
 from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from ..runtime.errors import RequestError
+from ..runtime.grammars import Grammar
 
 
 class Strict(BaseModel):
@@ -30,6 +33,33 @@ class StreamOptions(Strict):
     include_obfuscation: bool = False
 
 
+class NamedSchema(Strict):
+    name: Optional[str] = None
+    description: Optional[str] = None
+    json_schema: Dict[str, Any] = Field(default_factory=dict, alias="schema")
+    strict: bool = False
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Optional[NamedSchema] = None
+
+    @model_validator(mode="after")
+    def _check_schema_is_given(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given if the type is json_schema, and only then")
+        return self
+
+
+class StructuredOutputs(Strict):
+    json_schema: Union[Dict[str, Any], str, None] = Field(None, alias="json")
+    json_object: bool = False
+    regex: Optional[str] = None
+    choice: Optional[List[str]] = None
+    grammar: Optional[str] = None
+
+
 class GenerationRequest(Strict):
     model: Optional[str] = None
     max_tokens: Optional[int] = None
@@ -43,6 +73,7 @@ class GenerationRequest(Strict):
     logit_bias: Dict[int, float] = Field(default_factory=dict)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
 
     # vLLM's extensions.
     top_k: Optional[int] = None
@@ -54,6 +85,10 @@ class GenerationRequest(Strict):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
+    use_beam_search: bool = False
+    best_of: Optional[int] = None
+    length_penalty: float = 1.0
+    structured_outputs: Optional[StructuredOutputs] = None
 
     # Accepted, because they cannot change the result.
     user: Optional[str] = None
@@ -61,19 +96,15 @@ class GenerationRequest(Strict):
     store: Optional[bool] = None
     service_tier: Optional[str] = None
     prompt_cache_key: Optional[str] = None
+    prompt_cache_retention: Optional[str] = None
     safety_identifier: Optional[str] = None
+    prediction: Optional[Dict[str, Any]] = None
 
     neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
-        "best_of": (1,),
-        "echo": (False,),
-        "length_penalty": (1,),
-        "modalities": (["text"],),
-        "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
+        "early_stopping": (False,),
+        "priority": (0,),
+        "spaces_between_special_tokens": (False,),
         "suffix": ("",),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
-        "use_beam_search": (False,),
     }
 
     @field_validator("stop", mode="plain", json_schema_input_type=Union[str, List[str]])
@@ -83,6 +114,17 @@ class GenerationRequest(Strict):
             return stop or []
         raise ValueError("must be a string or a list of strings")
 
+    def demanded_output(self, grammar: Grammar) -> Optional[str]:
+        """Adds to `grammar` what the request demands of the text, if anything."""
+        if self.response_format.type == "text":
+            demand = self.structured_outputs
+            return grammar.structured(demand.model_dump(by_alias=True)) if demand else None
+        if self.structured_outputs:
+            raise RequestError("Send response_format or structured_outputs, not both.", "structured_outputs")
+        grammar.request_field = "response_format"
+        named = self.response_format.json_schema
+        return grammar.json(named.json_schema if named else {"type": "object"})
+
 
 Prompts = Union[str, List[str], List[int], List[List[int]]]
 
@@ -90,6 +132,7 @@ Prompts = Union[str, List[str], List[int], List[List[int]]]
 class CompletionRequest(GenerationRequest):
     prompt: List[Union[str, List[int]]]
     logprobs: Optional[int] = None
+    echo: bool = False
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="plain", json_schema_input_type=Prompts)
@@ -104,39 +147,23 @@ class CompletionRequest(GenerationRequest):
         raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
+class GenerateRequest(GenerationRequest):
+    """vLLM's plain route."""
 
+    prompt: str
+    add_special_tokens: bool = True
 
-class ChatMessage(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: List[TextPart]
-    name: Optional[str] = None
-    tool_call_id: Optional[str] = None
-
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"annotations": ([],), "tool_calls": ([],)}
-
-    @field_validator("content", mode="before", json_schema_input_type=Union[str, List[TextPart]])
+    @field_validator("stream", "return_token_ids")
     @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self) -> Dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude={"content"})
-        message["content"] = "\n".join(part.text for part in self.content)
-        if self.role == "developer":  # OpenAI's newer name, which templates do not know
-            message["role"] = "system"
-        return message
+    def _check_is_off(cls, value: bool) -> bool:
+        if value:
+            raise ValueError("/generate replies with whole texts only. Use /v1/completions")
+        return value
 
 
-class ChatRequest(GenerationRequest):
-    messages: List[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: Optional[int] = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: Optional[int] = Field(None, ge=0, le=20)
-    add_generation_prompt: bool = True
-    chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
+class DetokenizeRequest(Strict):
+    model: Optional[str] = None
+    tokens: List[StrictInt]
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -1,0 +1,37 @@
+"""What one step will compute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Tuple
+
+from .sequence import Request, Sequence
+
+Chunk = Tuple[Sequence, int]
+"""A sequence, and how many of its pending tokens to compute."""
+
+
+@dataclass
+class Plan:
+    budget: int = 0
+    spare_seats: int = 0
+    """A seat is a sequence's place in the batch, and so also one row of logits."""
+    chunks: list[Chunk] = field(default_factory=list)
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    admitted: list[Request] = field(default_factory=list)
+    scored: list[Sequence] = field(default_factory=list)
+    """Those that want logits for every token of their chunk."""
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    """Guessed tokens to compute after a chunk, each with its logits."""
+
+    def by_request(self) -> dict[Request, Plan]:
+        parts: dict[Request, Plan] = {}
+        for sequence, count in self.chunks:
+            part = parts.setdefault(sequence.request, Plan())
+            part.chunks.append((sequence, count))
+            part.block_copies += [copy for copy in self.block_copies if copy[1] in sequence.blocks]
+            if sequence in self.scored:
+                part.scored.append(sequence)
+            if sequence in self.drafts:
+                part.drafts[sequence] = self.drafts[sequence]
+        return parts

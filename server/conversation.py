@@ -1,0 +1,107 @@
+"""Turns a request's messages and tools into what a chat template takes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import Any, Sequence
+
+from .chat_schemas import ChatMessage, Tool, ToolCall
+from .replies import Json
+from .tool_formats import HERMES, ToolSupport, written_call
+
+_TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, reply with:\n{example}"
+
+
+def for_template(
+    messages: Sequence[ChatMessage], tools: Sequence[Tool], support: ToolSupport
+) -> tuple[list[Json], list[Json] | None]:
+    """What a template has no place for is written into the messages' text, so that the model still sees it."""
+    short_ids = bool(support.format and support.format.short_ids)
+    turns = [_turn(message, short_ids) for message in messages]
+    _name_results(turns)
+    if not support.writes_calls:
+        _inline_calls(turns, support)
+    if not support.writes_results:
+        turns = _results_as_user(turns)
+    listed = [tool.as_sent() for tool in tools]
+    if not listed or support.lists_tools:
+        return turns, listed or None
+
+    instructions = _TOOL_INSTRUCTIONS.format(
+        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in listed),
+        example=written_call(support.format or HERMES, "function_name", {"argument": "value"}),
+    )
+    # Not as a new system message: some templates refuse one, and others would drop their default.
+    first = turns[0]
+    parts = (
+        (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
+    )
+    first["content"] = "\n\n".join(parts)
+    return turns, None
+
+
+def _turn(message: ChatMessage, short_ids: bool) -> Json:
+    # "developer" is OpenAI's newer name for the system, which templates do not know.
+    role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
+    turn: Json = {"role": role, "content": message.text()}
+    if message.name is not None:
+        turn["name"] = message.name
+    if message.reasoning_content is not None:
+        turn["reasoning_content"] = message.reasoning_content
+    if message.tool_call_id is not None:
+        turn["tool_call_id"] = _call_id(message.tool_call_id, short_ids)
+    if message.tool_calls:
+        turn["tool_calls"] = [_call(call, short_ids) for call in message.tool_calls]
+    return turn
+
+
+def _call(call: ToolCall, short_ids: bool) -> Json:
+    function = {"name": call.function.name, "arguments": _parsed(call.function.arguments)}
+    return {"id": _call_id(call.id, short_ids), "type": "function", "function": function}
+
+
+def _parsed(arguments: str) -> Any:
+    """Templates want an object. A model may have written something else, which then goes back as it came."""
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _call_id(given: str, short: bool) -> str:
+    if short and not re.fullmatch(r"[A-Za-z0-9]{9}", given):
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+    return given
+
+
+def _name_results(turns: list[Json]) -> None:
+    """OpenAI's results name their call, while some templates want its function."""
+    names = {call["id"]: call["function"]["name"] for turn in turns for call in turn.get("tool_calls", ())}
+    for turn in turns:
+        if turn.get("tool_call_id") in names:
+            turn.setdefault("name", names[turn["tool_call_id"]])
+
+
+def _inline_calls(turns: list[Json], support: ToolSupport) -> None:
+    for turn in turns:
+        calls = [
+            written_call(support.format or HERMES, **call["function"]) for call in turn.pop("tool_calls", ())
+        ]
+        turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+
+
+def _results_as_user(turns: list[Json]) -> list[Json]:
+    merged: list[Json] = []
+    after_result = False
+    for turn in turns:
+        is_result = turn["role"] == "tool"
+        text = f"<tool_response>\n{turn['content']}\n</tool_response>" if is_result else turn["content"]
+        # One turn, since such templates tend to insist that roles alternate.
+        if after_result and turn["role"] in ("tool", "user"):
+            merged[-1]["content"] += "\n" + text
+        else:
+            merged.append({"role": "user", "content": text} if is_result else turn)
+        after_result = is_result
+    return merged

@@ -1,0 +1,72 @@
+"""A model small enough for thousands of steps, whose logits depend on all that its block table leads to."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from enginebox.runtime.admission import Admission
+from enginebox.runtime.backends.cpu.backend import HostLogits
+from enginebox.runtime.bundle import Bundle
+from enginebox.runtime.engine import Engine
+from enginebox.runtime.manifest import BLOCK_SIZE, GenerationDefaults, Geometry, Manifest, Source, Vocabulary
+from enginebox.runtime.options import Capacity, EngineOptions
+
+VOCAB_SIZE = 12
+EOS = 0
+MAX_LENGTH = 160
+
+
+def toy_logits(context):
+    """Mostly a cycle, so that drafts often hit, yet any wrong token or position changes every logit."""
+    noise = np.random.default_rng(zlib.crc32(context.tobytes())).normal(size=VOCAB_SIZE)
+    noise[context[-1, 0] % (VOCAB_SIZE - 1) + 1] += 2.5
+    noise[EOS] -= 1
+    return noise.astype(np.float32)
+
+
+class ToyBackend:
+    description = "a toy"
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.steps = []
+        self._pool = np.full((capacity.num_blocks, BLOCK_SIZE, 2), -1, np.int32)
+
+    def run(self, step):
+        assert len(step.token_ids) <= self.capacity.max_num_batched_tokens
+        assert max(len(step.context_lens), len(step.logit_rows)) <= self.capacity.max_num_seqs
+        assert len(set(step.slots.tolist())) == len(step.slots)
+        assert step.context_lens.max() <= self.capacity.max_model_len
+        self.steps.append(step)
+        for source, destination in step.block_copies:
+            self._pool[destination] = self._pool[source]
+        self._pool.reshape(-1, 2)[step.slots] = np.stack([step.token_ids, step.positions], axis=1)
+        rows = []
+        for row in step.logit_rows:
+            table = step.block_tables[np.searchsorted(step.query_starts, row, side="right") - 1]
+            rows.append(toy_logits(self._pool[table].reshape(-1, 2)[: abs(step.positions[row]) + 1]))
+        return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE), VOCAB_SIZE)
+
+
+def toy_engine(blocks=64, seats=16, budget=64, short_length=None, backend=ToyBackend, **options):
+    """The engine, its backend, and the admission that makes its jobs."""
+    manifest = Manifest(
+        target="cpu",
+        dtype="float32",
+        source=Source("toy", None, "toy"),
+        geometry=Geometry(1, 1, 1, 1, VOCAB_SIZE, MAX_LENGTH, short_length),
+        vocabulary=Vocabulary(VOCAB_SIZE, 1, {}),
+        generation=GenerationDefaults([EOS]),
+        tools={},
+    )
+    toy = backend(Capacity(MAX_LENGTH, seats, budget, blocks))
+    engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
+    return engine, toy, Admission(manifest, toy.capacity)
+
+
+def run_to_end(engine):
+    events = []
+    while engine.busy:
+        events += engine.step()
+    return events
