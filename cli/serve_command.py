@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 
 from ..runtime.errors import EngineboxError
 from ..server.engine_process import EngineProcess
-from ..server.listener import bind
+from ..server.listener import bind, tls_context
+from ..server.options import ServerOptions
 from .bundles import named_bundle, runnable_bundle
 from .settings import Settings
 
@@ -15,7 +17,8 @@ from .settings import Settings
 def run(settings: Settings) -> None:
     assert settings.model is not None
     engine_options = settings.engine_options()
-    chat_template = _chat_template(settings.chat_template)
+    options = _server_options(settings)
+    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     if settings.tensor_parallel_size != 1:
         raise _one_gpu_only(settings)
 
@@ -23,15 +26,28 @@ def run(settings: Settings) -> None:
         bundle = runnable_bundle(settings)
         with EngineProcess(bundle, engine_options) as process:
             # Imported only now, so that FastAPI and the model load at the same time.
-            from ..server.serve import ServerOptions, serve
+            from ..server.serve import serve
 
-            names = [settings.model]
-            if named_bundle(settings) and bundle.manifest.source.name not in names:
-                names.append(bundle.manifest.source.name)
-            options = ServerOptions(
-                settings.served_model_name or names, chat_template, not settings.disable_log_requests
-            )
-            serve(listener, bundle, process, engine_options, options)
+            source = bundle.manifest.source.name
+            if not settings.served_model_name and named_bundle(settings) and source != settings.model:
+                options = dataclasses.replace(options, names=[settings.model, source])
+            serve(listener, tls, bundle, process, engine_options, options)
+
+
+def _server_options(settings: Settings) -> ServerOptions:
+    assert settings.model is not None
+    return ServerOptions(
+        names=settings.served_model_name or [settings.model],
+        chat_template=_chat_template(settings.chat_template),
+        log_requests=not settings.disable_log_requests,
+        allow_control_tokens=settings.allow_control_tokens,
+        api_key=settings.api_key,
+        allowed_origins=tuple(settings.allowed_origins or ()),
+        max_queued_requests=settings.max_queued_requests,
+        client_timeout=settings.client_timeout,
+        step_timeout=settings.step_timeout,
+        drain_timeout=settings.drain_timeout,
+    )
 
 
 def _chat_template(setting: str | None) -> str | None:

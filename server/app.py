@@ -1,47 +1,68 @@
 """Puts the application together."""
 
-import logging
+from __future__ import annotations
+
 from importlib import metadata
 
-from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST
+from fastapi import FastAPI, Request, Response
+from starlette.types import ASGIApp
 
+from .access import KeyCheck, allow_origins
 from .engine_client import EngineClient
 from .errors import error_response, install_error_handlers, json_response
 from .generation import GenerationResponse
+from .intake import Intake
 from .metrics import Metrics
 from .model import ServedModel
-from .replies import ReplyFormat
+from .options import ServerOptions
+from .page import page_response
+from .request_log import RequestLog
 from .routes import add_model_routes
 
-logger = logging.getLogger(__name__)
 
-
-def create_app(model: ServedModel, engine: EngineClient, log_requests: bool) -> FastAPI:
+def create_app(
+    model: ServedModel, engine: EngineClient, metrics: Metrics, options: ServerOptions
+) -> tuple[ASGIApp, Intake]:
     # No /docs page: it would load its scripts from the internet.
-    app = FastAPI(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
-    install_error_handlers(app)
-    metrics = Metrics(engine)
+    api = FastAPI(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
+    install_error_handlers(api)
+    add_model_routes(api, model, lambda reply: GenerationResponse(engine, metrics, reply))
+    intake = Intake(api, engine, metrics, options.max_queued_requests)
+    _add_operator_routes(api, engine, metrics, intake, options.step_timeout)
 
-    def record(reply: ReplyFormat) -> None:
-        outcome = "finished" if all(transcript.done for transcript in reply.transcripts) else "aborted"
-        if any(transcript.error for transcript in reply.transcripts):
-            outcome = "failed"
-        usage = reply.usage()
-        metrics.record(outcome, usage)
-        if log_requests:
-            counts = usage["prompt_tokens"], usage["completion_tokens"]
-            logger.info("%s %s: %d prompt tokens, %d generated", reply.id, outcome, *counts)
+    # From the inside out. CORS is outside the key, because a browser's preflight carries none.
+    app: ASGIApp = intake
+    if options.api_key:
+        app = KeyCheck(app, options.api_key)
+    if options.allowed_origins:
+        app = allow_origins(app, options.allowed_origins)
+    return RequestLog(app, options.log_requests), intake
 
-    add_model_routes(app, model, lambda reply: GenerationResponse(engine, reply, record))
 
-    @app.get("/health/ready")
-    @app.get("/health")
-    async def health() -> Response:
-        return error_response(503, engine.failure) if engine.failure else json_response({"status": "ok"})
+def _add_operator_routes(
+    api: FastAPI, engine: EngineClient, metrics: Metrics, intake: Intake, step_timeout: float
+) -> None:
+    async def liveness(_: Request) -> Response:
+        if engine.failure:
+            return error_response(503, "The engine has failed.", code="engine_failed")
+        if engine.silent_seconds > step_timeout:
+            message = f"The engine has not finished a step for {engine.silent_seconds:.0f} seconds."
+            return error_response(503, message, code="engine_stalled")
+        return json_response({"status": "ok"})
 
-    @app.get("/metrics")
-    async def read_metrics() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def readiness(request: Request) -> Response:
+        if intake.draining:
+            return error_response(503, "The server is shutting down.", code="shutting_down")
+        return await liveness(request)
 
-    return app
+    async def read_metrics(_: Request) -> Response:
+        from . import exposition  # the first token need not wait for prometheus_client to load
+
+        return Response(exposition.render(metrics, engine), media_type=exposition.CONTENT_TYPE)
+
+    async def page(_: Request) -> Response:
+        return page_response()
+
+    routes = {"/health": liveness, "/health/ready": readiness, "/metrics": read_metrics, "/": page}
+    for path, endpoint in routes.items():
+        api.add_route(path, endpoint, ["GET"], include_in_schema=False)

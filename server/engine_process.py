@@ -25,6 +25,7 @@ class EngineProcess:
             arguments = str(theirs.fileno()), str(bundle.path), msgspec.json.encode(options).decode()
             command = python_command(f"{__package__}.engine_worker", *arguments)
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+        self.pid = self._process.pid
 
     def wait_until_ready(self) -> Ready:
         reader = FrameReader(Notice)

@@ -7,6 +7,7 @@ import gc
 import logging
 import selectors
 import socket
+import time
 from typing import Any
 
 import msgspec
@@ -99,7 +100,9 @@ def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) ->
                 engine.add(command)
             else:
                 engine.abort(command)
-        link.send(Report(engine.step(), engine.load()))
+        began = time.monotonic()
+        events = engine.step()
+        link.send(Report(events, engine.load(), time.monotonic() - began))
 
 
 def _warm_up(engine: Engine, backend: Backend, manifest: Manifest) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Callable
+import time
 
 import msgspec
 from starlette.responses import Response
@@ -11,8 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from ..runtime.transcript import Transcript
 from .engine_client import EngineClient
-from .errors import error_body, json_response
+from .errors import error_body, error_response, json_response
+from .intake import mark_prepared
+from .metrics import Metrics
 from .replies import Json, ReplyFormat
+from .request_log import RequestRecord, log_fault, record_of
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,35 +25,49 @@ _STREAM_HEADERS = [
 
 
 class GenerationResponse(Response):
-    def __init__(
-        self, engine: EngineClient, reply: ReplyFormat, on_end: Callable[[ReplyFormat], None]
-    ) -> None:
+    def __init__(self, engine: EngineClient, metrics: Metrics, reply: ReplyFormat) -> None:
         super().__init__()
         self._engine = engine
+        self._metrics = metrics
         self._reply = reply
-        self._on_end = on_end
         self._unfinished = len(reply.transcripts)
         self._with_news: dict[int, Transcript] = {}
         self._error: str | None = None
         self._wake = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for transcript in self._reply.transcripts:
-            self._engine.start(transcript, self._on_news)
-        answering = (
-            self._stream(send) if self._reply.request.stream else self._answer_whole(scope, receive, send)
-        )
-        tasks = [asyncio.ensure_future(answering), asyncio.ensure_future(_until_disconnect(receive))]
+        request = record_of(scope)
+        tasks = []
         try:
+            for transcript in self._reply.transcripts:
+                self._engine.start(transcript, request, self._on_news)
+            mark_prepared(scope)
+            answer = self._stream if self._reply.request.stream else self._answer_whole
+            tasks = [
+                asyncio.ensure_future(answer(scope, receive, send)),
+                asyncio.ensure_future(_until_disconnect(receive)),
+            ]
             finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in finished:
                 task.result()
+        except Exception as error:
+            self._error = type(error).__name__
+            raise
         finally:
             for task in tasks:
                 task.cancel()
             for transcript in self._reply.transcripts:
                 self._engine.stop(transcript)
-            self._on_end(self._reply)
+            self._record(request)
+
+    def _record(self, request: RequestRecord) -> None:
+        outcome = "failed" if self._error is not None else "aborted" if self._unfinished else "finished"
+        self._metrics.outcomes[outcome] += 1
+        if outcome == "finished":
+            self._metrics.request_time.observe(time.monotonic() - request.arrived)
+        usage = self._reply.usage()
+        counts = f"{usage['prompt_tokens']} prompt tokens, {usage['completion_tokens']} generated"
+        request.outcome = f"{self._reply.id} {outcome}: {counts}"
 
     @property
     def _done(self) -> bool:
@@ -69,11 +86,21 @@ class GenerationResponse(Response):
         if self._error is None:
             response = json_response(self._reply.whole())
         else:
-            response = json_response(error_body(500, self._error), 500)
+            response = error_response(503 if self._engine.refusal else 500, self._error)
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        try:
+            last = await self._stream_until_done(send)
+        except Exception as error:  # the status has gone out, so the stream itself must say that it failed
+            log_fault(record_of(scope).id, error)
+            self._error = f"Writing the reply failed: {error}"
+            last = _events([error_body(500, self._error)])
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _stream_until_done(self, send: Send) -> bytes:
+        """Returns the last events, unsent."""
         chunks = self._reply.opening_chunks()
         while not self._done:
             if chunks:
@@ -84,7 +111,7 @@ class GenerationResponse(Response):
             chunks = self._new_chunks()
         chunks += self._new_chunks()
         chunks += self._reply.closing_chunks() if self._error is None else [error_body(500, self._error)]
-        await send({"type": "http.response.body", "body": _events(chunks) + b"data: [DONE]\n\n"})
+        return _events(chunks)
 
     def _new_chunks(self) -> list[Json]:
         chunks = [

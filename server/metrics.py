@@ -1,52 +1,62 @@
-"""Prometheus metrics."""
+"""What the server counts. Plain numbers, since some are touched for every token; see exposition.py for the rest."""
 
 from __future__ import annotations
 
-from typing import Iterator
+import bisect
+from typing import Sequence
 
-from prometheus_client import CollectorRegistry, Counter, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+_TOKEN_GAPS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.0075,
+    0.01,
+    0.015,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    10,
+)
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 
-from .engine_client import EngineClient
-from .replies import Json
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += 1
+        self.sum += value
 
 
-class Metrics(Collector):
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine = engine
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self._requests = Counter(
-            "enginebox_requests", "Requests that have ended.", ["outcome"], registry=self._registry
+class Metrics:
+    def __init__(self) -> None:
+        # Every label is there from the start, or a rate would miss its first event.
+        self.outcomes = dict.fromkeys(("finished", "aborted", "failed"), 0)
+        self.refusals = dict.fromkeys(
+            ("queue_full", "shutting_down", "body_too_large", "body_too_complex", "invalid_json"), 0
         )
-        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of ended requests.")
-        self._cached_tokens = self._counter("cached_tokens", "Those of them that came from the prefix cache.")
-        self._generated_tokens = self._counter("generation_tokens", "Tokens generated for ended requests.")
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self.queue_time = Histogram(_WAITS)
+        self.first_token_time = Histogram(_WAITS)
+        self.inter_token_time = Histogram(_TOKEN_GAPS)
+        self.request_time = Histogram(_WAITS)
+        self.cache_hit_ratio = Histogram(_SHARES)
+        self.step_kv_usage = Histogram(_SHARES)
 
-    def record(self, outcome: str, usage: Json) -> None:
-        self._requests.labels(outcome).inc()
-        self._prompt_tokens.inc(usage["prompt_tokens"])
-        self._cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        self._generated_tokens.inc(usage["completion_tokens"])
-
-    def collect(self) -> Iterator[Metric]:
-        load = self._engine.load
-        yield GaugeMetricFamily("enginebox_requests_running", "Requests in the running batch.", load.running)
-        yield GaugeMetricFamily(
-            "enginebox_requests_waiting", "Requests waiting for room in it.", load.waiting
-        )
-        yield GaugeMetricFamily(
-            "enginebox_kv_cache_usage_ratio",
-            "The share of KV blocks that live requests hold.",
-            load.kv_cache_usage,
-        )
-        yield CounterMetricFamily(
-            "enginebox_preemptions", "Times a request had to give up its blocks.", load.preemptions
-        )
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def _counter(self, name: str, description: str) -> Counter:
-        return Counter(f"enginebox_{name}", description, registry=self._registry)
+    def note_start(self, waited: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self.queue_time.observe(waited)
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+        self.cache_hit_ratio.observe(cached_tokens / prompt_tokens)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import ipaddress
 import logging
 import signal
 import socket
-from dataclasses import dataclass
+import ssl
 
 import uvicorn
 import uvloop
@@ -19,10 +20,14 @@ from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
 from ..runtime.tokenizer import Tokenizer
 from .app import create_app
+from .connection import connection_type
 from .engine_client import EngineClient
 from .engine_process import EngineProcess
-from .listener import cannot_listen, url_of
+from .lifecycle import DrainingServer
+from .listener import BACKLOG, listen, url_of
+from .metrics import Metrics
 from .model import ServedModel
+from .options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +35,9 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    names: list[str]
-    chat_template: str | None = None
-    log_requests: bool = True
-
-
 def serve(
     listener: socket.socket,
+    tls: ssl.SSLContext | None,
     bundle: Bundle,
     process: EngineProcess,
     engine_options: EngineOptions,
@@ -63,38 +62,44 @@ def serve(
         options.names, capacity, tokenizer, chat, Admission(bundle.manifest, capacity, engine_options.seed)
     )
 
-    try:
-        listener.listen()
-    except OSError as error:
-        host, port = listener.getsockname()[:2]
-        raise cannot_listen(host, port, error) from None
-    uvloop.run(_serve_http(listener, model, process, options))
+    if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("There is no --api-key, so all who can reach this address can use the model.")
+    uvloop.run(_serve_http(listener, tls, model, process, options))
 
 
 async def _serve_http(
-    listener: socket.socket, model: ServedModel, process: EngineProcess, options: ServerOptions
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    model: ServedModel,
+    process: EngineProcess,
+    options: ServerOptions,
 ) -> None:
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
-    engine = EngineClient(process, on_failure=stop)
+    metrics = Metrics()
+    engine = EngineClient(process, model.capacity.max_num_seqs, metrics)
+    app, intake = create_app(model, engine, metrics, options)
     config = uvicorn.Config(
-        create_app(model, engine, options.log_requests),
-        http="httptools",
+        app,
+        http=connection_type(options.client_timeout),
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again after draining. With this handler in place, that is a clean exit.
+    config.load()
+    config.ssl = tls
+    server = DrainingServer(config, engine, intake, options.drain_timeout)
+    # uvicorn sets these only while it serves, and a signal just before or after must be a clean exit too.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+        signal.signal(number, server.handle_exit)
 
     await engine.connect()
     gc.freeze()
-    logger.info("Serving %s at %s/v1", options.names[0], url_of(listener))
+    listen(listener, options.client_timeout)
+    logger.info("Serving %s at %s/v1", options.names[0], url_of(listener, secure=tls is not None))
     try:
         await server.serve([listener])
     finally:

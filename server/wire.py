@@ -24,6 +24,7 @@ class Report(Message):
 
     events: List[Event]
     load: Load
+    seconds: float
 
 
 class Fatal(Message):

@@ -1,0 +1,56 @@
+"""uvicorn's HTTP connection, with the limits that it lacks: on the size of headers, and on time to send."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MAX_HEADER_BYTES = 1 << 16
+
+
+def connection_type(client_timeout: float) -> type[asyncio.Protocol]:
+    return type("Connection", (_Connection,), {"client_timeout": client_timeout})
+
+
+class _Connection(HttpToolsProtocol):
+    client_timeout: float
+    _deadline: asyncio.TimerHandle | None = None
+    _header_bytes = 0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._allow(self.client_timeout)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._allow(None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(
+            data
+        )  # set back by the callbacks below, if it turns out to be more than headers
+        super().data_received(data)
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {_MAX_HEADER_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._allow(self.client_timeout)
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._header_bytes = 0
+        self._allow(self.client_timeout)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._header_bytes = 0
+        # After a request that was refused before its end, uvicorn would let the connection idle for ever.
+        self._allow(self.timeout_keep_alive if self.cycle.response_complete else None)
+
+    def _allow(self, seconds: float | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
