@@ -16,10 +16,10 @@ from ..runtime.admission import Admission
 from ..runtime.backends import Backend, open_backend
 from ..runtime.bundle import Bundle
 from ..runtime.engine import Engine
-from ..runtime.errors import EngineboxError
-from ..runtime.logs import configure_logging
+from ..runtime.errors import DeviceError, EngineboxError
+from ..runtime.logs import configure_logging, describe_fault
 from ..runtime.manifest import Manifest
-from ..runtime.messages import Job
+from ..runtime.messages import Abort, Event, Failed, Job
 from ..runtime.options import EngineOptions
 from ..runtime.params import SamplingParams
 from .wire import Command, Fatal, FrameReader, Ready, Report, frame
@@ -95,18 +95,34 @@ def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) ->
     gc.freeze()  # what exists now lasts, so the collector need not walk it between steps
     link.send(Ready(backend.capacity, backend.description))
     while True:
+        events: list[Event] = []
         for command in link.receive(wait=not engine.busy):
             if isinstance(command, Job):
-                engine.add(command)
+                events += _add(engine, command)
             else:
                 engine.abort(command)
         began = time.monotonic()
-        events = engine.step()
+        events += engine.step()
         link.send(Report(events, engine.load(), time.monotonic() - began))
+
+
+def _add(engine: Engine, job: Job) -> list[Event]:
+    try:
+        engine.add(job)
+    except DeviceError:
+        raise
+    except Exception as error:  # whatever it was, it must end this request only
+        logger.error("A job could not be added: %s", describe_fault(error))
+        engine.abort(Abort(job.id))
+        return [Failed(job.id, f"The engine could not take this request: {error}")]
+    return []
 
 
 def _warm_up(engine: Engine, backend: Backend, manifest: Manifest) -> None:
     """Pages the weights in, and shows any fault before the server says that it is ready."""
     if backend.capacity.max_model_len > 1:
         engine.add(Admission(manifest, backend.capacity).admit([0], SamplingParams(max_tokens=1)))
-        engine.step()
+    while engine.busy:
+        for event in engine.step():
+            if isinstance(event, Failed):
+                raise EngineboxError(f"The model cannot run: {event.message}")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -46,11 +47,11 @@ def together(function, items):
 
 
 class Server:
-    def __init__(self, process, log_file):
+    def __init__(self, process, log_file, **client_options):
         self.process = process
         self._log_file = log_file
         self.url = wait_for(self._announced_url, seconds=300)
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, **client_options)
 
     @property
     def log(self):
@@ -84,26 +85,62 @@ class Server:
         return [json.loads(event) for event in events]
 
     def metric(self, name):
-        rows = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        rows = re.findall(
+            rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.MULTILINE
+        )
         assert rows, f"no metric {name}"
         return sum(map(float, rows))
 
+    def connect(self, receive_buffer=None):
+        """A bare socket, for what no HTTP client would do."""
+        connection = socket.socket()
+        connection.settimeout(60)
+        if receive_buffer:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        connection.connect(("127.0.0.1", self.http.base_url.port))
+        return connection
+
+    def load(self):
+        names = ("requests_running", "requests_waiting", "kv_cache_usage_ratio")
+        return tuple(self.metric(f"enginebox_{name}") for name in names)
+
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        match = re.search(r" at (http://\S+)/v1", self.log)
+        match = re.search(r" at (https?://\S+)/v1", self.log)
         return match and match[1]
 
 
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def http_request(path, **body):
+    content = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
+
+
 @contextlib.contextmanager
-def serving(*arguments, env=None):
-    """A server on a free loopback port, with its model named "m"."""
-    command = [*COMMAND, "serve", *map(str, arguments), "--port", "0", "--served-model-name", "m"]
+def started(*arguments, env=None, command=COMMAND):
+    """The process and its log file. It is killed at the end."""
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **(env or {})})
+        environment = {**os.environ, **(env or {})}
+        process = subprocess.Popen([*command, *map(str, arguments)], stdout=log, stderr=log, env=environment)
         try:
-            server = Server(process, Path(log.name))
-            with server.http:
-                yield server
+            yield process, Path(log.name)
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def serving(*arguments, env=None, command=COMMAND, **client_options):
+    """A server on a free loopback port, with its model named "m"."""
+    arguments = ["serve", *arguments, "--port", "0", "--served-model-name", "m"]
+    with started(*arguments, env=env, command=command) as (process, log_file):
+        server = Server(process, log_file, **client_options)
+        with server.http:
+            yield server

@@ -1,0 +1,91 @@
+"""The enginebox command with faults planted in both its processes. See faults.py for the switches."""
+
+import os
+import time
+from pathlib import Path
+
+SWITCHES = Path(os.environ["FAULT_SWITCHES"])
+
+
+def is_on(name):
+    return (SWITCHES / name).exists()
+
+
+def wait_while(name):
+    while is_on(name):
+        (SWITCHES / f"reached-{name}").touch()
+        time.sleep(0.01)
+
+
+def before(owner, method, check):
+    original = getattr(owner, method)
+
+    def planted(self, *arguments, **options):
+        check(self, *arguments)
+        return original(self, *arguments, **options)
+
+    setattr(owner, method, planted)
+
+
+def plant_in_server():
+    from enginebox.runtime.child import python_command
+    from enginebox.runtime.tokenizer import Tokenizer
+    from enginebox.runtime.transcript import Transcript
+    from enginebox.server import engine_process
+
+    from support.faults import BREAKS_DETOKENISING, BREAKS_TOKENISING, BREAKS_WRITING, SLOW_TO_TOKENISE
+
+    def encode(_, text, *rest):
+        if text.startswith(BREAKS_TOKENISING):
+            raise KeyError(text)
+        if text.startswith(SLOW_TO_TOKENISE):
+            with (SWITCHES / "tokenised").open("a") as tally:
+                tally.write("x")
+            wait_while("hold-tokenising")
+
+    def feed(transcript, event):
+        if transcript.job.seed == BREAKS_DETOKENISING and hasattr(event, "token_id"):
+            raise ValueError("planted in detokenising")
+
+    def take(transcript):
+        if transcript.job.seed == BREAKS_WRITING:
+            raise ValueError("planted in writing")
+
+    before(Tokenizer, "encode", encode)
+    before(Transcript, "feed", feed)
+    before(Transcript, "take", take)
+    engine_process.python_command = lambda _, *rest: python_command("support.faulty_command", *rest)
+
+
+def main(*arguments):
+    """The engine's process."""
+    from enginebox.runtime.backends.cpu.backend import CpuBackend
+    from enginebox.runtime.engine import Engine
+    from enginebox.runtime.errors import DeviceError
+    from enginebox.server import engine_worker
+
+    from support.faults import BREAKS_ADDING
+
+    def run(*_):
+        wait_while("hold")
+        if is_on("slow"):
+            time.sleep(0.1)
+        if is_on("lose-device"):
+            raise DeviceError("The planted device is lost.")
+        if is_on("fail-steps"):
+            raise RuntimeError("planted in a step")
+
+    def add(_, job):
+        if job.seed == BREAKS_ADDING:
+            raise ValueError("planted in adding")
+
+    before(CpuBackend, "run", run)
+    before(Engine, "add", add)
+    engine_worker.main(*arguments)
+
+
+if __name__ == "__main__":
+    from enginebox.cli.main import main as run_command
+
+    plant_in_server()
+    run_command()
