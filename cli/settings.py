@@ -103,6 +103,9 @@ class Settings:
     )
     enforce_eager: bool = _setting(False, _SERVE, "do not use CUDA graphs")
     tensor_parallel_size: int = _setting(1, _SERVE, "GPUs to spread the model over; only 1 is supported")
+    speculative_tokens: int = _setting(
+        0, _SERVE, "guess up to this many tokens a step by prompt lookup; 0 is off"
+    )
     threads: Optional[int] = _setting(None, _SERVE, "CPU threads (default: the physical cores available)")
     seed: Optional[int] = _setting(None, _SERVE, "seeds the requests that bring no seed")
 
