@@ -1,4 +1,4 @@
-"""Compiles the CPU operators. Everything else about the package is in pyproject.toml."""
+"""Finds the packages and compiles the CPU operators. Everything else is in pyproject.toml."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import platform
 import shutil
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import PlatformError
 
+FOLDERS = ["cli", "export", "runtime", "server", "trt_plugins"]
 OPS = Path("runtime/backends/cpu/ops")
 
 # Contraction is off so that every tile size rounds alike, which keeps output independent of the batch.
@@ -36,6 +37,7 @@ class BuildOps(build_ext):
 
 
 setup(
+    packages=[f"enginebox.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS])],
     cmdclass={"build_ext": BuildOps},
     ext_modules=[
         Extension(
