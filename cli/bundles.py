@@ -10,7 +10,7 @@ import logging
 import re
 import shutil
 from pathlib import Path
-from typing import Callable
+from typing import IO, Callable
 
 from .. import export
 from ..export.checkpoint import locate
@@ -125,7 +125,7 @@ def _cached(name: str, key: object, make: Callable[[Path], None]) -> Bundle:
             f"Cannot write to the cache {cache_root()}: {error.strerror}. Point ENGINEBOX_CACHE at another folder."
         ) from None
     with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # another server may be making the same bundle
+        _wait_for(lock)
         if folder.exists():
             try:
                 return Bundle.open(folder)
@@ -135,3 +135,13 @@ def _cached(name: str, key: object, make: Callable[[Path], None]) -> Bundle:
         make(folder)
     logger.info("Cached the bundle in %s", folder)
     return Bundle.open(folder)
+
+
+def _wait_for(lock: IO[str]) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        logger.info("Waiting for another process that is making the same bundle")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    except OSError:
+        pass  # a file system with no locks: the work may be done twice, but the rename keeps the bundle whole

@@ -25,7 +25,8 @@ def recall(name: str) -> bytes:
 def remember(name: str, content: Any) -> None:
     """Store a buffer, whole or not at all. Failing is no error: a read-only cache only costs time."""
     file = cache_root() / name
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    # Not the process id, which containers that share the cache have in common.
+    partial = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
