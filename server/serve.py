@@ -45,9 +45,8 @@ def serve(
 ) -> None:
     """Returns after a signal, once running requests have finished. Raises if the engine fails."""
     tokenizer = Tokenizer(bundle)
-    chat = ChatEncoder(
-        bundle, tokenizer, engine_options.context_length(bundle.manifest.geometry), options.chat_template
-    )
+    context_length = engine_options.context_length(bundle.manifest.geometry)
+    chat = ChatEncoder(bundle, tokenizer, context_length, options.chat_template, options.allow_control_tokens)
     ready = process.wait_until_ready()
     capacity = ready.capacity
     pool_tokens = capacity.num_blocks * BLOCK_SIZE

@@ -79,11 +79,13 @@ def test_the_cache_is_keyed_by_content_and_options_and_mends_itself(tiny_llama, 
 def test_a_yaml_file_runs_a_server_without_heavy_libraries(tiny_bundle, tmp_path):
     shutil.copytree(tiny_bundle, tmp_path / "bundle")
     (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
-    (tmp_path / "deploy.yaml").write_text("model: bundle\nmax-model-len: 64\nchat-template: chat.jinja\n")
+    (tmp_path / "deploy.yaml").write_text(
+        "model: bundle\nmax-model-len: 64\nchat-template: chat.jinja\nallow-control-tokens: true\n"
+    )
     with serving("--config", tmp_path / "deploy.yaml", env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
         assert server.url.startswith("http://127.0.0.1:")
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
-        assert server.chat("a", max_tokens=1)["usage"]["prompt_tokens"] == 1
+        assert server.chat("<|turn|>", max_tokens=1)["usage"]["prompt_tokens"] == 1
         imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
     assert "fastapi" in imported and not imported & {"torch", "transformers", "onnx", "huggingface_hub"}
 

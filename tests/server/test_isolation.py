@@ -7,6 +7,12 @@ from support.command import wait_for
 from support.faults import LONG, error_of, faulty_serving
 
 TEMPLATE = "{% for m in messages %}{{ 1 // (m.content != 'divide') }}{{ m.content }}{% endfor %}"
+FAULTS = {
+    "adding": {"seed": faults.BREAKS_ADDING},
+    "step": {"prompt": faults.BREAKS_STEPS},
+    "detokenising": {"seed": faults.BREAKS_DETOKENISING},
+    "writing": {"seed": faults.BREAKS_WRITING},
+}
 
 
 @pytest.fixture(scope="module")
@@ -16,14 +22,15 @@ def server(tiny_bundle):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("seed", [faults.BREAKS_DETOKENISING, faults.BREAKS_WRITING, faults.BREAKS_ADDING])
-def test_a_fault_ends_its_request_and_spares_the_batch(server, background, seed, stream):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_ends_its_request_and_spares_the_batch(server, background, fault, stream):
     alone = server.complete(**LONG)["choices"][0]["text"]
     failures = server.metric('enginebox_requests_total{outcome="failed"}')
     with server.switches.on("slow"):
         bystander = background(server.complete, **LONG)
         wait_for(lambda: server.load()[0] == 1)
-        reply = server.post("/v1/completions", prompt=[5], max_tokens=3, seed=seed, stream=stream, n=2)
+        body = {"prompt": [5], "max_tokens": 3, "n": 2, "stream": stream, **FAULTS[fault]}
+        reply = server.post("/v1/completions", **body)
         assert not bystander.done()
 
     assert error_of(reply)

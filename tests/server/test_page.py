@@ -1,5 +1,6 @@
 """The page at `/`, in Chromium."""
 
+import json
 import os
 import shutil
 
@@ -132,12 +133,13 @@ def test_kv_use_rises_with_a_reply_and_stop_frees_it(page, server):
 
 
 def test_markup_from_the_model_the_user_or_an_error_stays_text(page):
-    escaped = MARKUP.replace('"', '\\"')
-    stream = f'data: {{"choices":[{{"delta":{{"content":"{escaped}"}}}}]}}\n\ndata: {{"error":{{"message":"{escaped}"}}}}\n\n'
+    delta = {"reasoning_content": MARKUP, "content": MARKUP}
+    events = [{"choices": [{"delta": delta}]}, {"error": {"message": MARKUP}}]
+    stream = "".join(f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events)
     page.browser.execute_script(ANSWER_WITH, stream)
     page.say("<i>Hi</i>")
     wait_for(lambda: page["problem"].text)
-    assert page.texts(".user, .assistant, #problem") == ["<i>Hi</i>", MARKUP, MARKUP]
+    assert page.texts(".user, .note, .assistant, #problem") == ["<i>Hi</i>", MARKUP, MARKUP, MARKUP]
     assert page.texts("img, b, i") == [] and page.browser.title == "enginebox"
 
 

@@ -12,6 +12,7 @@ from .command import serving, wait_for
 FAULTY_COMMAND = [sys.executable, "-m", "support.faulty_command"]
 
 BREAKS_DETOKENISING, BREAKS_WRITING, BREAKS_ADDING = 9001, 9002, 9003
+BREAKS_STEPS = [11, 13, 17, 19]
 BREAKS_TOKENISING, SLOW_TO_TOKENISE = "unspeakable", "ponderous"
 
 # With the switch "slow", this outlasts what a test does meanwhile.

@@ -64,15 +64,15 @@ def main(*arguments):
     from enginebox.runtime.errors import DeviceError
     from enginebox.server import engine_worker
 
-    from support.faults import BREAKS_ADDING
+    from support.faults import BREAKS_ADDING, BREAKS_STEPS
 
-    def run(*_):
+    def run(_, step):
         wait_while("hold")
         if is_on("slow"):
             time.sleep(0.1)
         if is_on("lose-device"):
             raise DeviceError("The planted device is lost.")
-        if is_on("fail-steps"):
+        if is_on("fail-steps") or step.token_ids[-len(BREAKS_STEPS) :].tolist() == BREAKS_STEPS:
             raise RuntimeError("planted in a step")
 
     def add(_, job):
