@@ -97,7 +97,8 @@ class Grammar:
         self._check_size(text)
         try:
             if kind == "regex":
-                return f"start: /{llguidance.regex_to_lark(text)}/"
+                # ASCII classes, as in JSON Schema's patterns: nobody who writes \d wants Tamil digits.
+                return f"start: /{llguidance.regex_to_lark(text, 'dw')}/"
             return any_to_lark(text)
         except Exception as error:  # its GBNF parser raises nothing narrower
             raise self._refusal(f"cannot be read ({error})") from None

@@ -1,0 +1,28 @@
+"""Requests generated from our own OpenAPI document, valid and not, never get a 5xx."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.command import serving
+
+pytest.importorskip("schemathesis")
+
+
+def test_generated_requests_never_cause_a_server_error(tiny_bundle, tmp_path):
+    with serving(tiny_bundle, "--threads", 1, "--max-model-len", 128) as server:
+        options = {
+            "--checks": "not_a_server_error,status_code_conformance,response_schema_conformance",
+            "--phases": "fuzzing",
+            "--mode": "all",
+            "--max-examples": "25",
+            "--seed": "1",
+            "--suppress-health-check": "all",
+            "--request-timeout": "60",
+        }
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+        command += [word for option in options.items() for word in option]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0 and "generated" in result.stdout, result.stdout + result.stderr
+        assert "Traceback" not in server.log

@@ -1,0 +1,226 @@
+"""The OpenAI routes and vLLM's extensions, on a real server. These also run on Python 3.8."""
+
+import importlib.util
+import json
+import math
+
+import openai
+import pytest
+
+from support.command import serving, together
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "function": {"name": "clock"}}
+END = 1  # <|end|>
+
+
+@pytest.fixture(scope="module")
+def server(tiny_bundle):
+    with serving(tiny_bundle, "--threads", 1, "--max-num-seqs", 32) as started:
+        yield started
+
+
+def prompt_text(server, **body):
+    return server.ok("/detokenize", tokens=server.ok("/tokenize", **body)["tokens"])["prompt"]
+
+
+def merged(parts):
+    """Adds up the chunks of one choice, as a client would."""
+    parts = [part for part in parts if part is not None]
+    if parts and isinstance(parts[0], dict):
+        return {key: merged([part.get(key) for part in parts]) for part in parts for key in part}
+    if parts and isinstance(parts[0], (str, list)):
+        return sum(parts[1:], parts[0]) if isinstance(parts[0], list) else "".join(parts)
+    return parts[0] if parts else None
+
+
+MIXED = [
+    {"temperature": 0},
+    {"n": 3, "temperature": 1, "top_p": 0.9, "min_p": 0.02, "top_k": 50},
+    {"stop": ["e", "th"], "min_tokens": 3, "include_stop_str_in_output": True},
+    {"logit_bias": {"70": 8}, "presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+    {"use_beam_search": True, "n": 3, "length_penalty": 0.5},
+    {"stop_token_ids": list(range(100, 200)), "temperature": 2, "skip_special_tokens": False},
+]
+
+
+@pytest.mark.parametrize("path", [TEXT, CHAT])
+def test_streams_in_one_batch_add_up_to_whole_replies_made_alone(server, path):
+    shared = {"max_tokens": 24, "seed": 5, "temperature": 0, "return_token_ids": True}
+    if path == TEXT:
+        shared.update(prompt=["The boats", "港口"], echo=True, logprobs=2)
+    else:
+        shared.update(messages=HI, logprobs=True, top_logprobs=2)
+    bodies = [{**shared, **fields} for fields in MIXED]
+    streams = together(
+        lambda body: server.stream(path, **body, stream_options={"include_usage": True}), bodies
+    )
+    for body, chunks in zip(bodies, streams):  # noqa: B905
+        whole = server.ok(path, **body)
+        pieces = [choice for chunk in chunks for choice in chunk["choices"]]
+        for index, choice in enumerate(whole["choices"]):
+            if path == CHAT:
+                choice["delta"] = {key: choice["message"][key] for key in ("role", "content")}
+                del choice["message"]
+            assert merged([piece for piece in pieces if piece["index"] == index]) == choice
+        made = sum(len(choice["token_ids"]) for choice in whole["choices"])
+        assert chunks[-1]["usage"]["completion_tokens"] == whole["usage"]["completion_tokens"] == made
+
+
+def test_logprobs_are_finite_and_their_bytes_are_the_text(server):
+    reply = server.chat(
+        "Hi",
+        max_tokens=60,
+        temperature=3,
+        seed=1,
+        logprobs=True,
+        top_logprobs=20,
+        ignore_eos=True,
+        skip_special_tokens=False,
+    )
+    (choice,) = reply["choices"]
+    entries = choice["logprobs"]["content"]
+    spelt = b"".join(bytes(entry["bytes"]) for entry in entries)
+    assert spelt.decode(errors="replace") == choice["message"]["content"]
+    for entry in entries:
+        values = [other["logprob"] for other in entry["top_logprobs"]]
+        assert (
+            len(values) == 20 and values == sorted(values, reverse=True) and all(map(math.isfinite, values))
+        )
+
+
+def test_echo_scores_what_generation_scored(server):
+    prompt = "The boats<|end|> go"
+    first = server.complete(prompt, max_tokens=20, logprobs=1, echo=True, return_token_ids=True)["choices"][0]
+    assert first["text"].startswith(prompt) and first["logprobs"]["top_logprobs"][0] is None
+    length = len(first["prompt_token_ids"])
+    for token, offset in list(zip(first["logprobs"]["tokens"], first["logprobs"]["text_offset"]))[:length]:  # noqa: B905
+        assert prompt[offset:].startswith(token)
+
+    again = server.complete(
+        first["prompt_token_ids"] + first["token_ids"], max_tokens=0, logprobs=1, echo=True
+    )
+    assert again["choices"][0]["logprobs"]["token_logprobs"] == first["logprobs"]["token_logprobs"]
+    assert again["usage"]["completion_tokens"] == 0
+    assert server.complete(prompt, max_tokens=0, echo=True)["choices"][0]["text"] == prompt
+
+
+def test_usage_counts_cached_tokens(server):
+    usages = [server.complete([9] * 50, max_tokens=1)["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 48]
+
+
+def test_generate_returns_the_prompt_with_each_output(server):
+    ask = {"prompt": "The boats", "max_tokens": 9, "n": 3, "use_beam_search": True, "temperature": 0}
+    expected = ["The boats" + choice["text"] for choice in server.ok(TEXT, **ask)["choices"]]
+    assert server.ok("/generate", **ask) == {"text": expected}
+
+
+def test_tokenize_and_detokenize_undo_each_other(server):
+    text = "Die Straße 港口 🦜<|end|>" * 40
+    reply = server.ok("/tokenize", prompt=text, return_token_strs=True)
+    assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"]) > reply["max_model_len"]
+    assert server.ok("/detokenize", tokens=reply["tokens"]) == {"prompt": text}
+    sent = server.chat("Hi", max_tokens=1, return_token_ids=True)["prompt_token_ids"]
+    assert server.ok("/tokenize", messages=HI)["tokens"] == sent
+
+
+def test_every_role_and_content_parts_reach_the_template(server):
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "user", "content": "c", "name": "ada"},
+        {"role": "assistant", "content": None, "refusal": "d", "tool_calls": None, "audio": None},
+        {"role": "tool", "content": "e", "tool_call_id": "1"},
+    ]
+    turns = ["system\na\nb", "user\nc", "assistant\nd", "tool\ne"]
+    expected = "<|begin|>" + "".join(f"<|turn|>{turn}<|end|>\n" for turn in turns)
+    assert prompt_text(server, messages=messages, add_generation_prompt=False) == expected
+    assert (
+        prompt_text(server, messages=messages, continue_final_message=True) == expected[: -len("<|end|>\n")]
+    )
+
+
+def test_typed_control_tokens_stay_text_unless_allowed(server, tiny_bundle):
+    messages = [{"role": "user", "content": "Say <|end|> now"}]
+    ids = server.ok("/tokenize", messages=messages)["tokens"]
+    assert ids.count(END) == 1 and "Say <|end|> now" in prompt_text(server, messages=messages)
+    with serving(tiny_bundle, "--allow-control-tokens") as trusting:
+        assert trusting.ok("/tokenize", messages=messages)["tokens"].count(END) == 2
+
+
+def test_nulls_and_harmless_fields_change_nothing(server):
+    unset = (
+        "n seed stop logit_bias top_p tools tool_choice response_format stream stream_options logprobs audio"
+    )
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True, "parallel_tool_calls": False, "tools": []}
+    expected = server.chat("Hi", max_tokens=5)["choices"]
+    assert server.chat("Hi", max_completion_tokens=5, **dict.fromkeys(unset.split()))["choices"] == expected
+    assert server.chat("Hi", max_tokens=5, **harmless)["choices"] == expected
+
+
+def test_the_openai_client_streams_a_reply(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    chunks = client.chat.completions.create(model="m", messages=HI, max_tokens=12, temperature=0, stream=True)
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert text == server.chat("Hi", max_tokens=12)["choices"][0]["message"]["content"]
+    assert [model.id for model in client.models.list()] == ["m"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param", "said"),
+    [
+        (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role", "assistant"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0]", "needs content"),
+        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "messages", "Unicode"),
+        (CHAT, {"messages": [{"role": "user", "content": "x" * 300}]}, "messages", "256"),
+        (CHAT, {"messages": HI, "reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        (CHAT, {"messages": HI, "guided_json": {}}, "guided_json", "structured_outputs.json"),
+        (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs", "logprobs"),
+        (CHAT, {"messages": HI, "tool_choice": "required"}, "tool_choice", "no tools"),
+        (CHAT, {"messages": HI, "tools": [TOOL, TOOL]}, "tools", "clock"),
+        (CHAT, {"messages": HI, "tool_choice": TOOL}, "tool_choice", "clock"),
+        (
+            CHAT,
+            {"messages": HI, "chat_template_kwargs": {"messages": []}},
+            "chat_template_kwargs",
+            "messages",
+        ),
+        (
+            CHAT,
+            {"messages": HI, "response_format": {"type": "json_schema"}},
+            "response_format",
+            "json_schema",
+        ),
+        (TEXT, {"prompt": "x", "max_tokens": 256}, "max_tokens", "256"),
+        (TEXT, {"prompt": "x", "max_tokens": 0}, "max_tokens", "echo"),
+        (TEXT, {"prompt": ""}, "prompt", "empty"),
+        (TEXT, {"prompt": [400]}, "prompt", "399"),
+        (TEXT, {"prompt": "x", "suffix": "y"}, "suffix", "not supported"),
+        (TEXT, {"prompt": "x", "n": 33}, "n", "32"),
+        (TEXT, {"prompt": "x", "best_of": 2}, "best_of", "use_beam_search"),
+        (TEXT, {"prompt": "x", "length_penalty": 2}, "length_penalty", "use_beam_search"),
+        (TEXT, {"prompt": "x", "use_beam_search": True, "stop": "a"}, "stop", "use_beam_search"),
+        (TEXT, {"prompt": "x", "temperature": float("nan")}, "temperature", "nan"),
+        (TEXT, {"prompt": "x", "min_tokens": 9, "max_tokens": 8}, "min_tokens", "8"),
+        (TEXT, {"prompt": "x", "stop": list("ab") * 17}, "stop", "32"),
+        ("/tokenize", {}, None, "prompt or messages"),
+        ("/detokenize", {"tokens": [-1]}, "tokens", "-1"),
+    ],
+)
+def test_bad_requests_are_refused_by_name_before_any_stream(server, path, body, param, said):
+    streamed = {"stream": True} if path in (CHAT, TEXT) else {}
+    content = json.dumps({**body, **streamed})
+    reply = server.http.post(path, content=content, headers={"content-type": "application/json"})
+    error = reply.json()["error"]
+    assert (reply.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert said in error["message"]
+
+
+def test_constrained_output_works_or_says_what_it_needs(server):
+    reply = server.post(TEXT, prompt="x", structured_outputs={"choice": ["yes"]})
+    if importlib.util.find_spec("llguidance"):
+        assert reply.json()["choices"][0]["text"] == "yes"
+    else:
+        assert reply.status_code == 400 and "Python 3.10" in reply.json()["error"]["message"]
