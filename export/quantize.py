@@ -25,33 +25,38 @@ class Quantizer:
     scale_dtype: str
     """Scales are rounded to the type that they are stored in before any weight is rounded by them."""
     quantizes_tables: bool
+    byte_group_size: int | None = None
+    """How many 8-bit weights share a scale. None is a whole row."""
 
     @classmethod
     def for_options(cls, options: ExportOptions, dtype: str) -> Quantizer | None:
         if options.quantize is None:
             return None
         if options.target == "cpu":
-            return cls(options.quantize, 32, "float16", quantizes_tables=True)
+            return cls(options.quantize, 32, "float16", quantizes_tables=True, byte_group_size=64)
         # TensorRT's smallest documented group, and it cannot look rows up in a quantised table.
         return cls(options.quantize, 64, dtype, quantizes_tables=False)
 
     def layer(self, matrix: Matrix) -> Matrix:
-        return self._int4(matrix) if self.code == "int4" else self._by_row(matrix, self.code)
+        return self._int4(matrix) if self.code == "int4" else self._bytes(matrix, self.code)
 
     def table(self, matrix: Matrix) -> Matrix:
         """The embedding or the LM head, where four bits cost too much accuracy."""
-        return self._by_row(matrix, "int8") if self.quantizes_tables else matrix
+        return self._bytes(matrix, "int8") if self.quantizes_tables else matrix
 
-    def _by_row(self, matrix: Matrix, code: str) -> Matrix:
+    def _bytes(self, matrix: Matrix, code: str) -> Matrix:
+        size = self.byte_group_size or matrix.inputs
+        groups = -(-matrix.inputs // size)
         codes = np.empty(matrix.values.shape, CODE_TYPES[code])
-        scales = np.empty((matrix.outputs, 1), np.float32)
+        scales = np.empty((matrix.outputs, groups), np.float32)
         largest = _LARGEST_CODE[code]
         for rows in row_bands(matrix.values):
-            weights = matrix.values[rows].astype(np.float32)
-            scales[rows] = self._stored(matrix.name, np.abs(weights).max(1, keepdims=True) / largest)
-            scaled = np.clip(weights / scales[rows], -largest, largest)
+            weights = _in_groups(matrix.values[rows], size)
+            scales[rows] = self._stored(matrix.name, np.abs(weights).max(2) / largest)
+            scaled = np.clip(weights / scales[rows, :, None], -largest, largest)
+            scaled = scaled.reshape(len(weights), -1)[:, : matrix.inputs]
             codes[rows] = np.rint(scaled) if code == "int8" else scaled
-        return Matrix(matrix.name, codes, matrix.bias, Scaling(scales, matrix.inputs))
+        return Matrix(matrix.name, codes, matrix.bias, Scaling(scales, size))
 
     def _int4(self, matrix: Matrix) -> Matrix:
         size = self.int4_group_size
@@ -60,9 +65,7 @@ class Quantizer:
         scales = np.empty((matrix.outputs, groups), np.float32)
         zeros = np.empty((matrix.outputs, groups), np.int8)
         for rows in row_bands(matrix.values):
-            weights = np.pad(
-                matrix.values[rows].astype(np.float32), ((0, 0), (0, groups * size - matrix.inputs))
-            )
+            weights = _in_groups(matrix.values[rows], size)
             # One group to a column: NumPy reduces over the first axis far faster than over a short last one.
             columns = np.ascontiguousarray(weights.reshape(-1, size).T)
             scale, zero = self._best_grid(matrix.name, columns)
@@ -87,6 +90,12 @@ class Quantizer:
 
     def _stored(self, name: str, scales: Array) -> Array:
         return converted(name, np.maximum(scales, _SMALLEST_SCALE), self.scale_dtype).astype(np.float32)
+
+
+def _in_groups(values: Array, size: int) -> Array:
+    """[rows, groups, size] in float32. Zeros fill the last group."""
+    padded = np.pad(values.astype(np.float32), ((0, 0), (0, -values.shape[1] % size)))
+    return padded.reshape(len(values), -1, size)
 
 
 def _int4_codes(columns: Array, scale: Array, zero: Array) -> Array:

@@ -9,6 +9,7 @@ from .packed_config import packed_format
 from .spec import DecoderSpec
 
 _FOUR_BIT_BYTES = 0.58  # with its share of a group's scale and zero
+_GROUPED_INT8_BYTES = 1.03
 
 
 def geometry_of(spec: DecoderSpec) -> Geometry:
@@ -38,8 +39,9 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     width = 4 if dtype == "float32" else 2
     packed_bits = packed_format(config.quantization).bits if config.quantization else None
     bits = 4 if options.quantize == "int4" else 8 if options.quantize else packed_bits
-    layer_width = {None: width, 8: 1, 4: _FOUR_BIT_BYTES}[bits]
-    table_width = 1 if options.quantize and options.target == "cpu" else width
+    quantizes_for_cpu = options.quantize and options.target == "cpu"
+    layer_width = {None: width, 8: _GROUPED_INT8_BYTES if quantizes_for_cpu else 1, 4: _FOUR_BIT_BYTES}[bits]
+    table_width = _GROUPED_INT8_BYTES if quantizes_for_cpu else width
     per_layer = sum(spec.qkv_sizes) + spec.qkv_sizes[0] + spec.mlp_size * (3 if spec.gated else 2)
     layers = len(spec.layers) * per_layer * spec.hidden_size
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from enginebox.export import export
+from enginebox.export.matrix import Matrix
+from enginebox.export.options import ExportOptions
+from enginebox.export.quantize import Quantizer
 from enginebox.runtime import LLM, EngineboxError
 
 from support.checkpoints import random_ids, save_checkpoint
@@ -119,11 +122,16 @@ def test_quantising_twice_or_to_fp8_on_the_cpu_is_refused(tmp_path):
 
 @pytest.mark.parametrize("code, error", [("int8", 0.008), ("fp8", 0.03), ("int4", 0.085)])
 def test_rounding_error_is_what_the_width_allows(code, error):
-    from enginebox.export.matrix import Matrix
-    from enginebox.export.quantize import Quantizer
-
     weights = np.random.default_rng(0).normal(0, 0.05, (50, 200)).astype(np.float32)
     weights[0] = 0
     restored = Quantizer(code, 32, "float16", True).layer(Matrix("w", weights)).widened("float32").values
     assert np.linalg.norm(restored - weights) < error * np.linalg.norm(weights)
     assert not restored[0].any()
+
+
+def test_on_the_cpu_an_outlier_coarsens_only_its_own_group_of_int8_weights():
+    weights = np.random.default_rng(0).normal(0, 0.05, (4, 200)).astype(np.float32)
+    weights[:, 0] = 20
+    quantizer = Quantizer.for_options(ExportOptions(quantize="int8"), "float32")
+    restored = quantizer.layer(Matrix("w", weights)).widened("float32").values
+    np.testing.assert_allclose(restored[:, 64:], weights[:, 64:], rtol=0, atol=0.001)

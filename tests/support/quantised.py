@@ -120,6 +120,20 @@ def save_compressed(folder, preset, **changes):
     return _save(folder, config.model_dump(mode="json"), quantise)
 
 
+def save_fp8_blocks(folder):
+    """As Qwen3's FP8 checkpoints are."""
+
+    def quantise(weight):
+        blocks = weight.reshape(-1, 32, weight.shape[1] // 64, 64)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        tensors = {"weight": codes.reshape(weight.shape), "weight_scale_inv": scales[:, 0, :, 0]}
+        return tensors, (codes.float() * scales).reshape(weight.shape)
+
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
+    return _save(folder, config, quantise, "qwen3")
+
+
 QUANTISED = {
     "gptq-v1": lambda folder: save_gptq(folder),
     "gptq-v2-act-order": lambda folder: save_gptq(folder, version="gptq_v2", act_order=True),
@@ -129,6 +143,7 @@ QUANTISED = {
     "fp8-by-tensor": lambda folder: save_compressed(folder, "FP8"),
     "fp8-by-row": lambda folder: save_compressed(folder, "FP8_DYNAMIC"),
     "fp8-by-block": lambda folder: save_compressed(folder, "FP8_BLOCK", block_structure=[32, 64]),
+    "fp8-plain": save_fp8_blocks,
     "int8": lambda folder: save_compressed(folder, "W8A8"),
     "int4": lambda folder: save_compressed(folder, "W4A16"),
     "int4-asymmetric": lambda folder: save_compressed(folder, "W4A16_ASYM", group_size=32),
