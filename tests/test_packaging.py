@@ -15,10 +15,12 @@ import pytest
 from support.command import serving
 
 ROOT = Path(__file__).parent.parent
+BUNDLE_FORMAT = ["bundle", "manifest", "options", "params", "step", "token_bytes", "tokenizer"]
+UTILITIES = ["cache", "child", "digests", "errors", "progress"]
 MAY_IMPORT = {
     "cli": ["export", "runtime", "server", "trt_plugins"],
-    # The bundle format, the graph's inputs, and what those lean on. Nothing of the engine.
-    "export": ["trt_plugins", "runtime"],
+    "export": ["trt_plugins", *(f"runtime.{module}" for module in BUNDLE_FORMAT + UTILITIES)],
+    "export/verify.py": ["runtime"],  # it runs the bundle
     "runtime": [],
     "runtime/backends/tensorrt": ["trt_plugins"],
     "server": ["runtime"],
@@ -71,7 +73,7 @@ def test_each_folder_imports_only_what_it_may():
     assert crossings
 
     def is_allowed(file, name):
-        rows = [allowed for folder, allowed in MAY_IMPORT.items() if file.startswith(f"{folder}/")]
+        rows = [allowed for folder, allowed in MAY_IMPORT.items() if Path(file).is_relative_to(folder)]
         return any(f"{name}.".startswith(f"{prefix}.") for allowed in rows for prefix in allowed)
 
     assert [(file, name) for file, name in crossings if not is_allowed(file, name)] == []

@@ -1,0 +1,44 @@
+# docker compose -f deploy/compose.yaml up --build cpu
+# docker compose -f deploy/compose.yaml up --build gpu
+name: enginebox
+
+x-server: &server
+  command: ["serve", "--config", "/etc/enginebox.yaml"]
+  # Only this machine can connect. Set ENGINEBOX_API_KEY before you widen that.
+  ports: ["127.0.0.1:8000:8000"]
+  environment:
+    ENGINEBOX_API_KEY:
+    HF_TOKEN:
+  restart: unless-stopped
+  # Above the default drain-timeout of 60 seconds.
+  stop_grace_period: 75s
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  cpu:
+    <<: *server
+    build: {context: .., target: cpu}
+    image: enginebox:cpu
+    volumes:
+      - ../configs/cpu.yaml:/etc/enginebox.yaml:ro
+      - cache:/cache
+
+  gpu:
+    <<: *server
+    profiles: [gpu]
+    build: {context: .., target: tensorrt}
+    image: enginebox:tensorrt
+    volumes:
+      - ../configs/gpu.yaml:/etc/enginebox.yaml:ro
+      - cache:/cache
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+volumes:
+  cache:

@@ -1,0 +1,25 @@
+# kubectl apply -k deploy/kubernetes/gpu
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../cpu
+configMapGenerator:
+  - name: enginebox
+    behavior: replace
+    files: [enginebox.yaml]
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata:
+        name: enginebox
+      spec:
+        template:
+          spec:
+            containers:
+              - name: enginebox
+                # The name that you pushed the image under.
+                image: enginebox:tensorrt
+                # Building an engine takes about three times the weights in host memory.
+                resources:
+                  limits: {cpu: "4", memory: 56Gi, nvidia.com/gpu: 1}
