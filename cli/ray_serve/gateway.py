@@ -85,7 +85,7 @@ class Gateway:
             )
         except (TimeoutError, RayServeException):
             return error_response(503, "The replicas did not report their metrics.")
-        answered = dict(page for page in pages if isinstance(page, tuple))
+        answered: dict[str, str] = dict(page for page in pages if isinstance(page, tuple))
         return Response(join_metrics(answered), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -24,7 +24,7 @@ class LocalServer:
     def __init__(self, settings: Settings) -> None:
         # Bound but not listening: that keeps the port from others, and still lets the child bind it.
         self._reservation = bind("127.0.0.1", 0)
-        self.url = url_of(self._reservation)
+        self.url = url_of(self._reservation, secure=False)
         host, port = self._reservation.getsockname()
         encoded = json.dumps(dataclasses.asdict(dataclasses.replace(settings, host=host, port=port)))
 
