@@ -20,7 +20,7 @@ class Gemm(OpRun):
 
     op_domain = ""
 
-    def _run(self, x: Array, weight: Array, bias: Array | None = None, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, weight: Array, bias: Array | None = None, **attributes: Any) -> tuple[Array]:
         product = x.astype(np.float32) @ weight.astype(np.float32).T
         return ((product if bias is None else product + bias.astype(np.float32)).astype(x.dtype),)
 
@@ -30,7 +30,7 @@ class PagedAttention(OpRun):
 
     op_domain = DOMAIN
 
-    def _run(self, qkv: Array, *inputs: Array, **attributes: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, qkv: Array, *inputs: Array, **attributes: Any) -> tuple[Array]:
         heads, kv_heads, head_dim = (attributes[name] for name in ("num_heads", "num_kv_heads", "head_dim"))
         by_head = qkv.astype(np.float32).reshape(len(qkv), -1, head_dim).swapaxes(0, 1)
         queries, keys, values = np.split(by_head, [heads, heads + kv_heads])

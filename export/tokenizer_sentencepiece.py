@@ -23,14 +23,14 @@ _UNUSED_SCORE = -1e4
 
 class SentencePieceModel:
     def __init__(self, file: Path) -> None:
-        from google.protobuf.message import DecodeError
         from sentencepiece import sentencepiece_model_pb2
 
         self._file = file
-        self._model = sentencepiece_model_pb2.ModelProto()
+        self._model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+        content = file.read_bytes()
         try:
-            self._model.ParseFromString(file.read_bytes())
-        except DecodeError:
+            self._model.ParseFromString(content)
+        except Exception:  # protobuf's DecodeError, which comes with no type hints
             self._model.Clear()
         # It comes after the pieces, so a file that is cut between two of them lacks it.
         if not self._model.HasField("normalizer_spec"):

@@ -55,7 +55,7 @@ def respell_mpt(stored: dict[str, Any]) -> dict[str, Any]:
     for key in ("clip_qkv", "softmax_scale"):
         if attention.get(key) is not None:
             attention[key] = float(attention[key])
-    respelt = stored | {"attn_config": attention}
+    respelt: dict[str, Any] = stored | {"attn_config": attention}
     if "embedding_fraction" in respelt:
         respelt["embedding_fraction"] = float(respelt["embedding_fraction"])
     for section, key in ((attention, "alibi_bias_max"), (respelt, "expansion_ratio")):
