@@ -28,6 +28,7 @@ from .listener import BACKLOG, listen, url_of
 from .metrics import Metrics
 from .model import ServedModel
 from .options import ServerOptions
+from .threads import limit_threads
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ async def _serve_http(
     process: EngineProcess,
     options: ServerOptions,
 ) -> None:
+    limit_threads()
     metrics = Metrics()
     engine = EngineClient(process, model.capacity.max_num_seqs, metrics)
     app, intake = create_app(model, engine, metrics, options)

@@ -1,0 +1,20 @@
+"""The threads that render and tokenise prompts."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+
+import anyio.to_thread
+
+# Much of their work holds the GIL, so more threads would add memory and delay streams, but no speed.
+_THREADS = 6
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def limit_threads() -> None:
+    """Call it on the event loop, before any request."""
+    anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
+    # glibc gives threads a heap each, and every heap keeps its own peak: memory would creep up for hours.
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
