@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 from pathlib import Path
 
@@ -26,8 +27,11 @@ def run(settings: Settings) -> None:
         bundle = runnable_bundle(settings)
         with EngineProcess(bundle, engine_options) as process:
             # Imported only now, so that FastAPI and the model load at the same time.
+            gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
             from ..server.serve import serve
 
+            gc.freeze()
+            gc.enable()
             source = bundle.manifest.source.name
             if not settings.served_model_name and named_bundle(settings) and source != settings.model:
                 options = dataclasses.replace(options, names=[settings.model, source])

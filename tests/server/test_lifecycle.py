@@ -44,12 +44,10 @@ def test_nothing_answers_until_the_warm_up_is_done(tiny_bundle, tmp_path):
 def test_a_failed_warm_up_stops_the_start(tiny_bundle, tmp_path):
     switches = Switches(tmp_path)
     arguments = ("serve", tiny_bundle, "--port", 0)
-    with (
-        switches.on("fail-steps"),
-        started(*arguments, env=switches.env, command=FAULTY_COMMAND) as (process, log),
-    ):
+    (tmp_path / "fail-steps").touch()
+    with started(*arguments, env=switches.env, command=FAULTY_COMMAND) as (process, log):
         assert process.wait(120) == 1
-        assert "Serving" not in log.read_text()
+        assert "cannot run" in log.read_text() and "Serving" not in log.read_text()
 
 
 def test_liveness_fails_while_steps_stall_and_only_then(tiny_bundle):
