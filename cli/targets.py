@@ -25,6 +25,11 @@ def default_target() -> tuple[str, str]:
             raise GpuError(
                 f"There is a GPU ({gpu.name}), but no TensorRT. {bindings.install_hint('tensorrt')}"
             )
+        if installed == ["tensorrt-rtx"] and gpu.arch not in bindings.RTX_ARCHITECTURES:
+            raise GpuError(
+                f"The GPU {gpu.name} is {gpu.arch}, which TensorRT-RTX does not support. Mainline TensorRT does. "
+                f"{bindings.install_hint('tensorrt')}"
+            )
     except GpuError as error:
         raise EngineboxError(str(error)) from None
     return installed[0], f"there is a GPU ({gpu.name}, {gpu.arch})"

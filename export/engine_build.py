@@ -25,7 +25,6 @@ from ..trt_plugins import bindings, probe
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import SHARED_MEMORY_BYTES
 
-_RTX_ARCHITECTURES = ("sm80", "sm86", "sm89", "sm120", "sm121")
 _LOG_TAIL_CHARS = 1500
 
 
@@ -58,7 +57,7 @@ def resolve_gpu_arch(target: str, asked: str | None) -> str:
     except GpuError as error:
         raise EngineboxError(str(error)) from None
 
-    supported = _RTX_ARCHITECTURES if target == "tensorrt-rtx" else tuple(SHARED_MEMORY_BYTES)
+    supported = bindings.RTX_ARCHITECTURES if target == "tensorrt-rtx" else tuple(SHARED_MEMORY_BYTES)
     if arch not in supported:
         other = " Build for it with --target tensorrt." if arch in SHARED_MEMORY_BYTES else ""
         raise EngineboxError(
@@ -80,7 +79,7 @@ def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) 
         order_file, outcome_file, log_file = scratch / "order.json", scratch / "outcome.json", scratch / "log"
         order_file.write_bytes(msgspec.json.encode(order))
         command = python_command(f"{__package__}.engine_builder", str(order_file), str(outcome_file))
-        status = _run_showing_time(command, _environment(manifest.target, scratch), log_file)
+        status = _run_showing_time(command, builder_environment(manifest.target, scratch), log_file)
         if not outcome_file.exists():
             raise EngineboxError(_crash_message(status, log_file.read_text(errors="replace")))
         outcome = msgspec.json.decode(outcome_file.read_bytes(), type=BuildOutcome)
@@ -89,7 +88,7 @@ def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) 
     return msgspec.structs.replace(manifest, engine=outcome.engine)
 
 
-def _environment(target: str, scratch: Path) -> dict[str, str]:
+def builder_environment(target: str, scratch: Path) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     libraries = importlib.util.find_spec("tensorrt_rtx_libs") if target == "tensorrt-rtx" else None
     if libraries and libraries.origin:

@@ -14,7 +14,14 @@ from ..runtime.manifest import BLOCK_SIZE, EngineInfo, blocks_for
 from ..runtime.step import input_shapes
 from ..trt_plugins import bindings
 from ..trt_plugins.errors import GpuError
-from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION, PLUGIN_NAME, KernelShape, LayerAttributes
+from ..trt_plugins.interface import (
+    KERNEL_INTERFACE_VERSION,
+    PLUGIN_NAME,
+    KernelShape,
+    LayerAttributes,
+    supports_fp4,
+    supports_fp8,
+)
 from .engine_build import BuildOrder, BuildOutcome
 
 MAX_TOKENS = 8192
@@ -46,28 +53,45 @@ def _build(order: BuildOrder) -> EngineInfo:
     bindings.require("cuda.bindings.driver", target)
     from ..trt_plugins.compiler import write_kernels
 
-    write_kernels(_kernel_shape(order), order.gpu_arch, Path(order.folder) / KERNELS)
-    _write_plan(trt, order)
+    graph = onnx.load(order.graph, load_external_data=False).graph
+    _check_weight_types(graph, order)
+    write_kernels(_kernel_shape(graph, order.manifest.dtype), order.gpu_arch, Path(order.folder) / KERNELS)
+    write_plan(trt, order)
     return EngineInfo(trt.__version__, order.gpu_arch, KERNEL_INTERFACE_VERSION, MAX_TOKENS, MAX_SEQUENCES)
 
 
-def _kernel_shape(order: BuildOrder) -> KernelShape:
+def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
+    """A graph that was written for a newer GPU may hold types that this one lacks."""
+    stored = {weight.data_type for weight in graph.initializer}
+    for name, data_type, is_supported in (
+        ("FP4", onnx.TensorProto.FLOAT4E2M1, supports_fp4),
+        ("FP8", onnx.TensorProto.FLOAT8E4M3FN, supports_fp8),
+    ):
+        if data_type in stored and not is_supported(order.gpu_arch):
+            raise GpuError(
+                f"The bundle's weights are {name}, which {order.gpu_arch} does not have. "
+                f"Export the checkpoint {order.manifest.source.name} again for this GPU."
+            )
+
+
+def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
     """Read off the graph, so that a bundle alone is enough to rebuild its engine."""
-    nodes = onnx.load(order.graph, load_external_data=False).graph.node
     layers = [
         msgspec.convert(
             {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}, LayerAttributes
         )
-        for node in nodes
+        for node in graph.node
         if node.op_type == PLUGIN_NAME
     ]
     if len({(layer.rotary_dim, layer.soft_cap > 0) for layer in layers}) > 1:
         raise GpuError(
             "The GPU kernels need the same rotary size and use of a soft cap in every layer. Use --target cpu."
         )
+    if any(layer.scale <= 0 for layer in layers):
+        raise GpuError("The GPU kernels need a positive attention scale. Use --target cpu.")
     first = layers[0]
     return KernelShape(
-        dtype=order.manifest.dtype,
+        dtype=dtype,
         block_size=BLOCK_SIZE,
         num_heads=first.num_heads,
         num_kv_heads=first.num_kv_heads,
@@ -79,7 +103,7 @@ def _kernel_shape(order: BuildOrder) -> KernelShape:
     )
 
 
-def _write_plan(trt: Any, order: BuildOrder) -> None:
+def write_plan(trt: Any, order: BuildOrder) -> None:
     from ..trt_plugins.checks import checker_for
 
     check = checker_for(trt)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..trt_plugins.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, supports_fp8
+from ..trt_plugins.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, supports_fp4, supports_fp8
 from .matrix import CODE_TYPES, Matrix, Scaling, converted
 from .onnx_writer import DOMAIN, OnnxWriter, element_type
 from .spec import Activation
@@ -14,7 +14,6 @@ from .target import Target
 from .tensors import NUMPY_TYPES, Array
 from .weights import Norm
 
-_FIRST_ARCH_WITH_FP4 = 100
 _FP4_GROUP_SIZE = 16
 # The INT4 groups that NVIDIA documents for mainline TensorRT. TensorRT-RTX's builder takes any.
 _MAINLINE_INT4_GROUP_SIZES = (128, 64)
@@ -75,7 +74,7 @@ class TensorRtTarget(Target):
         """Why TensorRT cannot keep this weight packed, if it cannot."""
         if matrix.code == "fp8" and not supports_fp8(self._gpu_arch):
             return f"{self._gpu_arch} has no FP8"
-        if matrix.code == "fp4" and int(self._gpu_arch[2:]) < _FIRST_ARCH_WITH_FP4:
+        if matrix.code == "fp4" and not supports_fp4(self._gpu_arch):
             return f"{self._gpu_arch} has no FP4"
         if matrix.code == "fp4" and scaling.group_size != _FP4_GROUP_SIZE:
             return f"TensorRT takes FP4 only in groups of {_FP4_GROUP_SIZE}"
@@ -113,7 +112,7 @@ class TensorRtTarget(Target):
 
     def _dequantised(self, matrix: Matrix, scaling: Scaling) -> str:
         writer, name = self.writer, matrix.name
-        raw = matrix.values.view(np.uint8)
+        raw: Array = matrix.values.view(np.uint8)
         if matrix.code in ("int4", "fp4"):
             raw = raw[:, ::2] & 15 | raw[:, 1::2] << 4
         codes = writer.weight_in_pieces(

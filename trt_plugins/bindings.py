@@ -9,6 +9,7 @@ from typing import Any
 from .errors import GpuError
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+RTX_ARCHITECTURES = ("sm80", "sm86", "sm89", "sm120", "sm121")
 
 
 def install_hint(target: str) -> str:

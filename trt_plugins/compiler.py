@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -14,7 +13,6 @@ from triton.compiler import ASTSource
 from .cubins import HIDDEN_PARAMETERS
 from .errors import GpuError
 from .interface import (
-    KERNEL_INDEX,
     MAX_SPLITS,
     SHARED_MEMORY_BYTES,
     KernelIndex,
@@ -34,6 +32,8 @@ _PARAMETER_TYPES = {
 }
 _MAX_HEAD_DIM = 256
 _MIN_DOT_SIZE = 16
+# Of sm100 and sm103. A kernel that asks for more still compiles.
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 class Tiling(NamedTuple):
@@ -46,16 +46,20 @@ class Compiled(NamedTuple):
     record: KernelRecord
     cubin: bytes
     ptx: str
+    tensor_memory_columns: int
 
 
-def write_kernels(shape: KernelShape, gpu_arch: str, folder: Path) -> None:
-    cache_dtypes = [shape.dtype, "fp8"] if supports_fp8(gpu_arch) else [shape.dtype]
+def write_kernels(
+    shape: KernelShape, gpu_arch: str, folder: Path, cache_dtypes: list[str] | None = None
+) -> None:
+    """By default for every type of KV cache that the architecture allows."""
+    if cache_dtypes is None:
+        cache_dtypes = [shape.dtype, "fp8"] if supports_fp8(gpu_arch) else [shape.dtype]
     kernels = compile_kernels(shape, gpu_arch, cache_dtypes)
     folder.mkdir(exist_ok=True)
     for name, kernel in kernels.items():
         (folder / f"{name}.cubin").write_bytes(kernel.cubin)
-    index = KernelIndex(gpu_arch, shape, {name: kernel.record for name, kernel in kernels.items()})
-    (folder / KERNEL_INDEX).write_bytes(msgspec.json.format(msgspec.json.encode(index)))
+    KernelIndex(gpu_arch, shape, {name: kernel.record for name, kernel in kernels.items()}).write(folder)
 
 
 def compile_kernels(shape: KernelShape, gpu_arch: str, cache_dtypes: list[str]) -> dict[str, Compiled]:
@@ -71,9 +75,12 @@ def compile_kernels(shape: KernelShape, gpu_arch: str, cache_dtypes: list[str]) 
         types["pool"] = "*" + _TRITON_TYPES[cache_dtype]
         for tiling in tilings:
             compiled = _compile(function, types, {**constants, **tiling.constants}, tiling, gpu_arch)
-            if compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]:
+            fits = compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]
+            if fits and compiled.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS:
                 return compiled
-        raise GpuError(f"The {function.__name__} kernel does not fit in the shared memory of {gpu_arch}.")
+        raise GpuError(
+            f"The {function.__name__} kernel does not fit in the shared memory of {gpu_arch}. Use --target cpu."
+        )
 
     decode_tilings = _decode_tilings(constants)
     merge_constants = {"KEYS": decode_tilings[0].constants["KEYS"], "MAX_SPLITS": MAX_SPLITS}
@@ -112,6 +119,9 @@ def _prefill_tilings(constants: dict[str, int], gpu_arch: str) -> list[Tiling]:
     keys = 32 if is_wide else 64
     warps = 4 if constants["PADDED_DIM"] <= 64 and gpu_arch != "sm90" else 8
     choices = [(keys, 4), (keys, 3), (keys, 2), (keys // 2, 2), (keys // 2, 1)]
+    is_plain = not (constants["ALIBI"] or constants["WINDOWED"] or constants["SOFT_CAPPED"])
+    if gpu_arch == "sm90" and constants["PADDED_DIM"] == 128 and is_plain:
+        choices.insert(0, (128, 3))  # just fits, and halves the rescaling of the sums
     return [Tiling({"ROWS": rows, "KEYS": size}, warps, stages) for size, stages in choices]
 
 
@@ -127,20 +137,18 @@ def _compile(
 ) -> Compiled:
     names = function.arg_names
     used = {name: constants[name] for name in names if name.isupper()}
-    parameters = [(name, types[name]) for name in names if name not in used]
-    aligned = {
-        (names.index(name),): [["tt.divisibility", 16]] for name, kind in parameters if kind.startswith("*")
-    }
+    parameters = {name: types[name] for name in names if name not in used}
+    pointers = [name for name, kind in parameters.items() if kind.startswith("*")]
+    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in pointers}
     signature = {name: "constexpr" if name in used else types[name] for name in names}
     kernel = triton.compile(
         ASTSource(function, signature, used, aligned),
         target=GPUTarget("cuda", int(gpu_arch[2:]), 32),
-        options={"num_warps": tiling.warps, "num_stages": tiling.stages},
+        options={"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True},
     )
     metadata, ptx = kernel.metadata, kernel.asm["ptx"]
-    expected = [64 if kind.startswith("*") else int(kind[-2:]) for _, kind in parameters] + [
-        64
-    ] * HIDDEN_PARAMETERS
+    expected = [64 if name in pointers else int(kind[-2:]) for name, kind in parameters.items()]
+    expected += [64] * HIDDEN_PARAMETERS
     if parameter_bits(ptx) != expected or metadata.global_scratch_size or metadata.profile_scratch_size:
         raise GpuError(
             f"Triton {triton.__version__} passes kernel arguments in an unknown way. Install Triton 3.9."
@@ -149,6 +157,7 @@ def _compile(
         KernelRecord(metadata.name, metadata.num_warps, metadata.shared, parameters, used),
         kernel.asm["cubin"],
         ptx,
+        metadata.tmem_size or 0,
     )
 
 

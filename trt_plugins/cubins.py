@@ -6,11 +6,9 @@ import ctypes
 import struct
 from pathlib import Path
 
-import msgspec
-
 from . import driver
 from .errors import GpuError
-from .interface import KERNEL_INDEX, KernelIndex, KernelRecord
+from .interface import KernelIndex, KernelRecord
 
 _WARP_THREADS = 32
 _CELL_BYTES = 8
@@ -26,9 +24,11 @@ class Kernel:
         self.constants = record.constants
         self._record = record
         self._function = device.load_function(cubin, record.symbol, record.shared_bytes)
-        self._names = [name for name, _ in record.parameters]
-        self._pointer_names = [name for name, kind in record.parameters if kind.startswith("*")]
-        formats = ["Q" if kind.startswith("*") else _SCALAR_FORMATS[kind] for _, kind in record.parameters]
+        self._names = list(record.parameters)
+        self._pointer_names = [name for name, kind in record.parameters.items() if kind.startswith("*")]
+        formats = [
+            "Q" if kind.startswith("*") else _SCALAR_FORMATS[kind] for kind in record.parameters.values()
+        ]
         self._layout = struct.Struct("<" + "".join(formats))
         # The driver copies the arguments during the launch, so one set of cells serves every launch.
         count = len(formats) + HIDDEN_PARAMETERS
@@ -51,7 +51,7 @@ class Kernel:
 
 class Cubins:
     def __init__(self, device: driver.Device, folder: Path) -> None:
-        self.index = msgspec.json.decode((folder / KERNEL_INDEX).read_bytes(), type=KernelIndex)
+        self.index = KernelIndex.read(folder)
         self._device = device
         self._folder = folder
 

@@ -44,16 +44,16 @@ class Device:
     def __init__(self) -> None:
         call(cuda.cuInit, 0)
         self._device = call(cuda.cuDeviceGet, 0)
-        self._cleanup = contextlib.ExitStack()
-        # TensorRT works in the primary context, so we must too.
-        self._context = call(cuda.cuDevicePrimaryCtxRetain, self._device)
-        self._cleanup.callback(call, cuda.cuDevicePrimaryCtxRelease, self._device)
-        self.make_current()
-        self.stream = self._own(
-            cuda.cuStreamDestroy, cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        )
         count = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors: int = call(cuda.cuDeviceGetAttribute, count, self._device)
+        with contextlib.ExitStack() as self._cleanup:
+            # TensorRT works in the primary context, so we must too.
+            self._context = call(cuda.cuDevicePrimaryCtxRetain, self._device)
+            self._cleanup.callback(call, cuda.cuDevicePrimaryCtxRelease, self._device)
+            self.make_current()
+            flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = self._own(cuda.cuStreamDestroy, cuda.cuStreamCreate, flags)
+            self._cleanup = self._cleanup.pop_all()
 
     def make_current(self) -> None:
         """Needed once on each thread that uses the device."""
@@ -92,6 +92,14 @@ class Device:
 
     def synchronize(self) -> None:
         call(cuda.cuStreamSynchronize, self.stream)
+
+    def is_sound(self) -> bool:
+        """After a kernel's fault, such as a bad address, every call fails until the process ends."""
+        try:
+            self.synchronize()
+        except GpuError:
+            return False
+        return True
 
     def load_function(self, cubin: bytes, symbol: str, shared_bytes: int) -> int:
         module = self._own(cuda.cuModuleUnload, cuda.cuModuleLoadData, cubin)

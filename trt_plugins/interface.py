@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, Tuple, Union
-
-from msgspec import Struct
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 PLUGIN_NAME = "PagedAttention"
 PLUGIN_NAMESPACE = "enginebox"
@@ -14,7 +14,7 @@ PLUGIN_VERSION = "1"
 KERNEL_INTERFACE_VERSION = "1"
 """Raise this when stored cubins or plans no longer suit the code that launches them; they are then rebuilt."""
 
-KERNEL_INDEX = "index.json"
+_KERNEL_INDEX = "index.json"
 MAX_SPLITS = 64
 
 SHARED_MEMORY_BYTES = {
@@ -35,7 +35,12 @@ def supports_fp8(gpu_arch: str) -> bool:
     return int(gpu_arch[2:]) >= 89
 
 
-class LayerAttributes(Struct, frozen=True):
+def supports_fp4(gpu_arch: str) -> bool:
+    return int(gpu_arch[2:]) >= 100
+
+
+@dataclass(frozen=True)
+class LayerAttributes:
     """The attributes of one PagedAttention node."""
 
     layer: int
@@ -50,7 +55,8 @@ class LayerAttributes(Struct, frozen=True):
     soft_cap: float
 
 
-class KernelShape(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True)
+class KernelShape:
     """What a set of kernels is specialised for."""
 
     dtype: str
@@ -64,19 +70,30 @@ class KernelShape(Struct, frozen=True, kw_only=True):
     soft_capped: bool = False
 
 
-class KernelRecord(Struct, frozen=True):
+@dataclass(frozen=True)
+class KernelRecord:
     """How to launch one cubin."""
 
     symbol: str
     warps: int
     shared_bytes: int
-    parameters: List[Tuple[str, str]]
+    parameters: dict[str, str]
     """Names and Triton types, in launch order."""
-    constants: Dict[str, Union[bool, int]]
+    constants: dict[str, int]
 
 
-class KernelIndex(Struct, frozen=True):
+@dataclass(frozen=True)
+class KernelIndex:
     gpu_arch: str
     shape: KernelShape
-    kernels: Dict[str, KernelRecord]
+    kernels: dict[str, KernelRecord]
     """Each is stored as NAME.cubin. Those that touch the pool are named KERNEL.CACHE_DTYPE."""
+
+    def write(self, folder: Path) -> None:
+        (folder / _KERNEL_INDEX).write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> KernelIndex:
+        stored = json.loads((folder / _KERNEL_INDEX).read_bytes())
+        kernels = {name: KernelRecord(**record) for name, record in stored["kernels"].items()}
+        return cls(stored["gpu_arch"], KernelShape(**stored["shape"]), kernels)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, get_type_hints
 
-import msgspec
 import numpy as np
 
 from . import driver
@@ -17,8 +17,7 @@ from .paged_attention import Batch, PagedAttention
 
 _QKV, _CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS = 0, 3, 4, 5
 _FIELD_TYPES = {
-    field.name: np.int64 if field.type is int else np.float32
-    for field in msgspec.structs.fields(LayerAttributes)
+    name: np.int64 if kind is int else np.float32 for name, kind in get_type_hints(LayerAttributes).items()
 }
 
 
@@ -46,8 +45,11 @@ class PluginHost:
     def raise_failure(self) -> None:
         """TensorRT only prints what a callback raises, so call this after each call into it."""
         failure, self.failure = self.failure, None
-        if failure is not None:
+        if failure is None:
+            return
+        if isinstance(failure, GpuError) or not isinstance(failure, Exception):
             raise failure
+        raise GpuError(f"The {PLUGIN_NAME} plugin failed: {type(failure).__name__}: {failure}") from failure
 
     def reporting(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(callback)
@@ -101,6 +103,9 @@ def _plugin_class(trt: Any, host: PluginHost) -> Any:
                 name: np.array([getattr(attributes, name)], kind) for name, kind in _FIELD_TYPES.items()
             }
             self._fields = _fields(trt, self._arrays)
+            # TensorRT deletes the C++ half of a plugin. If that let go of the last reference to the Python
+            # half, Python would delete it a second time. So one reference is never given back.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
         def get_capability_interface(self, capability: Any) -> Any:
             return self

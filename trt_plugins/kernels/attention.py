@@ -13,6 +13,16 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
+def _blocks_of_tile(
+    table: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The block of each position. A tile starts on a block's edge."""
+    tl.static_assert(KEYS % BLOCK_SIZE == 0)
+    entries = first // BLOCK_SIZE + tl.arange(0, KEYS) // BLOCK_SIZE
+    return tl.load(table + entries, mask=entries * BLOCK_SIZE < end, other=0)
+
+
+@triton.jit
 def _fold_keys(
     state: tl.tuple,
     rows: tl.tuple,
@@ -36,31 +46,34 @@ def _fold_keys(
     scale, soft_cap, window = scoring
     dims = tl.arange(0, queries.shape[1])[None, :]
 
+    # The table is read a tile ahead. If a tile's addresses came from a load in the same turn of the loop,
+    # Triton would wait for every copy in flight to get them, and no copy would overlap the arithmetic.
+    blocks = _blocks_of_tile(table, start, end, BLOCK_SIZE, KEYS)
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
         present = tl.full((KEYS,), True, tl.int1) if ALL_EARLIER else at < end
-        blocks = tl.load(table + at // BLOCK_SIZE, mask=present, other=0).to(tl.int64)
-        key_rows = head_pool + (blocks * BLOCK_STRIDE + at % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
+        row_starts = blocks.to(tl.int64) * BLOCK_STRIDE + tl.arange(0, KEYS) % BLOCK_SIZE * HEAD_DIM
+        key_rows = head_pool + row_starts[:, None] + dims
+        blocks = _blocks_of_tile(table, first + KEYS, end, BLOCK_SIZE, KEYS)
         # Masked when loading, not only when scoring: unused slots may hold NaN.
         readable = present[:, None] & (dims < HEAD_DIM)
         keys = tl.load(key_rows, mask=readable, other=0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys))
 
+        # Scores stay unscaled until the exponent, where scaling and subtracting are one instruction.
         if SOFT_CAPPED:
             tanh = 2.0 * tl.sigmoid(scores * (2.0 * scale / soft_cap)) - 1.0
-            scores = tanh * (soft_cap * LOG2_E)
-        else:
-            scores = scores * (scale * LOG2_E)
+            scores = tanh * (soft_cap / scale)
         distances = positions[:, None] - at[None, :]
         if ALIBI:
-            scores -= (slopes * LOG2_E)[:, None] * distances.to(tl.float32)
+            scores -= (slopes / scale)[:, None] * distances.to(tl.float32)
         if not ALL_EARLIER:
             scores = tl.where((distances >= 0) & present[None, :], scores, float("-inf"))
         if WINDOWED:
             scores = tl.where(distances < window, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+        weights = tl.exp2(scores * (scale * LOG2_E) - new_peak[:, None])
         fading = tl.exp2(peak - new_peak)
         values = tl.load(key_rows + BLOCK_SIZE * HEAD_DIM, mask=readable, other=0.0).to(queries.dtype)
         weighted = tl.dot(weights.to(queries.dtype), values, weighted * fading[:, None])

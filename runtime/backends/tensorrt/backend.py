@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 import logging
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
+from ....trt_plugins.errors import GpuError
 from ....trt_plugins.paged_attention import PagedAttention
 from ...bundle import KERNELS, Bundle
 from ...manifest import BLOCK_SIZE
@@ -41,8 +41,15 @@ class TensorRtBackend:
             self.close()
             raise
 
-    @translated()
     def run(self, step: Step) -> DeviceLogits:
+        with translated(self.device):
+            self._enqueue(step)
+        return self._logits
+
+    def close(self) -> None:
+        self.device.close()
+
+    def _enqueue(self, step: Step) -> None:
         self.device.make_current()
         # A step that drew no token was not waited for, and may still be reading the staging buffers.
         self.device.synchronize()
@@ -61,10 +68,6 @@ class TensorRtBackend:
             self._staging.upload(step)
             self._set_shapes(self._mixed_context, tokens, sequences, max(len(step.logit_rows), 1))
             self._plan.enqueue(self._mixed_context, self.attention)
-        return self._logits
-
-    def close(self) -> None:
-        self.device.close()
 
     def _load(self, bundle: Bundle, options: EngineOptions, platform: Platform) -> None:
         device, manifest, max_sequences = self.device, bundle.manifest, self.capacity.max_num_seqs
@@ -91,10 +94,7 @@ class TensorRtBackend:
             device, cubins, self.cache_dtype, manifest.geometry.num_layers, num_blocks
         )
 
-        if not all(map(self._plan.can_capture, contexts.values())):
-            logger.warning("TensorRT cannot capture this engine in CUDA graphs, so decoding will be slower.")
-            contexts = {}
-        self._graphs = {size: self._capture(context, size) for size, context in contexts.items()}
+        self._graphs = self._capture(contexts)
 
     def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         self._plan.set_shapes(context, input_shapes(tokens, sequences, self._staging.table_width, rows))
@@ -105,9 +105,17 @@ class TensorRtBackend:
         self._run_empty_rows(context, size, attention=None)
         return context
 
-    def _capture(self, context: int, size: int) -> int:
-        self._run_empty_rows(context, size, self.attention)  # no kernel's first launch may fall in a capture
-        return self.device.capture(partial(self._plan.enqueue, context, self.attention))
+    def _capture(self, contexts: dict[int, int]) -> dict[int, int]:
+        """A graph for each size, or none at all."""
+        for size, context in contexts.items():
+            self._run_empty_rows(context, size, self.attention)  # no kernel's first launch may be captured
+        try:
+            return {size: self._plan.capture(context, self.attention) for size, context in contexts.items()}
+        except GpuError as error:
+            if not self.device.is_sound():
+                raise
+            logger.warning("CUDA graphs cannot be used, so decoding will be slower. %s", error)
+            return {}
 
     def _run_empty_rows(self, context: int, size: int, attention: PagedAttention | None) -> None:
         self._staging.upload_padding(size)

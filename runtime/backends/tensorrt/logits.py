@@ -36,20 +36,20 @@ class DeviceLogits:
             "token_count": manifest.vocabulary.token_count,
         }
 
-    @translated()
     def draw(self, draws: NDArray[np.void]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         count = len(draws)
         self._draws.host[:count] = draws
-        self._draws.upload(count)
-        self._kernel.launch((count, 1, 1), self._device.stream, self._arguments)
-        self._results.download(count)
-        self._device.synchronize()
+        with translated(self._device):
+            self._draws.upload(count)
+            self._kernel.launch((count, 1, 1), self._device.stream, self._arguments)
+            self._results.download(count)
+            self._device.synchronize()
         results = self._results.host[:count].copy()
         return results["token_id"], results["logprob"]
 
-    @translated()
     def row(self, index: int) -> NDArray[np.float32]:
         size = self._row.nbytes
-        self._device.download(self._row.ctypes.data, self.address + index * size, size)
-        self._device.synchronize()
+        with translated(self._device):
+            self._device.download(self._row.ctypes.data, self.address + index * size, size)
+            self._device.synchronize()
         return self._row

@@ -31,6 +31,7 @@ class LoadedPlan:
         self._jit_cache_name = f"jit/{bundle.manifest.files[PLAN].sha256}"
 
         self._runtime = check(trt.Runtime(check.logger), "start")
+        device.on_close(self._release)
         with (bundle.path / PLAN).open("rb") as file, mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_READ
         ) as plan:
@@ -40,7 +41,6 @@ class LoadedPlan:
         )
         self._activation_bytes = self._engine.device_memory_size_v2
         self._activations = device.allocate(self._activation_bytes)
-        device.on_close(self._release)
 
     def add_context(self, profile: int) -> int:
         check = self._check
@@ -48,7 +48,11 @@ class LoadedPlan:
         context = check(self._engine.create_execution_context(config), "make an execution context")
         self._contexts.append(context)
         self._configs.append(config)
-        check(context.set_optimization_profile_async(profile, self._device.stream), "choose a profile")
+        try:
+            is_chosen = context.set_optimization_profile_async(profile, self._device.stream)
+        except RuntimeError:  # the binding raises where the others return False
+            is_chosen = False
+        check(is_chosen, "choose a profile")
         context.set_device_memory(self._activations, self._activation_bytes)
         for name, address in self._addresses.items():
             check(context.set_tensor_address(name, address), f"bind {name}")
@@ -70,8 +74,11 @@ class LoadedPlan:
                 f"TensorRT ran {plugins.layers_run} of the model's {self._num_layers} attention layers."
             )
 
-    def can_capture(self, context: int) -> bool:
-        return not self._is_rtx or self._contexts[context].is_stream_capturable(self._device.stream)
+    def capture(self, context: int, attention: PagedAttention) -> int:
+        """The context must have run with its present shapes, and must keep them."""
+        if self._is_rtx:
+            self._check(self._contexts[context].is_stream_capturable(self._device.stream), "allow a capture")
+        return self._device.capture(lambda: self.enqueue(context, attention))
 
     def save_jit_cache(self) -> None:
         if self._jit_cache is not None:

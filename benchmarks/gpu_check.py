@@ -1,0 +1,114 @@
+"""Checks the kernels on this machine's GPU, then times them beside torch. It needs no TensorRT and no network.
+
+    python benchmarks/gpu_check.py [--dry-run]
+
+It runs from a checkout that is not installed, given NumPy, torch, Triton and cuda-bindings. Whole models are
+checked too if the libraries for export and for testing are there. --dry-run takes the same steps on the doubles,
+at toy sizes, and its timings mean nothing.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+ROOT = Path(__file__).absolute().parents[1]
+_FOR_WHOLE_MODELS = (
+    "pytest",
+    "onnx",
+    "onnxruntime",
+    "transformers",
+    "msgspec",
+    "tokenizers",
+    "jinja2",
+    "tqdm",
+)
+_MODEL_TESTS = ("tests/test_backend_contract.py", "tests/gpu/test_generation.py")
+
+
+def check_kernels(gpu_arch, scratch, dry_run):
+    from enginebox.trt_plugins.driver import Device
+    from enginebox.trt_plugins.interface import supports_fp8
+
+    from support import kernels
+
+    checks = {
+        "mixed step": lambda *given: kernels.check_attention(*given, kernels.MIXED_STEP),
+        "split context": lambda *given: kernels.check_attention(*given, kernels.SPLIT_STEP),
+        "long steps": lambda *given: kernels.check_attention(
+            *given, [(3, 2)] if dry_run else kernels.LONG_STEP
+        ),
+        "graph replay": kernels.check_replay,
+        "far blocks": kernels.check_far_blocks,
+        "block copies": kernels.check_block_copies,
+        "draws": lambda device, cubins, _: kernels.check_draws(device, cubins, 101 if dry_run else 9001),
+    }
+    failed = []
+    for name in ["80-partly-rotary"] if dry_run else kernels.CASES:
+        case = kernels.CASES[name]
+        if case.fp8 and not supports_fp8(gpu_arch):
+            continue
+        for title, check in checks.items():
+            try:
+                with contextlib.closing(Device()) as device:
+                    check(device, kernels.load_kernels(device, case, gpu_arch, scratch / name), case)
+            except Exception:  # one run should show every fault
+                traceback.print_exc()
+                failed.append(f"{name}: {title}")
+            print(f"{name}: {title}: {'FAILED' if f'{name}: {title}' in failed else 'passed'}", flush=True)
+    return failed
+
+
+def check_models(scratch, dry_run):
+    missing = [name for name in _FOR_WHOLE_MODELS if not importlib.util.find_spec(name)]
+    if missing:
+        print(f"Whole models: NOT RUN, for lack of {', '.join(missing)}")
+        return []
+    # The test suite runs these on the doubles, so a dry run only lists them.
+    selection = ["-m", "gpu", "--collect-only"] if dry_run else ["-m", "gpu"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(scratch), os.getenv("PYTHONPATH", "")])}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, *_MODEL_TESTS]
+    return ["whole models"] if subprocess.run(command, cwd=ROOT, env=environment).returncode else []
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--dry-run", action="store_true")
+    dry_run = parser.parse_args().dry_run
+    began = time.monotonic()
+
+    with tempfile.TemporaryDirectory() as scratch_name:
+        scratch = Path(scratch_name)
+        (scratch / "enginebox").symlink_to(ROOT)  # the installed shape
+        sys.path[:0] = [str(scratch), str(ROOT / "tests")]
+        from gpu_timings import print_timings
+
+        from enginebox.trt_plugins import probe
+
+        on_doubles = contextlib.nullcontext()
+        if dry_run:
+            import doubles
+
+            on_doubles = doubles.installed(scratch, card={"arch": "sm89", "memory_bytes": 16 << 30})
+        with on_doubles:
+            gpu = probe.find_gpu() or sys.exit("No NVIDIA GPU was found. --dry-run needs none.")
+            print(f"{gpu.name}, {gpu.arch}, CUDA {gpu.cuda}", flush=True)
+            failed = check_kernels(gpu.arch, scratch, dry_run)
+            print_timings(gpu.arch, scratch / "timed", dry_run)
+        failed += check_models(scratch, dry_run)
+
+    print(f"Took {time.monotonic() - began:.0f} s.", "A dry run: nothing was measured." if dry_run else "")
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

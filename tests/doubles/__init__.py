@@ -1,0 +1,64 @@
+"""Doubles of the CUDA driver and of TensorRT. All else that a GPU bundle needs runs for real on top of them."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+_VARIABLE = "TEST_DOUBLES"
+_TENSORRTS = ("tensorrt", "tensorrt_rtx")
+
+
+@contextlib.contextmanager
+def installed(folder, card=None, tensorrt=None, version=None):
+    """In this process and in those that it starts. Yields the driver's double.
+
+    `folder` must be the same for all that share cubins. `card` holds the arguments of a Driver; with None,
+    the real driver is used. `tensorrt` names the module to stand in for; the other one is then hidden.
+    """
+    settings = {"folder": str(folder), "card": card, "tensorrt": tensorrt, "version": version}
+    here = Path(__file__).parent
+    path = [str(here / "site"), str(here.parent), *filter(None, [os.getenv("PYTHONPATH")])]
+    environment = {_VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+    with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as undo:
+        yield _install(undo, **settings)
+
+
+def install_from_environment():
+    if _VARIABLE in os.environ:
+        _install(_for_good, **json.loads(os.environ[_VARIABLE]))
+
+
+_for_good = contextlib.ExitStack()
+
+
+def _install(undo, folder, card, tensorrt, version):
+    driver = None
+    if card is not None:
+        from . import cubin_sources, cuda_driver, libcuda
+
+        driver = cuda_driver.Driver(**card)
+        libcuda.load(folder)
+        cubin_sources.watch_compiler(folder)
+        undo.enter_context(mock.patch.object(libcuda, "plugged_in", driver))
+
+    for name in _TENSORRTS:
+        undo.callback(_restore, name, sys.modules.get(name, _ABSENT))
+        sys.modules[name] = None
+    if tensorrt:
+        from .trt_module import make_module
+
+        sys.modules[tensorrt] = make_module(tensorrt, version, lazily=True)
+    return driver
+
+
+_ABSENT = object()
+
+
+def _restore(name, module):
+    if module is _ABSENT:
+        del sys.modules[name]
+    else:
+        sys.modules[name] = module

@@ -1,0 +1,25 @@
+"""Few machines can run the script that checks a GPU, so it must at least keep working on the doubles."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
+HIDDEN = ["msgspec", "onnx", "onnxruntime", "pytest", "tokenizers", "transformers"]
+
+
+def test_dry_run_without_the_libraries_of_export_and_serving(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, SCRIPT, "--dry-run"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count(": passed") == 7 and "Whole models: NOT RUN" in result.stdout
+    assert re.search(r"\| decode .*%", result.stdout) and "| prefill" in result.stdout
+    assert "nothing was measured" in result.stdout

@@ -1,0 +1,73 @@
+"""Rung 3, and on a GPU part of rung 5: the compiled kernels' numbers, through the real launch path."""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("triton")
+
+from enginebox.trt_plugins.driver import Device
+from enginebox.trt_plugins.interface import supports_fp8
+
+from support import gpus, kernels
+from support.kernels import CASES
+
+
+@pytest.fixture(params=gpus.DRIVERS)
+def gpu(request, tmp_path_factory, tmp_path):
+    with (
+        gpus.machine(tmp_path_factory, request.param, memory_bytes=16 << 30) as machine,
+        contextlib.closing(Device()) as device,
+    ):
+
+        def check(function, name, *arguments):
+            if CASES[name].fp8 and not supports_fp8(machine.arch):
+                pytest.skip(f"{machine.arch} has no FP8")
+            function(device, load(CASES[name]), CASES[name], *arguments)
+
+        load = functools.partial(kernels.load_kernels, device, gpu_arch=machine.arch, folder=tmp_path)
+        yield SimpleNamespace(check=check, load=load, device=device, driver=machine.driver)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prefill_and_decode_rows_in_one_step(gpu, case):
+    gpu.check(kernels.check_attention, case, kernels.MIXED_STEP)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_long_context_is_split(gpu, case):
+    gpu.check(kernels.check_attention, case, kernels.SPLIT_STEP)
+    assert gpu.driver is None or gpu.driver.launched["merge_splits"] == 1
+
+
+@pytest.mark.parametrize("gpu", gpus.DRIVERS[1:], indirect=True)
+@pytest.mark.parametrize("case", CASES)
+def test_long_prompts(gpu, case):
+    gpu.check(kernels.check_attention, case, kernels.LONG_STEP)
+
+
+def test_a_large_batch_is_not_split(gpu):
+    count = 4 * gpu.device.multiprocessors
+    gpu.check(kernels.check_attention, "64-groups-of-3", [(9 * row % 80, 1) for row in range(count)])
+    assert gpu.driver is None or "merge_splits" not in gpu.driver.launched
+
+
+@pytest.mark.parametrize("case", ["64-groups-of-3", "128-fp8"])
+def test_offsets_are_64_bits_wide(gpu, case):
+    gpu.check(kernels.check_far_blocks, case)
+
+
+@pytest.mark.parametrize("case", ["32-alibi", "96-window"])
+def test_a_graph_serves_other_lengths(gpu, case):
+    gpu.check(kernels.check_replay, case)
+
+
+@pytest.mark.parametrize("case", ["80-partly-rotary", "128-fp8"])
+def test_blocks_are_copied_in_every_layer(gpu, case):
+    gpu.check(kernels.check_block_copies, case)
+
+
+def test_draws_equal_those_on_the_host(gpu):
+    kernels.check_draws(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=9001)

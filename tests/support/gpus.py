@@ -1,0 +1,72 @@
+"""The machines that GPU tests run on, and tiny engines for them. docs/tensorrt.md describes the rungs."""
+
+import contextlib
+import functools
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import doubles
+import pytest
+
+needs_extra = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("triton", "cuda"))), reason="needs a TensorRT extra"
+)
+DOUBLES = pytest.param("doubles", marks=needs_extra)
+DRIVERS = [DOUBLES, pytest.param("real-driver", marks=pytest.mark.gpu)]
+MACHINES = [*DRIVERS, pytest.param("real-tensorrt", marks=pytest.mark.tensorrt)]
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: str
+    target: str
+    arch: str
+    folder: Path
+    driver: object = None
+    """The driver's double, if that is what runs."""
+
+    def model(self, variant="llama", dtype="float16"):
+        """A checkpoint, its transformers model and its bundle, made once for all tests. Not to be changed."""
+        return _exported(self.folder / f"{self.kind}-{self.target}-{self.arch}", self.target, variant, dtype)
+
+
+@functools.cache
+def _exported(folder, target, variant, dtype):
+    import torch
+
+    from enginebox.export import export
+
+    from .checkpoints import save_checkpoint
+    from .variants import VARIANTS
+
+    folder = folder / f"{variant}-{dtype}"
+    model_type, changes = VARIANTS[variant]
+    model = save_checkpoint(folder / "checkpoint", model_type, getattr(torch, dtype), **changes)
+    bundle = export(folder / "checkpoint", folder / "bundle", target=target)
+    return SimpleNamespace(checkpoint=folder / "checkpoint", model=model, bundle=bundle)
+
+
+@contextlib.contextmanager
+def machine(tmp_path_factory, kind="doubles", tensorrt="tensorrt", version=None, **card):
+    """`card` and the rest describe the doubles. A real GPU that is asked for and missing fails the test."""
+    from doubles import libcuda, trt_network
+
+    from enginebox.trt_plugins import bindings, probe
+
+    if kind == "doubles" and libcuda.is_real_driver_loaded():
+        pytest.skip("this process has loaded the real driver; `-m gpu` tests on that")
+    if kind != "doubles" and libcuda.is_loaded():
+        pytest.fail("this process has loaded the driver's double; select only tests for a real GPU")
+
+    folder = tmp_path_factory.getbasetemp() / "gpu"
+    folder.mkdir(exist_ok=True)
+    trt_network.violations.clear()
+    replaced = doubles.installed(folder, card if kind == "doubles" else None, tensorrt, version)
+    with contextlib.nullcontext() if kind == "real-tensorrt" else replaced as driver:
+        gpu, targets = probe.find_gpu(), bindings.installed_targets()
+        assert gpu or kind == "doubles", "no NVIDIA GPU was found"
+        assert targets or not tensorrt, "no TensorRT is installed"
+        yield Machine(kind, targets[0] if targets else None, gpu and gpu.arch, folder, driver)
+    assert not trt_network.violations

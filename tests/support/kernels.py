@@ -1,0 +1,269 @@
+"""Runs the kernels as the plugin does, beside dense attention in float64.
+
+benchmarks/gpu_check.py uses this too, on machines that have only NumPy, torch, Triton and cuda-bindings.
+"""
+
+import ctypes
+import itertools
+import math
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from enginebox.trt_plugins import driver
+from enginebox.trt_plugins.compiler import write_kernels
+from enginebox.trt_plugins.cubins import Cubins
+from enginebox.trt_plugins.interface import KernelShape, LayerAttributes
+from enginebox.trt_plugins.paged_attention import Batch, PagedAttention
+
+BLOCK_SIZE = 16
+TORCH_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    dtype: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int = 0
+    alibi: bool = False
+    window: int = 0
+    soft_cap: float = 0.0
+    fp8: bool = False
+
+    @property
+    def cache_dtype(self):
+        return "fp8" if self.fp8 else self.dtype
+
+    @property
+    def shape(self):
+        switches = self.alibi, self.window > 0, self.soft_cap > 0
+        return KernelShape(
+            self.dtype, BLOCK_SIZE, self.heads, self.kv_heads, self.head_dim, self.rotary_dim, *switches
+        )
+
+    def layer(self, index):
+        sizes = self.heads, self.kv_heads, self.head_dim, self.rotary_dim
+        return LayerAttributes(
+            index, *sizes, int(self.alibi), self.window, self.head_dim**-0.5, 1.25, self.soft_cap
+        )
+
+
+CASES = {
+    "32-alibi": Case("float16", 3, 3, 32, alibi=True),
+    "64-groups-of-3": Case("bfloat16", 6, 2, 64, rotary_dim=64),
+    "80-partly-rotary": Case("float16", 2, 2, 80, rotary_dim=20),
+    "96-window": Case("float16", 7, 1, 96, rotary_dim=96, window=37),
+    "128-fp8": Case("bfloat16", 8, 2, 128, rotary_dim=128, fp8=True),
+    "128-plain": Case("float16", 4, 1, 128, rotary_dim=128),
+    "256-window-soft-cap": Case("bfloat16", 2, 1, 256, rotary_dim=256, window=70, soft_cap=1.5),
+    "64-fp8-71-heads": Case("float16", 71, 1, 64, fp8=True),
+}
+
+# Each step lists (cached tokens, new tokens) by sequence. The lengths lie around the edges of blocks and tiles.
+MIXED_STEP = [(0, 17), (15, 1), (130, 45), (64, 1), (0, 1), (63, 2), (200, 1)]
+SPLIT_STEP = [(700, 1)]
+# Too slow for the interpreter. On a GPU it takes the pipelined loops through many turns.
+LONG_STEP = [(1500, 700), (9000, 1), (0, 300)]
+
+
+def load_kernels(device, case, gpu_arch, folder):
+    write_kernels(case.shape, gpu_arch, Path(folder), [case.cache_dtype])
+    return Cubins(device, Path(folder))
+
+
+def upload(device, tensor, to=None):
+    tensor = torch.as_tensor(tensor).contiguous()
+    to = to or device.allocate(tensor.nbytes)
+    pinned = device.allocate_pinned(tensor.nbytes)
+    ctypes.memmove(pinned, tensor.data_ptr(), tensor.nbytes)
+    device.upload(to, ctypes.addressof(pinned), tensor.nbytes)
+    return to
+
+
+def download(device, address, shape, dtype):
+    size = math.prod(shape) * dtype.itemsize
+    pinned = device.allocate_pinned(size)
+    device.download(ctypes.addressof(pinned), address, size)
+    device.synchronize()
+    return torch.frombuffer(bytearray(pinned), dtype=dtype).reshape(shape)
+
+
+class Problem:
+    """One step of attention on random numbers, in shuffled blocks whose unused slots hold NaN."""
+
+    def __init__(self, case, step, seed=0):
+        self.case, self.step = case, step
+        random = torch.Generator().manual_seed(seed)
+        widths = [-(-(cached + new) // BLOCK_SIZE) for cached, new in step]
+        self.num_blocks = sum(widths) + 2
+        order = torch.randperm(self.num_blocks, generator=random)
+        self.tables = order[: sum(widths)].split(widths)
+        self.positions = torch.cat([torch.arange(cached, cached + new) for cached, new in step])
+        self.starts = list(itertools.accumulate((new for _, new in step), initial=0))
+
+        heads = case.heads + 2 * case.kv_heads
+        self.qkv = torch.randn(len(self.positions), heads, case.head_dim, generator=random).to(
+            TORCH_TYPES[case.dtype]
+        )
+        # Angles as large as those at the end of a long context.
+        self.angles = (self.positions[:, None] + 100_000) * torch.rand(case.rotary_dim // 2, generator=random)
+        self.slopes = 0.5 ** torch.arange(2.0, case.heads + 2)
+        self.pool = torch.full((self.num_blocks, case.kv_heads, 2, BLOCK_SIZE, case.head_dim), math.nan)
+        for table, (cached, _) in zip(self.tables, step, strict=True):
+            earlier = torch.randn(cached, case.kv_heads, 2, case.head_dim, generator=random)
+            self.pool[self._places(table, 0, cached)] = earlier
+        self.pool = self.pool.to(TORCH_TYPES[case.cache_dtype])
+
+    def inputs(self, first_block=0, width=None):
+        """Entries past a sequence's end name a block that does not exist."""
+        tables = torch.full((len(self.step), width or max(map(len, self.tables)) + 1), 2**30)
+        slots = []
+        for row, table, (cached, new) in zip(tables, self.tables, self.step, strict=True):
+            row[: len(table)] = table + first_block
+            at = torch.arange(cached, cached + new)
+            slots.append(row[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
+        return {
+            "qkv": self.qkv,
+            "slots": torch.cat(slots).int(),
+            "query_starts": torch.tensor(self.starts).int(),
+            "context_lens": torch.tensor([cached + new for cached, new in self.step]).int(),
+            "block_tables": tables.int(),
+            "position_terms": self.angles if self.case.rotary_dim else self.slopes,
+        }
+
+    def check(self, output, pool):
+        """Attention is checked on what was cached, so that the cache's rounding does not hide a fault."""
+        case = self.case
+        queries, keys, values = self.qkv.double().split([case.heads, case.kv_heads, case.kv_heads], 1)
+        queries, fresh = self._rotated(queries), torch.stack([self._rotated(keys), values], 2)
+        expected_pool, pool = self.pool.double(), pool.double()
+        for table, (cached, new), start in zip(self.tables, self.step, self.starts, strict=False):
+            rows = slice(start, start + new)
+            expected_pool[self._places(table, cached, cached + new)] = fresh[rows]
+            context = pool[self._places(table, 0, cached + new)]
+            expected = self._attention(queries[rows], context, self.positions[rows])
+            torch.testing.assert_close(
+                output[rows].double(),
+                expected,
+                rtol=torch.finfo(output.dtype).eps,
+                atol=_TOLERANCES[case.dtype],
+            )
+        half_a_step = torch.finfo(self.pool.dtype).eps / 2
+        torch.testing.assert_close(pool, expected_pool, rtol=half_a_step, atol=1e-3, equal_nan=True)
+
+    def _places(self, table, start, end):
+        at = torch.arange(start, end)
+        return table[at // BLOCK_SIZE], slice(None), slice(None), at % BLOCK_SIZE
+
+    def _rotated(self, heads):
+        half, gain = self.case.rotary_dim // 2, self.case.layer(0).rotary_gain
+        turns = gain * torch.exp(1j * self.angles.double())[:, None]
+        turned = torch.complex(heads[..., :half], heads[..., half : 2 * half]) * turns
+        return torch.cat([turned.real, turned.imag, heads[..., 2 * half :]], -1)
+
+    def _attention(self, queries, context, positions):
+        case = self.case
+        keys, values = context.repeat_interleave(case.heads // case.kv_heads, 1).unbind(2)
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * case.layer(0).scale
+        if case.soft_cap:
+            scores = torch.tanh(scores / case.soft_cap) * case.soft_cap
+        distances = positions[:, None] - torch.arange(len(keys))
+        if case.alibi:
+            scores -= self.slopes[:, None, None] * distances
+        hidden = (distances < 0) | (distances >= (case.window or math.inf))
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), values)
+
+
+def batch_for(device, inputs, case):
+    tokens, (sequences, width) = len(inputs["slots"]), inputs["block_tables"].shape
+    addresses = {name: upload(device, tensor) for name, tensor in inputs.items()}
+    output = device.allocate(2 * tokens * case.heads * case.head_dim)
+    return Batch(**addresses, output=output, tokens=tokens, sequences=sequences, table_width=width)
+
+
+def _check_results(device, problem, batch, blocks):
+    case = problem.case
+    output = download(
+        device, batch.output, (batch.tokens, case.heads, case.head_dim), TORCH_TYPES[case.dtype]
+    )
+    problem.check(output, download(device, blocks, problem.pool.shape, problem.pool.dtype))
+
+
+def check_attention(device, cubins, case, step, first_block=0, layers=2):
+    """In the last layer, with the blocks in use starting at `first_block`."""
+    problem = Problem(case, step)
+    attention = PagedAttention(device, cubins, case.cache_dtype, layers, first_block + problem.num_blocks)
+    blocks = upload(device, problem.pool, to=attention.pool + attention.pool_bytes - problem.pool.nbytes)
+    batch = batch_for(device, problem.inputs(first_block), case)
+    attention.enqueue(case.layer(layers - 1), batch, device.stream)
+    _check_results(device, problem, batch, blocks)
+
+
+def check_far_blocks(device, cubins, case):
+    """More than 2**32 bytes and 2**31 elements into a layer."""
+    block_bytes = case.kv_heads * 2 * BLOCK_SIZE * case.head_dim * TORCH_TYPES[case.cache_dtype].itemsize
+    check_attention(device, cubins, case, [(20, 3), (70, 1)], first_block=2**32 // block_bytes + 1, layers=1)
+
+
+def check_replay(device, cubins, case):
+    """A graph that was captured on short contexts serves any others."""
+    short, long = Problem(case, [(0, 1), (3, 1)]), Problem(case, [(330, 1), (16, 1)], seed=1)
+    attention = PagedAttention(device, cubins, case.cache_dtype, 1, long.num_blocks)
+    batch = batch_for(device, short.inputs(width=32), case)
+    graph = device.capture(lambda: attention.enqueue(case.layer(0), batch, device.stream))
+    for problem in (long, short):
+        upload(device, problem.pool, to=attention.pool)
+        for name, tensor in problem.inputs(width=32).items():
+            upload(device, tensor, to=getattr(batch, name))
+        device.replay(graph)
+        _check_results(device, problem, batch, attention.pool)
+
+
+def check_block_copies(device, cubins, case):
+    layers, blocks = 3, 5
+    attention = PagedAttention(device, cubins, case.cache_dtype, layers, blocks)
+    expected = torch.arange(attention.pool_bytes // 4, dtype=torch.int32).reshape(layers, blocks, -1)
+    upload(device, expected, to=attention.pool)
+    attention.copy_blocks(upload(device, torch.tensor([[4, 0], [4, 2], [1, 3]]).int()), 3, device.stream)
+    assert download(device, attention.pool, expected.shape, torch.int32).equal(expected[:, [4, 1, 4, 1, 4]])
+
+
+def check_draws(device, cubins, vocab_size):
+    """Beside runtime/draws.py, which is read by path because its package needs all of serving's libraries."""
+    host = runpy.run_path(str(Path(driver.__file__).parents[1] / "runtime/draws.py"))
+    token_count = vocab_size - 7
+    random = np.random.default_rng(0)
+    logits = (4 * random.standard_normal((5, vocab_size))).astype(np.float32)
+    logits[0, -1] = 30  # a padding id, which counts for logprobs only
+    logits[1] = np.round(logits[1])  # ties
+    logits[1, [token_count - 1, 50]] = logits[1].max() + 1
+    logits[2, 9:] = -np.inf
+    logits[3, token_count // 2] = np.nan
+    logits[4] = -np.inf
+    # top_k, temperature, top_p, min_p
+    settings = [(0, 0, 1, 0), (0, 1, 1, 0), (1, 2, 1, 0), (40, 3, 1, 0), (0, 1.5, 0.8, 0), (0, 2, 1, 0.05)]
+    settings += [(50, 5, 0.5, 0.01), (0, 1e-5, 1e-9, 1)]
+    draws = [(row, *setting, random.random(), 1) for row in range(3) for setting in settings]
+    draws += [(2, 0, 1, 1, 0, uniform, 1) for uniform in (0, 1 - 2**-24)]
+    draws = np.array(
+        draws + [(row, *setting, 0.5, 1) for row in (3, 4) for setting in settings[:2]], host["DRAW"]
+    )
+
+    arguments = {
+        "vocab_size": vocab_size,
+        "token_count": token_count,
+        "results": device.allocate(8 * len(draws)),
+    }
+    arguments |= {"logits": upload(device, logits), "draws": upload(device, draws.view(np.int32))}
+    cubins.load("draw_tokens").launch((len(draws), 1, 1), device.stream, arguments)
+    results = download(device, arguments["results"], (len(draws), 2), torch.int32).numpy()
+    for draw, token, logprob in zip(draws, results[:, 0], results[:, 1].view(np.float32), strict=True):
+        row = logits[draw["row"]]
+        assert token == host["draw_token"](row[:token_count], draw), draw
+        assert token == host["NO_TOKEN"] or abs(logprob - row[token] + host["log_total"](row)) < 1e-4, draw
