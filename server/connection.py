@@ -1,10 +1,11 @@
-"""uvicorn's HTTP connection, with the limits that it lacks: on the size of headers, and on time to send."""
+"""uvicorn's HTTP connection, plus limits on headers and on time to send, and safe with offers to upgrade."""
 
 from __future__ import annotations
 
 import asyncio
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _MAX_HEADER_BYTES = 1 << 16
@@ -14,13 +15,35 @@ def connection_type(client_timeout: float) -> type[asyncio.Protocol]:
     return type("Connection", (_Connection,), {"client_timeout": client_timeout})
 
 
+class _UpgradeDecliner:
+    """httptools drops the body of a request that offers HTTP/2, as Java's do. So it is read again without the offer."""
+
+    def __init__(self, parser: httptools.HttpRequestParser) -> None:
+        self.plain_head = b""
+        self._parser = parser
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def feed_data(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as stop:
+                if not self.plain_head:
+                    raise
+                data, self.plain_head = self.plain_head + data[stop.args[0] :], b""
+
+
 class _Connection(HttpToolsProtocol):
     client_timeout: float
     _deadline: asyncio.TimerHandle | None = None
     _header_bytes = 0
+    parser: Any
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self.parser = _UpgradeDecliner(self.parser)
         self._allow(self.client_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -39,12 +62,23 @@ class _Connection(HttpToolsProtocol):
         super().on_message_begin()
         self._allow(self.client_timeout)
 
+    def on_headers_complete(self) -> None:
+        method = self.parser.get_method()
+        if self.parser.should_upgrade() and method != b"CONNECT":
+            lines = [b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())]
+            lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+            self.parser.plain_head = b"\r\n".join(lines) + b"\r\n\r\n"
+        else:
+            super().on_headers_complete()
+
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
         self._header_bytes = 0
         self._allow(self.client_timeout)
 
     def on_message_complete(self) -> None:
+        if self.parser.plain_head:
+            return
         super().on_message_complete()
         self._header_bytes = 0
         # After a request that was refused before its end, uvicorn would let the connection idle for ever.

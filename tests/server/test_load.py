@@ -137,6 +137,19 @@ def test_a_client_that_stops_sending_is_dropped(impatient_server, length):
         assert read_until_closed(client) == b""
 
 
+def test_an_offer_of_http2_is_declined_and_the_request_is_served(server):
+    """Java's HttpClient makes it by default."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    body = json.dumps({"prompt": [5], "max_tokens": 2, "ignore_eos": True}).encode()
+    for content in (body, iter([body[:9], body[9:]])):
+        reply = server.http.post("/v1/completions", content=content, headers={**JSON_TYPE, **offer})
+        assert reply.status_code == 200 and reply.json()["usage"]["completion_tokens"] == 2
+    with server.connect() as client:  # head and body in one packet
+        offering = b"Connection: upgrade\r\nUpgrade: h2c\r\nHost:"
+        client.sendall(http_request("/v1/completions", prompt=[5]).replace(b"Host:", offering))
+        assert client.recv(1 << 16).startswith(b"HTTP/1.1 200")
+
+
 def test_endless_headers_are_cut_off(server):
     with server.connect() as client, pytest.raises(ConnectionError):
         client.sendall(b"GET /health HTTP/1.1\r\nX-Padding: " + b"a" * (64 << 20))
