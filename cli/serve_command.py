@@ -35,7 +35,10 @@ def run(settings: Settings) -> None:
             source = bundle.manifest.source.name
             if not settings.served_model_name and named_bundle(settings) and source != settings.model:
                 options = dataclasses.replace(options, names=[settings.model, source])
-            serve(listener, tls, bundle, process, engine_options, options)
+            try:
+                serve(listener, tls, bundle, process, engine_options, options)
+            finally:
+                gc.unfreeze()  # or Triton, if an export loaded it, reports its objects as leaks at exit
 
 
 def _server_options(settings: Settings) -> ServerOptions:
