@@ -7,8 +7,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from enginebox.cli.ray_serve import affinity
 from enginebox.cli.ray_serve.affinity import Affinity, prefix_digests
+from enginebox.cli.ray_serve.local_server import LocalServer
 from enginebox.cli.ray_serve.metrics import join_metrics
 from enginebox.cli.ray_serve.options import read_options
+from enginebox.cli.settings import Settings
 from enginebox.runtime import EngineboxError
 
 IDLE = {"a": 0, "b": 0, "c": 0}
@@ -110,3 +112,9 @@ def test_resources_follow_the_file_unless_given(options):
 def test_what_cannot_be_honoured_is_refused(options, yaml, arguments, words):
     with pytest.raises(EngineboxError, match=words):
         options(yaml, **arguments)
+
+
+def test_a_server_that_cannot_start_tells_its_replica_why(tiny_bundle):
+    server = LocalServer(Settings(model=str(tiny_bundle), max_model_len=999_999))
+    assert server.process.wait(120) == 1
+    assert "--max-model-len is 999999" in server.why_it_ended()

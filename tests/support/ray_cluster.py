@@ -51,6 +51,9 @@ def _private_environment(home):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
         "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a replica
         "RAY_DEDUP_LOGS": "0",
+        # On a busy machine, Ray would give up on a proxy that is only slow.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     }
 
 
