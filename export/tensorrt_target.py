@@ -15,7 +15,7 @@ from .tensors import NUMPY_TYPES, Array
 from .weights import Norm
 
 _FP4_GROUP_SIZE = 16
-# The INT4 groups that NVIDIA documents for mainline TensorRT. TensorRT-RTX's builder takes any.
+# The usual INT4 groups. TensorRT-RTX's builder takes any, but mainline's cannot be asked without a GPU.
 _MAINLINE_INT4_GROUP_SIZES = (128, 64)
 _SMALLEST_FLOAT16 = 2.0**-24
 
@@ -83,9 +83,9 @@ class TensorRtTarget(Target):
         if (scaling.scales < 0).any():
             return "TensorRT takes no negative scales"
         if matrix.code == "int4" and self._block_size(matrix, scaling) is None:
-            return "mainline TensorRT takes INT4 only in groups of 64 or 128"
+            return "INT4 goes to mainline TensorRT only in groups of 64 or 128"
         if matrix.code in ("int8", "fp8") and scaling.group_size < matrix.inputs and not self._is_rtx:
-            return "mainline TensorRT takes 8-bit weights only with one scale to a row"
+            return "8-bit weights go to mainline TensorRT only with one scale to a row"
         return None
 
     def _block_size(self, matrix: Matrix, scaling: Scaling) -> int | None:

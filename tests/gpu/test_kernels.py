@@ -17,8 +17,10 @@ from support.kernels import CASES
 
 @pytest.fixture(params=gpus.DRIVERS)
 def gpu(request, tmp_path_factory, tmp_path):
+    # The plain case is there for the tiles that sm90 alone gets.
+    arch = "sm90" if "128-plain" in request.node.name else "sm89"
     with (
-        gpus.machine(tmp_path_factory, request.param, memory_bytes=16 << 30) as machine,
+        gpus.machine(tmp_path_factory, request.param, arch=arch, memory_bytes=16 << 30) as machine,
         contextlib.closing(Device()) as device,
     ):
 
