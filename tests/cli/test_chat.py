@@ -68,10 +68,8 @@ def test_a_conversation_remembers_what_was_shown_and_survives_errors_and_ctrl_c(
         replies = {"refused": (400, "That is too long."), "slow": stalled()}
         return replies.get(question, [said(question.upper(), "stop"), DONE])
 
-    with (
-        scripted_api(answer) as api,
-        Terminal("chat", "--url", api.url, "--system-prompt", "Be brief.") as tty,
-    ):
+    flags = ["chat", "--system-prompt", "Be brief."]
+    with scripted_api(answer) as api, Terminal(*flags, "--url", api.url) as tty:
         tty.type("one")
         tty.type("refused")
         tty.expect("That is too long.")
