@@ -1,6 +1,6 @@
 """CPU time that the engine's process spends on one decode step, apart from the model: scheduling, packing, output.
 
-    python benchmarks/host_time.py [MODEL] [--sequences 256] [--context 1024] [--steps 500]
+    python benchmarks/host_time.py [MODEL] [--sequences 256] [--context 1024] [--steps 500] [--device-ms 20]
 
 A GPU idles for this long between steps. The backend here computes nothing and sleeps instead. The engine runs
 once for a bare socket, and once behind the real server with a live HTTP stream for every sequence.
@@ -28,7 +28,6 @@ from enginebox.runtime.params import SamplingParams
 from enginebox.server import engine_process, engine_worker
 from enginebox.server.wire import frame
 
-DEVICE_SECONDS = 0.02  # about what an 8B model takes for such a step
 _SETTINGS = "HOST_TIME_SETTINGS"
 _REQUEST_HEAD = "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
 _REQUEST_HEAD += "Content-Type: application/json\r\n"
@@ -51,7 +50,7 @@ class NullBackend:
             self._clock.append(time.process_time())
             if len(self._clock) == self._settings.steps + 1:
                 Path(self._settings.result).write_text(json.dumps(np.diff(self._clock).tolist()))
-        time.sleep(DEVICE_SECONDS)
+        time.sleep(self._settings.device_ms / 1000)
         return self
 
     def draw(self, draws):
@@ -129,6 +128,9 @@ def benchmark():
     parser.add_argument("--sequences", type=int, default=256)
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument(
+        "--device-ms", type=float, default=20, help="the sleep, in which the CPU's caches cool"
+    )
     settings = parser.parse_args()
 
     from enginebox.cli.bundles import runnable_bundle
