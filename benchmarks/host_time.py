@@ -81,7 +81,7 @@ def over_socket(bundle, prompts, new_tokens, result):
         admission = Admission(bundle.manifest, process.wait_until_ready().capacity)
         params = SamplingParams(max_tokens=new_tokens, temperature=0.8, ignore_eos=True)
         process.connection.sendall(b"".join(frame(admission.admit(prompt, params)) for prompt in prompts))
-        while not result.exists() or not result.stat().st_size:
+        while not _is_written(result):
             assert process.connection.recv(1 << 20), process.cause_of_death()
 
 
@@ -100,22 +100,29 @@ def over_http(bundle, prompts, new_tokens, result):
         try:
             announcements = (re.search(r" at http://\S+:(\d+)/v1", line) for line in server.stderr)
             port = int(next(filter(None, announcements))[1])
-            asyncio.run(_stream_all(port, prompts, new_tokens))
+            asyncio.run(_stream_all(port, prompts, new_tokens, result))
         finally:
             server.kill()
 
 
-async def _stream_all(port, prompts, new_tokens):
+async def _stream_all(port, prompts, new_tokens, result):
     async def stream(prompt):
         fields = {"model": "m", "prompt": prompt, "max_tokens": new_tokens, "temperature": 0.8}
         body = json.dumps(fields | {"stream": True, "ignore_eos": True})
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(writer):
             writer.write(f"{_REQUEST_HEAD}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-            reply = await reader.read()
-        assert b"data: [DONE]" in reply, reply[:500]
+            while await reader.read(1 << 16):
+                pass
 
-    await asyncio.gather(*map(stream, prompts))
+    streams = [asyncio.create_task(stream(prompt)) for prompt in prompts]
+    while not _is_written(result):
+        ended, _ = await asyncio.wait(streams, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
+        assert not ended, "A stream ended before the measurement did. Lower --context or --steps."
+
+
+def _is_written(result):
+    return result.exists() and result.stat().st_size > 0
 
 
 def benchmark():
@@ -147,7 +154,7 @@ def benchmark():
             result = Path(scratch, "result")
             os.environ[_SETTINGS] = json.dumps(vars(settings) | {"result": str(result)})
             # The first sequences decode while the last still arrive, and must not end before them.
-            run(bundle, prompts, settings.steps + 200, result)
+            run(bundle, prompts, bundle.manifest.geometry.max_positions - settings.context, result)
             steps = 1000 * np.array(json.loads(result.read_text()))
         print(
             f"{name:<13} mean {steps.mean():.2f}  median {np.median(steps):.2f}  p99 {np.percentile(steps, 99):.2f}"
