@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from ..runtime.errors import EngineboxError
 from .checkpoint import SENTENCEPIECE_FILES, TEKKEN_FILES, matching, read_json
@@ -55,7 +55,20 @@ def load_tokenizer(folder: Path, settings: TokenizerSettings, model_type: str) -
         pieces = _from_sentencepiece(model_files[0], settings, needs_mistral_chat)
         return ready if ready and _has_own_tokens(ready, pieces) else pieces
 
+    if ready:
+        _split_as_transformers_does(ready.backend, folder, settings)
     return ready or _from_vocab_and_merges(folder, settings, model_type)
+
+
+def _split_as_transformers_does(backend: Tokenizer, folder: Path, settings: TokenizerSettings) -> None:
+    """Its byte-level classes keep the file's vocabulary, and bring their own way of splitting words."""
+    class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if class_name in _BYTE_LEVEL_CLASSES and isinstance(backend.decoder, decoders.ByteLevel):
+        with _reading(folder / "tokenizer_config.json"):
+            theirs = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            ).backend_tokenizer
+        backend.pre_tokenizer = theirs.pre_tokenizer
 
 
 def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bool:
@@ -67,7 +80,6 @@ def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bo
 
 
 def _from_json(file: Path) -> LoadedTokenizer:
-    # Not through AutoTokenizer, whose classes keep the vocabulary and replace the file's other steps.
     with _reading(file):
         return LoadedTokenizer(Tokenizer.from_file(str(file)))
 

@@ -123,18 +123,18 @@ def test_other_sentencepiece_settings(tmp_path, options):
     assert_same_ids(export_vocabulary(tmp_path, "llama"), official.encode, TEXTS[:62])
 
 
-def test_tokenizer_json_keeps_all_its_steps_whatever_class_is_named(tmp_path):
+@pytest.mark.parametrize("class_name", ["GPT2Tokenizer", "PreTrainedTokenizerFast"])
+def test_tokenizer_json_splits_words_as_transformers_does(tmp_path, class_name):
     backend = tiny_backend()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split("h", "isolated"), backend.pre_tokenizer]
     )
-    expected = {text: backend.encode(text).ids for text in TEXTS}
     backend.enable_truncation(5)
     backend.enable_padding(length=5)
     backend.save(str(tmp_path / "tokenizer.json"))
-    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
-    exported = export_vocabulary(tmp_path, "gpt2", bos_token_id=0, eos_token_id=1)
-    assert_same_ids(exported, expected.get)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": class_name})
+    exported = export_vocabulary(tmp_path, "llama", bos_token_id=0, eos_token_id=1)
+    assert_same_ids(exported, transformers.AutoTokenizer.from_pretrained(tmp_path).encode)
     assert exported.vocabulary.special_tokens == {"bos_token": "<|begin|>", "eos_token": "<|end|>"}
 
 
@@ -184,7 +184,7 @@ def test_a_separate_template_for_tools_is_used_with_tools(tmp_path):
     write_json(tmp_path / "tokenizer_config.json", {"chat_template": templates})
     chat = export_vocabulary(tmp_path).chat
     assert chat.encode(HELLO) == [1]
-    assert chat.encode(HELLO, template_variables={"tools": [{"type": "function"}]}) == [2]
+    assert chat.encode(HELLO, tools=[{"type": "function"}]) == [2]
 
 
 def test_an_added_token_that_contradicts_the_vocabulary_is_refused(tmp_path):
