@@ -43,6 +43,7 @@ def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
         "quantize": (None, manifest.quantization),
         "tokenizer": (None,),
         "verify": (False,),
+        "language_model_only": (False,) if manifest.vision else (False, True),
         "target": (None, "cpu") if manifest.target == "cpu" else (None, "tensorrt", "tensorrt-rtx"),
     }
     if manifest.target == "cpu":

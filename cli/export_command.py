@@ -37,6 +37,7 @@ def run(settings: Settings) -> None:
             tokenizer=settings.tokenizer,
             download_dir=settings.download_dir,
             verify=settings.verify,
+            language_model_only=options.language_model_only,
         )
     logger.info("Done. Serve it with: enginebox serve %s", settings.output)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..export.checkpoint import locate_config
 from ..export.options import require_export_libraries
-from ..runtime.bundle import PLAN, WEIGHTS, Bundle
+from ..runtime.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ..runtime.manifest import EngineInfo, Geometry
 from .bundles import named_bundle, refuse_export_settings
 from .settings import Settings
@@ -31,7 +31,7 @@ def describe_model(settings: Settings) -> ModelFacts:
         bundle = Bundle.read(folder)
         refuse_export_settings(settings, bundle)
         manifest = bundle.manifest
-        weights = manifest.files.get(WEIGHTS) or manifest.files[PLAN]
+        stored = (WEIGHTS, VISION_WEIGHTS) if WEIGHTS in manifest.files else (PLAN, VISION_PLAN)
         kind = f"bundle of {manifest.source.name}"
         return ModelFacts(
             kind,
@@ -39,7 +39,7 @@ def describe_model(settings: Settings) -> ModelFacts:
             manifest.target,
             manifest.dtype,
             manifest.geometry,
-            weights.size,
+            sum(record.size for name, record in manifest.files.items() if name in stored),
             manifest.engine,
         )
 

@@ -50,6 +50,7 @@ def _server_options(settings: Settings) -> ServerOptions:
         allow_control_tokens=settings.allow_control_tokens,
         api_key=settings.api_key,
         allowed_origins=tuple(settings.allowed_origins or ()),
+        allowed_media_domains=tuple(settings.allowed_media_domains or ()),
         max_queued_requests=settings.max_queued_requests,
         client_timeout=settings.client_timeout,
         step_timeout=settings.step_timeout,

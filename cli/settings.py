@@ -46,6 +46,7 @@ class Settings:
     gpu_arch: Optional[str] = _setting(None, ("export", "serve"), "such as sm89 (default: the GPU at hand)")
     dtype: str = _setting("auto", _SOURCE, "the weights' type; auto keeps the checkpoint's", DTYPES)
     quantize: Optional[str] = _setting(None, _SOURCE, "round a plain checkpoint's weights", QUANTIZATIONS)
+    language_model_only: bool = _setting(False, ("export", "serve"), "leave out the vision tower")
     verify: bool = _setting(
         False, ("export",), "run the bundle beside transformers, and fail if they disagree"
     )
@@ -69,6 +70,9 @@ class Settings:
     )
     ssl_keyfile: Optional[str] = _setting(
         None, _SERVE, "its private key, if that is in another file", path="always"
+    )
+    allowed_media_domains: Optional[List[str]] = _setting(
+        None, _SERVE, "hosts that pictures may be fetched from, as HOST or HOST:PORT"
     )
     allowed_origins: Optional[List[str]] = _setting(
         None, _SERVE, "web origins whose pages may call the API, or *"

@@ -40,4 +40,6 @@ def export_options(settings: Settings) -> ExportOptions:
     if target is None:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
-    return ExportOptions(target, settings.dtype, settings.gpu_arch, settings.quantize)
+    return ExportOptions(
+        target, settings.dtype, settings.gpu_arch, settings.quantize, settings.language_model_only
+    )

@@ -25,13 +25,14 @@ def export(
     tokenizer: str | None = None,
     download_dir: str | None = None,
     verify: bool = False,
+    language_model_only: bool = False,
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
     from .pipeline import export_checkpoint
     from .staging import check_destination
 
-    options = ExportOptions(target, dtype, gpu_arch, quantize)
+    options = ExportOptions(target, dtype, gpu_arch, quantize, language_model_only)
     destination = Path(output).expanduser().absolute()
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:

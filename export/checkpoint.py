@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-CONFIG_FILES = ("config.json", "params.json", "generation_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = ("config.json", "params.json", "generation_config.json", *PROCESSOR_FILES)
 # Patterns, in order of preference.
 TEKKEN_FILES = ("tekken.json", "tekken_*.json")
 SENTENCEPIECE_FILES = ("*tokenizer*.model.v[0-9]*", "tokenizer.model")

@@ -46,8 +46,7 @@ class CpuTarget(Target):
         """With no `dtype`, each weight keeps the type that it was stored in."""
         super().__init__(writer, np.float32)
         self._dtype = dtype
-        # Declared as bytes, so that its type can be chosen when serving.
-        self._pool = writer.input(KV_POOL_NAME, np.uint8, ["layers", "blocks", "kv_heads", "head_bytes"])
+        self._pool: str | None = None
 
     def embedding(self, ids: str, table: Matrix) -> str:
         if table.scaling and table.scaling.input_order is not None:
@@ -88,7 +87,19 @@ class CpuTarget(Target):
         )
 
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+        if self._pool is None:
+            # Declared as bytes, so that its type can be chosen when serving.
+            self._pool = self.writer.input(
+                KV_POOL_NAME, np.uint8, ["layers", "blocks", "kv_heads", "head_bytes"]
+            )
         return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
+
+    def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
+        # ONNX Runtime's own operator works tile by tile. A large picture's scores would take 9 GB at once.
+        writer, width = self.writer, num_heads * head_dim
+        batches = [writer.reshape(rows, 1, -1, width) for rows in (queries, keys, values)]
+        attended = writer.op("MultiHeadAttention", *batches, domain="com.microsoft", num_heads=num_heads)
+        return writer.reshape(attended, -1, width)
 
     def _operands(self, matrix: Matrix, rows: Array) -> Operands:
         scaling = matrix.scaling

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 import onnx
 
-from ..runtime.bundle import KERNELS, PLAN
+from ..runtime.bundle import KERNELS, PLAN, VISION_GRAPH, VISION_PLAN
 from ..runtime.cache import recall, remember
-from ..runtime.manifest import BLOCK_SIZE, EngineInfo, blocks_for
-from ..runtime.step import input_shapes
+from ..runtime.manifest import BLOCK_SIZE, EngineInfo, Manifest, blocks_for
+from ..runtime.picture_rows import vision_input_shapes
+from ..runtime.step import PICTURE_ROWS_NAME, input_shapes
 from ..trt_plugins import bindings
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import (
@@ -23,6 +24,9 @@ from ..trt_plugins.interface import (
     supports_fp8,
 )
 from .engine_build import BuildOrder, BuildOutcome
+
+Profile = list[dict[str, tuple[int, ...]]]
+"""The inputs' shapes at least, typically and at most."""
 
 MAX_TOKENS = 8192
 MAX_SEQUENCES = 1024
@@ -104,6 +108,33 @@ def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
 
 
 def write_plan(trt: Any, order: BuildOrder) -> None:
+    """The decoder's, and the vision tower's if there is one."""
+    folder, vision = Path(order.folder), order.manifest.vision
+    (folder / PLAN).write_bytes(_plan(trt, order, Path(order.graph), _decoder_profiles(order.manifest)))
+    if vision:
+        profile = [
+            vision_input_shapes(vision, rows) for rows in (1, -(-vision.max_rows // 2), vision.max_rows)
+        ]
+        graph = Path(order.graph).with_name(VISION_GRAPH)
+        (folder / VISION_PLAN).write_bytes(_plan(trt, order, graph, [profile]))
+
+
+def _decoder_profiles(manifest: Manifest) -> list[Profile]:
+    widest_table = blocks_for(manifest.geometry.max_positions)
+    profiles = []
+    for sizes, picture_rows in zip(_PROFILES, (1, MAX_TOKENS), strict=True):
+        profile = [
+            input_shapes(tokens, sequences, width, rows=sequences)
+            for (tokens, sequences), width in zip(sizes, (1, widest_table, widest_table), strict=True)
+        ]
+        if manifest.vision:
+            for shapes, rows in zip(profile, (1, 1, picture_rows), strict=True):
+                shapes[PICTURE_ROWS_NAME] = rows, manifest.vision.hidden_size
+        profiles.append(profile)
+    return profiles
+
+
+def _plan(trt: Any, order: BuildOrder, graph: Path, profiles: list[Profile]) -> Any:
     from ..trt_plugins.checks import checker_for
 
     check = checker_for(trt)
@@ -112,14 +143,14 @@ def write_plan(trt: Any, order: BuildOrder) -> None:
         builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)), "make a network"
     )
     parser = trt.OnnxParser(network, check.logger)
-    if not parser.parse_from_file(order.graph):
+    if not parser.parse_from_file(str(graph)):
         check.plugins.raise_failure()
         reasons = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise GpuError(f"TensorRT cannot read {order.graph}: {reasons}")
+        raise GpuError(f"TensorRT cannot read {graph}: {reasons}")
 
     config = check(builder.create_builder_config(), "make a builder configuration")
     config.max_aux_streams = 0  # all layers share one scratch buffer, so they must run in order
-    _add_profiles(builder, config, blocks_for(order.manifest.geometry.max_positions))
+    _add_profiles(builder, config, profiles)
     if order.manifest.target == "tensorrt-rtx":
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or its work cannot be captured in a graph
         config.num_compute_capabilities = 1
@@ -132,15 +163,11 @@ def write_plan(trt: Any, order: BuildOrder) -> None:
         timings = _attach_timing_cache(config, recall(cache_name), check)
         plan = check(builder.build_serialized_network(network, config), "build the engine")
         remember(cache_name, timings.serialize())
-    (Path(order.folder) / PLAN).write_bytes(plan)
+    return plan
 
 
-def _add_profiles(builder: Any, config: Any, widest_table: int) -> None:
-    for sizes in _PROFILES:
-        least, typical, most = (
-            input_shapes(tokens, sequences, width, rows=sequences)
-            for (tokens, sequences), width in zip(sizes, (1, widest_table, widest_table), strict=True)
-        )
+def _add_profiles(builder: Any, config: Any, profiles: list[Profile]) -> None:
+    for least, typical, most in profiles:
         profile = builder.create_optimization_profile()
         for name in least:
             profile.set_shape(name, least[name], typical[name], most[name])

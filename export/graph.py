@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..runtime.progress import progress_bar
+from ..runtime.step import PICTURE_ROWS_NAME
 from .spec import DecoderSpec, Rotary
 from .target import Target
 from .weights import Norm, Weights
@@ -26,7 +27,10 @@ _INPUT_SHAPES = {
 
 
 class DecoderGraph:
-    def __init__(self, spec: DecoderSpec, weights: Weights, target: Target) -> None:
+    def __init__(
+        self, spec: DecoderSpec, weights: Weights, target: Target, takes_pictures: bool = False
+    ) -> None:
+        self._takes_pictures = takes_pictures
         self._spec = spec
         self._weights = weights
         self._names = weights.names
@@ -49,7 +53,11 @@ class DecoderGraph:
 
     def _embed(self) -> str:
         spec, weights, target = self._spec, self._weights, self._target
-        x = target.embedding("token_ids", weights.embedding())
+        x = (
+            self._text_or_pictures()
+            if self._takes_pictures
+            else target.embedding("token_ids", weights.embedding())
+        )
         if spec.embedding_scale:
             x = self._op("Mul", x, target.scalar(spec.embedding_scale))
         if spec.embedding_size:
@@ -59,6 +67,16 @@ class DecoderGraph:
         if spec.embedding_norm:
             x = target.normalise(x, weights.norm(self._names.embedding_norm))
         return x
+
+    def _text_or_pictures(self) -> str:
+        """The id -1 - k takes row k of the picture rows."""
+        writer, op, target = self._writer, self._op, self._target
+        zero = writer.constant([0], np.int32)
+        rows = writer.input(PICTURE_ROWS_NAME, np.float32, ["picture_row_count", self._spec.hidden_size])
+        indices = op("Max", op("Sub", writer.constant([-1], np.int32), "token_ids"), zero)
+        pictures = target.from_float32(op("Gather", rows, indices, axis=0))
+        text = target.embedding(op("Max", "token_ids", zero), self._weights.embedding())
+        return op("Where", writer.reshape(op("Less", "token_ids", zero), -1, 1), pictures, text)
 
     def _layer(self, index: int, x: str) -> str:
         names = self._names
@@ -143,10 +161,7 @@ class DecoderGraph:
 
     def _mlp(self, index: int, x: str, norm: Norm | None, residual: str | None) -> str:
         spec, target = self._spec, self._target
-        first, *separate_up = self._weights.mlp_input(index)
-        hidden = target.linear(x, first, norm, spec.activation, spec.gated and not separate_up)
-        if separate_up:
-            hidden = self._op("Mul", hidden, target.linear(x, separate_up[0], norm))
+        hidden = target.mlp_input(x, self._weights.mlp_input(index), norm, spec.activation, spec.gated)
         return target.linear(hidden, self._weights.mlp_output(index), residual=residual)
 
     def _logits(self, x: str) -> str:

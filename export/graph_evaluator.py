@@ -10,7 +10,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ..runtime.step import INPUT_NAMES, Step
+from ..runtime.step import INPUT_NAMES, PICTURE_ROWS_NAME, Step
 from .onnx_writer import DOMAIN
 from .tensors import Array
 
@@ -62,6 +62,12 @@ def _rotated(heads: Array, angles: Array, gain: float) -> Array:
 
 def evaluate(graph: Path, step: Step) -> Array:
     """`step` must hold one sequence, whole."""
-    evaluator = ReferenceEvaluator(onnx.load(graph), new_ops=[Gemm, PagedAttention])
+    model = onnx.load(graph)
+    feed = {name: getattr(step, name) for name in INPUT_NAMES}
+    for declared in model.graph.input:
+        if declared.name == PICTURE_ROWS_NAME:
+            no_rows = np.zeros((1, declared.type.tensor_type.shape.dim[1].dim_value), np.float32)
+            feed[PICTURE_ROWS_NAME] = no_rows if step.picture_rows is None else step.picture_rows
+    evaluator = ReferenceEvaluator(model, new_ops=[Gemm, PagedAttention])
     with np.errstate(over="ignore"):  # a sigmoid's exponential may overflow, harmlessly
-        return evaluator.run(None, {name: getattr(step, name) for name in INPUT_NAMES})[0]  # type: ignore[index]
+        return evaluator.run(None, feed)[0]  # type: ignore[index]

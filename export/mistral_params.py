@@ -21,7 +21,7 @@ NAMES = WeightNames(
     mlp_input=("feed_forward.w1", "feed_forward.w3"),
     mlp_output="feed_forward.w2",
     interleaved_rotary=True,
-    ignored=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*",
+    vision=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*",
 )
 
 _REQUIRED = {

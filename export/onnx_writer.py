@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ..runtime.bundle import WEIGHTS
 from .tensors import Array
 
 DOMAIN = "enginebox"
@@ -55,8 +54,8 @@ class OnnxWriter:
         self._nodes.append(helper.make_node(op_type, names, [name], name=name, domain=domain, **attributes))
         return name
 
-    def columns(self, matrix: str, start: int, end: int) -> str:
-        bounds = [self.constant([value], np.int64) for value in (start, end, 1)]
+    def columns(self, matrix: str, start: int, end: int, axis: int = 1) -> str:
+        bounds = [self.constant([value], np.int64) for value in (start, end, axis)]
         return self.op("Slice", matrix, *bounds)
 
     def reshape(self, value: str, *shape: int) -> str:
@@ -86,7 +85,11 @@ class OnnxWriter:
             self._file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
 
         tensor = TensorProto(name=name, data_type=data_type, dims=shape, data_location=TensorProto.EXTERNAL)
-        for key, value in (("location", WEIGHTS), ("offset", offset), ("length", self._file.tell() - offset)):
+        for key, value in (
+            ("location", Path(self._file.name).name),
+            ("offset", offset),
+            ("length", self._file.tell() - offset),
+        ):
             tensor.external_data.add(key=key, value=str(value))
         self._initializers[name] = tensor
         return name
@@ -96,9 +99,10 @@ class OnnxWriter:
         self._nodes[-1].output[0] = output_name
         output = helper.make_tensor_value_info(output_name, TensorProto.FLOAT, output_shape)
         graph = helper.make_graph(
-            self._nodes, "decoder", self._inputs, [output], list(self._initializers.values())
+            self._nodes, path.stem, self._inputs, [output], list(self._initializers.values())
         )
-        opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(DOMAIN, 1)]
+        domains = sorted({node.domain for node in self._nodes} | {""})
+        opsets = [helper.make_opsetid(domain, 1 if domain else self._opset) for domain in domains]
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=self._ir_version, producer_name="enginebox"
         )

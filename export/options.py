@@ -20,6 +20,7 @@ class ExportOptions:
     dtype: str = "auto"
     gpu_arch: str | None = None
     quantize: str | None = None
+    language_model_only: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in (("target", TARGETS), ("dtype", DTYPES)):

@@ -16,6 +16,7 @@ from .sizes import geometry_of
 from .source_model import SourceModel
 from .staging import staged
 from .tokenizer import export_tokenizer
+from .vision_config import read_vision
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,9 @@ def export_checkpoint(
 
     with staged(destination) as folder:
         vocabulary, tokenizer_eos = export_tokenizer(checkpoint.tokenizer_folder, config, folder)
+        vision = None
+        if not options.language_model_only:
+            vision = read_vision(checkpoint, config, model.tensors, folder / bundle.TOKENIZER)
         description = manifest.Manifest(
             target=cast(manifest.Target, options.target),
             dtype=cast(manifest.Dtype, model.dtype),
@@ -42,10 +46,11 @@ def export_checkpoint(
             source=manifest.Source(checkpoint.name, checkpoint.revision, config.model_type),
             geometry=geometry_of(config.spec),
             vocabulary=vocabulary,
+            vision=vision.entry if vision else None,
             generation=generation_defaults(checkpoint.folder, config, tokenizer_eos),
             tools={name: metadata.version(name) for name in _TOOLS},
         )
-        model.write_graph(folder, gpu_arch)
+        model.write_graph(folder, gpu_arch, vision.config if vision else None)
         if gpu_arch:
             description = build_engine(folder, folder, description, gpu_arch)
         bundle.seal(folder, description)

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import msgspec
 
-from ..runtime.bundle import GRAPH, KERNELS, PLAN, WEIGHTS, Bundle, seal
+from ..runtime.bundle import (
+    GRAPH,
+    KERNELS,
+    PLAN,
+    VISION_GRAPH,
+    VISION_PLAN,
+    VISION_WEIGHTS,
+    WEIGHTS,
+    Bundle,
+    seal,
+)
 from ..runtime.errors import EngineboxError
 from .engine_build import build_engine, resolve_gpu_arch
 from .staging import check_destination, staged
@@ -23,7 +33,7 @@ def rebuild_engine(
         )
     arch = resolve_gpu_arch(target, gpu_arch)
     check_destination(destination)
-    left_out = (PLAN,) if keep_graph else (PLAN, GRAPH, WEIGHTS)
+    left_out = (PLAN, VISION_PLAN) + (() if keep_graph else (GRAPH, WEIGHTS, VISION_GRAPH, VISION_WEIGHTS))
     with staged(destination) as folder:
         for name in bundle.manifest.files:
             if name not in left_out and not name.startswith(f"{KERNELS}/"):

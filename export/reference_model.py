@@ -112,7 +112,7 @@ class ReferenceModel:
 def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:
     renamed = {}
     for name, tensor in state.items():
-        if re.fullmatch(mistral_params.NAMES.ignored, name):
+        if re.fullmatch(mistral_params.NAMES.vision, name):
             continue
         if name.endswith(("wq.weight", "wk.weight")):
             heads = tensor.unflatten(0, (-1, head_dim))

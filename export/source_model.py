@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..runtime import bundle
 from ..runtime.errors import EngineboxError
-from ..runtime.step import OUTPUT_NAME
+from ..runtime.step import OUTPUT_NAME, PICTURE_ROWS_NAME
 from ..trt_plugins.interface import supports_fp8
 from .checkpoint import Checkpoint
 from .config import ModelConfig
@@ -22,6 +24,8 @@ from .sizes import bundle_dtype
 from .target import Target
 from .tensorrt_target import TensorRtTarget
 from .tensors import Tensors
+from .vision_config import VisionConfig
+from .vision_graph import VisionGraph
 from .weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -49,13 +53,28 @@ class SourceModel:
         self.dtype = bundle_dtype(self.stored_dtype, config.spec, options)
         self.quantizer = Quantizer.for_options(options, self.dtype)
 
-    def write_graph(self, folder: Path, gpu_arch: str | None) -> None:
+    def write_graph(self, folder: Path, gpu_arch: str | None, vision: VisionConfig | None = None) -> None:
         spec, names = self._config.spec, self._config.names
-        with (folder / bundle.WEIGHTS).open("wb") as weights_file:
+        weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
+        with self._writing(folder / bundle.WEIGHTS, gpu_arch) as target:
+            DecoderGraph(spec, weights, target, takes_pictures=vision is not None).emit()
+            target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
+        ignored = [names.ignored]
+        if vision:
+            with self._writing(folder / bundle.VISION_WEIGHTS, gpu_arch) as target:
+                VisionGraph(vision, self.tensors, self.packed, target, spec.hidden_size).emit()
+                target.writer.save(
+                    folder / bundle.VISION_GRAPH, PICTURE_ROWS_NAME, ["rows", spec.hidden_size]
+                )
+        elif names.vision:
+            ignored.append(names.vision)
+        self.tensors.check_all_used("|".join([*ignored, IGNORED_TENSORS] if self.packed else ignored))
+
+    @contextlib.contextmanager
+    def _writing(self, weights_path: Path, gpu_arch: str | None) -> Iterator[Target]:
+        with weights_path.open("wb") as weights_file:
             target = self._target(OnnxWriter(weights_file), gpu_arch)
-            DecoderGraph(spec, Weights(self.tensors, spec, names, self.packed, self.quantizer), target).emit()
-        self.tensors.check_all_used(f"{names.ignored}|{IGNORED_TENSORS}" if self.packed else names.ignored)
-        target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
+            yield target
         for how, growth in target.widened.items():
             logger.warning(
                 "Widened %d matrices %s. That costs %.1f MB more memory.", len(growth), how, sum(growth) / 1e6

@@ -108,3 +108,5 @@ class WeightNames:
     unused_position_rows: int = 0
     ignored: str = r".*rotary_emb\.inv_freq"
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
+    vision: str = ""
+    """A pattern for the tensors that only pictures pass through."""

@@ -39,6 +39,27 @@ class Target(ABC):
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
         """A PagedAttention node, with whatever this target needs to reach the KV pool."""
 
+    def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
+        """Every row attends to every row, with no cache. All are [rows, num_heads * head_dim]."""
+        writer, op = self.writer, self.writer.op
+
+        def by_head(rows: str, order: list[int]) -> str:
+            return op("Transpose", writer.reshape(rows, 1, -1, num_heads, head_dim), perm=order)
+
+        # TensorRT knows this pattern, and fuses it into a kernel that never stores the scores.
+        scaled = op("Mul", by_head(queries, [0, 2, 1, 3]), self.scalar(head_dim**-0.5))
+        weights = op("Softmax", op("MatMul", scaled, by_head(keys, [0, 2, 3, 1])), axis=-1)
+        mixed = op("MatMul", weights, by_head(values, [0, 2, 1, 3]))
+        return writer.reshape(op("Transpose", mixed, perm=[0, 2, 1, 3]), -1, num_heads * head_dim)
+
+    def mlp_input(
+        self, x: str, matrices: list[Matrix], norm: Norm | None, activation: Activation, gated: bool
+    ) -> str:
+        """A gate and up come as two matrices where they are encoded differently."""
+        first, *separate_up = matrices
+        hidden = self.linear(x, first, norm, activation, gated and not separate_up)
+        return self.writer.op("Mul", hidden, self.linear(x, separate_up[0], norm)) if separate_up else hidden
+
     def widen(self, matrix: Matrix, dtype: str, reason: str) -> Matrix:
         plain = matrix.widened(dtype)
         packed_bytes = matrix.values.size // (2 if matrix.code in ("int4", "fp4") else 1)

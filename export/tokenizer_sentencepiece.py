@@ -26,7 +26,7 @@ class SentencePieceModel:
         from sentencepiece import sentencepiece_model_pb2
 
         self._file = file
-        self._model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+        self._model = sentencepiece_model_pb2.ModelProto()
         content = file.read_bytes()
         try:
             self._model.ParseFromString(content)

@@ -70,6 +70,11 @@ class Weights:
     def project_out(self) -> Matrix:
         return self._matrix(self.names.project_out, self._embedding_size, self._spec.hidden_size)
 
+    def linear(self, name: str, outputs: int, inputs: int, biased: bool) -> Matrix:
+        """A module outside the layers."""
+        matrix = self._matrix(name, outputs, inputs)
+        return replace(matrix, bias=self._vector(f"{name}.bias", outputs)) if biased else matrix
+
     def norm(self, module: str, layer: int | None = None, size: int | None = None) -> Norm:
         spec = self._spec
         name = module if layer is None else self._in_layer(layer, module)

@@ -1,8 +1,21 @@
 """Runs bundles. The names below are public and documented in docs/python-api.md; the rest is internal."""
 
+from typing import TYPE_CHECKING, Any
+
 from .errors import EngineboxError, RequestError
-from .llm import LLM, Result
-from .params import SamplingParams
-from .transcript import Completion, Logprob
+
+if TYPE_CHECKING:
+    from .llm import LLM, Result
+    from .params import SamplingParams
+    from .transcript import Completion, Logprob
 
 __all__ = ["LLM", "Completion", "EngineboxError", "Logprob", "RequestError", "Result", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `enginebox serve` starts its engine before it waits for NumPy to load."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import llm, params, transcript
+
+    return next(getattr(module, name) for module in (llm, params, transcript) if hasattr(module, name))

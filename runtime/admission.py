@@ -9,7 +9,7 @@ from typing import Iterable, Sequence, TypeVar
 
 from .errors import RequestError
 from .manifest import BLOCK_SIZE, Manifest
-from .messages import Job
+from .messages import Job, Picture
 from .options import Capacity
 from .params import SamplingParams
 from .sequence import shared_prompt_blocks
@@ -31,6 +31,7 @@ class Admission:
         prompt_field: str = "prompt",
         default_max_tokens: int | None = None,
         grammar: str | None = None,
+        pictures: Sequence[Picture] = (),
     ) -> Job:
         self._check_width(params)
         if grammar:
@@ -68,6 +69,7 @@ class Admission:
             beam_width=int(params.width) if params.use_beam_search else 0,
             length_penalty=float(params.length_penalty),
             grammar=grammar,
+            pictures=tuple(pictures),
         )
 
     def check_prompt_ids(self, ids: Sequence[int], field: str) -> None:

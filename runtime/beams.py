@@ -60,7 +60,7 @@ class BeamSearch:
 
     def results(self) -> list[Token]:
         """The best `n` beams, each as a choice."""
-        tokens = []
+        tokens: list[Token] = []
         for choice, (_, last, reason) in enumerate(self._finished[: self._job.n]):
             backwards = []
             link: _Link | None = last

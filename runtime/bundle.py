@@ -19,6 +19,9 @@ TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PLAN = "model.plan"
 KERNELS = "kernels"
+VISION_GRAPH = "vision.onnx"
+VISION_WEIGHTS = "vision.weights"
+VISION_PLAN = "vision.plan"
 
 _WAY_OUT = "Copy the bundle again, or make a new one with `enginebox export`."
 

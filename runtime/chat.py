@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from typing import Any, Mapping, Sequence
 
@@ -11,6 +12,10 @@ from .errors import RequestError
 from .tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+"""Its content is text, or a list of parts: {"type": "text", "text": ...} and PICTURE."""
+
+PICTURE = {"type": "image"}
+PICTURE_TOKEN = "[IMG]"
 
 _SET_BY_US = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -32,6 +37,7 @@ class ChatEncoder:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
+        self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
 
     def encode(
         self,
@@ -54,6 +60,7 @@ class ChatEncoder:
         self._tokenizer.check_could_fit(_characters(variables), limit, "messages")
         if self._guard:
             variables = self._guard.masked(variables)
+        variables["messages"] = [self._for_template(message) for message in variables["messages"]]
         variables["add_generation_prompt"] = add_generation_prompt
         text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
         self._tokenizer.check_could_fit(len(text), limit, "messages")
@@ -70,10 +77,38 @@ class ChatEncoder:
             )
         return self._template.render({"documents": None, **self._special_tokens, **variables})
 
+    def _for_template(self, message: Message) -> Message:
+        """Parts are joined for a template that knows only text."""
+        parts = message.get("content")
+        if not isinstance(parts, list):
+            return message
+        has_picture = PICTURE in parts
+        if (len(parts) > 1 or has_picture) and self._takes_parts(message["role"], has_picture):
+            return message
+        text = ""
+        for before, part in zip([PICTURE, *parts], parts):
+            text += "\n" if PICTURE not in (before, part) else ""
+            text += PICTURE_TOKEN if part == PICTURE else part["text"]
+        return {**message, "content": text}
+
+    def _probe_parts(self, role: str, with_picture: bool) -> bool:
+        def rendered(content: Any) -> str | None:
+            user = {"role": "user", "content": "Go."}
+            message = {"role": role, "content": content}
+            messages = {"system": [message, user], "user": [message]}.get(role, [user, message])
+            try:
+                return self.render({"messages": messages, "tools": None, "add_generation_prompt": False})
+            except RequestError:
+                return None
+
+        as_text = rendered(PICTURE_TOKEN if with_picture else "Probe.")
+        as_part = rendered([PICTURE if with_picture else {"type": "text", "text": "Probe."}])
+        return as_part is not None and as_text in (None, as_part)
+
     def _render_unfinished(self, variables: Mapping[str, Any]) -> str:
         *earlier, last = variables["messages"]
         end = secrets.token_hex(12)
-        last = {**last, "content": (last.get("content") or "") + end}
+        last = {**last, "content": with_text_after(last.get("content") or "", "", end)}
         text, found, _ = self.render({**variables, "messages": [*earlier, last]}).partition(end)
         if not found:
             raise RequestError(
@@ -81,6 +116,14 @@ class ChatEncoder:
                 "continue_final_message",
             )
         return text
+
+
+def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:
+    if isinstance(content, str):
+        return content + separator + text if content else text
+    if not content or content[-1] == PICTURE:
+        return [*content, {"type": "text", "text": text}]
+    return [*content[:-1], {"type": "text", "text": with_text_after(content[-1]["text"], separator, text)}]
 
 
 def _characters(value: Any) -> int:

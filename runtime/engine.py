@@ -13,8 +13,10 @@ from .bundle import Bundle
 from .errors import DeviceError
 from .guides import Guide, Guides
 from .logprobs import logprobs_of, top_logprobs
+from .logs import describe_fault
 from .messages import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
 from .options import EngineOptions
+from .picture_rows import PictureRows
 from .plan import Plan
 from .sampler import Sampler
 from .scheduler import Scheduler
@@ -38,6 +40,7 @@ class Engine:
         self._short_length = manifest.geometry.short_length or manifest.geometry.max_positions
         self._requests: dict[int, Request] = {}
         self._searches: dict[Request, BeamSearch] = {}
+        self._pictures = manifest.vision and PictureRows(backend, manifest.vision)
         self._guides = Guides(bundle)
         # Grammars compile beside the steps, and their jobs join the queue when that is done.
         self._compiler = futures.ThreadPoolExecutor(1, "grammars")
@@ -103,16 +106,22 @@ class Engine:
 
     def _run(self, plan: Plan) -> None:
         try:
-            logits = self._backend.run(pack(plan))
+            logits = self._compute(plan)
         except DeviceError:
             raise
-        except Exception:
-            logger.exception("A step failed, so it is tried again for each request alone")
+        except Exception as error:
+            logger.error(
+                "A step failed, so it is tried again for each request alone: %s", describe_fault(error)
+            )
             for request, part in plan.by_request().items():
                 with self._failing_alone(request.job, "Running the model"):
-                    self._use(part, self._backend.run(pack(part)))
+                    self._use(part, self._compute(part))
         else:
             self._use(plan, logits)
+
+    def _compute(self, plan: Plan) -> Logits:
+        step = pack(plan)
+        return self._backend.run(self._pictures.added_to(step, plan) if self._pictures else step)
 
     def _use(self, plan: Plan, logits: Logits) -> None:
         rows = self.scheduler.commit(plan)
@@ -222,7 +231,7 @@ class Engine:
         except DeviceError:
             raise
         except Exception as error:
-            logger.exception("%s failed", activity)
+            logger.error("%s failed: %s", activity, describe_fault(error))
             self._fail(job, f"{activity} failed: {error}")
 
     def _fail(self, job: Job, message: str) -> None:

@@ -12,7 +12,7 @@ from .backends import open_backend
 from .bundle import Bundle
 from .chat import ChatEncoder
 from .engine import Engine
-from .errors import EngineboxError
+from .errors import EngineboxError, RequestError
 from .grammars import Grammar
 from .guides import Guides
 from .messages import Abort
@@ -71,6 +71,12 @@ class LLM:
         return self._run([self._continuation(prompt, params, grammar) for prompt in batch])
 
     def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams = _DEFAULTS) -> Result:
+        for message in messages:
+            content = message.get("content")
+            if isinstance(content, list) and any(part.get("type") != "text" for part in content):
+                raise RequestError(
+                    "LLM.chat takes only text. Send pictures to `enginebox serve`.", "messages"
+                )
         job = self._admission.admit(
             self._chat.encode(messages), params, "messages", grammar=self._grammar(params)
         )

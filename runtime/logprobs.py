@@ -28,7 +28,7 @@ def logprobs_of(logits: NDArray[np.float32]) -> NDArray[np.float32]:
 def best_ids(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     """Best first, and the lower id first among equals."""
     if count == 1:
-        return scores.argmax(keepdims=True)
+        return np.array([scores.argmax()])
     count = min(count, len(scores))
     best = np.sort(np.argpartition(scores, -count)[-count:])
     return best[np.argsort(-scores[best], kind="stable")]

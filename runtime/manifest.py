@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, Literal, Optional
+from typing import Dict, List, Literal, Optional, Tuple
 
 from msgspec import Struct
 
@@ -53,6 +53,27 @@ class GenerationDefaults(Struct, frozen=True):
     repetition_penalty: float = 1.0
 
 
+class Vision(Struct, frozen=True):
+    """How pictures are cut up for `vision.onnx`, and laid out in a prompt."""
+
+    patch_size: int
+    merge_size: int
+    """A token stands for this many patches across, and as many down."""
+    max_size: int
+    """Pixels along the longer side."""
+    mean: Tuple[float, float, float]
+    std: Tuple[float, float, float]
+    hidden_size: int
+    """The decoder's."""
+    image_token_id: int
+    break_token_id: int
+    end_token_id: int
+
+    @property
+    def max_rows(self) -> int:
+        return (-(-self.max_size // (self.patch_size * self.merge_size))) ** 2
+
+
 class EngineInfo(Struct, frozen=True):
     """What `model.plan` was built with and for."""
 
@@ -77,6 +98,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     geometry: Geometry
     vocabulary: Vocabulary
     generation: GenerationDefaults
+    vision: Optional[Vision] = None
     engine: Optional[EngineInfo] = None
     tools: Dict[str, str]
     files: Dict[str, FileRecord] = {}

@@ -14,6 +14,20 @@ class Message(Struct, tag=True, array_like=True, gc=False):
     """Messages hold no cycles, and keeping them from the collector saves it work on every token."""
 
 
+class Picture(Message):
+    """It takes `lines` runs of `columns` tokens from `start` on, and one more token after each run."""
+
+    start: int
+    lines: int
+    columns: int
+    digest: bytes
+    patches: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.lines * (self.columns + 1)
+
+
 class Job(Message):
     """A request that has been checked against the engine's capacity, with every default filled in."""
 
@@ -38,6 +52,11 @@ class Job(Message):
     """0 samples; otherwise the best `n` of this many beams are the choices."""
     length_penalty: float = 1.0
     grammar: Optional[str] = None
+    pictures: Tuple[Picture, ...] = ()
+
+    @property
+    def picture_bytes(self) -> int:
+        return sum(len(picture.patches) for picture in self.pictures)
 
 
 class Abort(Message):

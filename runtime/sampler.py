@@ -11,6 +11,7 @@ import numpy as np
 from .draws import DRAW, NO_TOKEN, draw_token, keyed_uniforms
 from .errors import DeviceError
 from .logprobs import NOT_FINITE, logprobs_of, top_logprobs
+from .logs import describe_fault
 from .messages import Job, TopLogprobs
 from .penalties import has_penalties, penalised
 from .sequence import Sequence
@@ -63,8 +64,8 @@ class Sampler:
                 token_ids[in_place], logprobs[in_place] = logits.draw(draws[in_place])
         except DeviceError:
             raise
-        except Exception:
-            logger.exception("Sampling failed for a batch, so its rows are tried one by one")
+        except Exception as error:
+            logger.error("Sampling failed for a batch, so each row is tried alone: %s", describe_fault(error))
             on_host = list(range(len(draws)))
 
         picks = Picks(token_ids.tolist(), logprobs.tolist())
@@ -74,7 +75,7 @@ class Sampler:
             except DeviceError:
                 raise
             except Exception as error:  # whatever it was, it must end this request only
-                logger.exception("Sampling failed")
+                logger.error("Sampling failed: %s", describe_fault(error))
                 picks.faults[index] = f"Sampling failed: {error}"
         if NO_TOKEN in picks.token_ids:
             for index in np.flatnonzero(np.array(picks.token_ids) == NO_TOKEN):

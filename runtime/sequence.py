@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .blocks import chain_hash
 from .manifest import BLOCK_SIZE
-from .messages import Job
+from .messages import Job, Picture
 
 if TYPE_CHECKING:
     from .drafts import Lookup
@@ -38,6 +38,9 @@ class Request:
     @property
     def is_scoring(self) -> bool:
         return self.scored < len(self.job.prompt)
+
+    def pictures_within(self, start: int, end: int) -> list[Picture]:
+        return [picture for picture in self.job.pictures if picture.start < end and start < picture.end]
 
 
 class Sequence:
@@ -75,6 +78,9 @@ class Sequence:
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_SIZE
             previous = hashes[-1] if hashes else bytes([self.request.is_long]) * 32
+            # All pictures of one size have the same tokens.
+            for picture in self.request.pictures_within(start, start + BLOCK_SIZE):
+                previous = chain_hash(previous + picture.digest, [picture.start, picture.columns])
             hashes.append(chain_hash(previous, self.tokens[start : start + BLOCK_SIZE]))
         return hashes[index]
 

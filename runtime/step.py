@@ -25,6 +25,8 @@ INPUT_NAMES = (
 )
 OUTPUT_NAME = "logits"
 KV_POOL_NAME = "kv_pool"
+# Only in bundles that take pictures: the vision graph's output, and one more input of the decoder.
+PICTURE_ROWS_NAME = "picture_rows"
 
 
 def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> dict[str, tuple[int, ...]]:
@@ -43,7 +45,7 @@ def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> di
 class Step:
     """T tokens of S sequences, R of which want logits."""
 
-    token_ids: NDArray[np.int32]  # [T]
+    token_ids: NDArray[np.int32]  # [T]; -1 - k stands for row k of picture_rows
     positions: NDArray[np.int32]  # [T], negated past Geometry.short_length
     slots: NDArray[np.int32]  # [T], block * BLOCK_SIZE + offset
     query_starts: NDArray[np.int32]  # [S + 1]
@@ -51,6 +53,7 @@ class Step:
     block_tables: NDArray[np.int32]  # [S, M]; entries past a sequence's end are never read
     logit_rows: NDArray[np.int32]  # [R], indices into T
     block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
+    picture_rows: NDArray[np.float32] | None = None  # [P, hidden]
 
 
 def pack(plan: Plan) -> Step:

@@ -11,11 +11,12 @@ from .access import KeyCheck, allow_origins
 from .engine_client import EngineClient
 from .errors import error_response, install_error_handlers, json_response
 from .generation import GenerationResponse
-from .intake import Intake
+from .intake import Intake, refusal_of_pictures
 from .metrics import Metrics
 from .model import ServedModel
 from .options import ServerOptions
 from .page import page_response
+from .replies import ReplyFormat
 from .request_log import RequestLog
 from .routes import add_model_routes
 
@@ -23,10 +24,16 @@ from .routes import add_model_routes
 def create_app(
     model: ServedModel, engine: EngineClient, metrics: Metrics, options: ServerOptions
 ) -> tuple[ASGIApp, Intake]:
+    def respond(reply: ReplyFormat) -> Response:
+        picture_bytes = sum(transcript.job.picture_bytes for transcript in reply.transcripts)
+        return refusal_of_pictures(picture_bytes, engine, metrics) or GenerationResponse(
+            engine, metrics, reply
+        )
+
     # No /docs page: it would load its scripts from the internet.
     api = FastAPI(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
     install_error_handlers(api)
-    add_model_routes(api, model, lambda reply: GenerationResponse(engine, metrics, reply))
+    add_model_routes(api, model, respond)
     intake = Intake(api, engine, metrics, options.max_queued_requests)
     _add_operator_routes(api, engine, metrics, intake, options.step_timeout)
 

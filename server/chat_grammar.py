@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from ..runtime.errors import RequestError
 from ..runtime.grammars import Grammar, literal
@@ -98,8 +98,23 @@ class _Writer:
 
     def _call(self, tool_format: ToolFormat, function: Function, strict: bool) -> str:
         schema = (function.parameters or _NO_ARGUMENTS) if strict else {}
-        arguments = self.grammar.json({**schema, "type": "object"})
+        arguments = self.grammar.json({**_closed(schema), "type": "object"})
         if tool_format.named:
             return f"{literal(function.name)} {self.marker('[ARGS]')} {arguments}"
         head = f'{{"name": "{function.name}", "{tool_format.arguments_key}": '
         return f'{literal(head)} {arguments} "}}"'
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """JSON Schema allows arguments that it does not list, but a function would not take them."""
+    listed = schema.get("properties")
+    is_plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+    required = schema.get("required", [])
+    if (
+        is_plain
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(name in [*listed] for name in required)
+    ):
+        return {**schema, "additionalProperties": False}
+    return schema

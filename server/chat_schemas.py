@@ -8,10 +8,22 @@ from ..runtime.errors import RequestError
 from .schemas import GenerationRequest, Strict
 
 MAX_TOOLS = 128
+MAX_PICTURES = 32
+
+
+class ImageUrl(Strict):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_url(cls, body: Any) -> Any:
+        return {"url": body} if isinstance(body, str) else body
 
 
 class ContentPart(Strict):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
+    image_url: Optional[ImageUrl] = None
     text: Optional[str] = None
     refusal: Optional[str] = None
     cache_control: Optional[Dict[str, Any]] = None
@@ -19,7 +31,7 @@ class ContentPart(Strict):
 
     @model_validator(mode="after")
     def _check_content(self) -> "ContentPart":
-        if {"text", "refusal"} & self.model_fields_set != {self.type}:
+        if {"text", "refusal", "image_url"} & self.model_fields_set != {self.type}:
             raise ValueError(
                 f"a part of type {self.type} must have the field {self.type}, and no other content"
             )
@@ -42,10 +54,10 @@ class ToolCall(Strict):
 
 class ChatMessage(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: List[ContentPart] = Field(default_factory=list)
+    content: List[ContentPart] = Field(default_factory=list, fail_fast=True)
     name: Optional[str] = None
     tool_call_id: Optional[str] = None
-    tool_calls: List[ToolCall] = Field(default_factory=list)
+    tool_calls: List[ToolCall] = Field(default_factory=list, fail_fast=True)
     reasoning_content: Optional[str] = None
     refusal: Optional[str] = None
     parsed: Any = None
@@ -64,11 +76,9 @@ class ChatMessage(Strict):
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
+        if self.role != "user" and any(part.image_url for part in self.content):
+            raise ValueError("only a user message can hold a picture")
         return self
-
-    def text(self) -> str:
-        parts = [part.text or part.refusal or "" for part in self.content]
-        return "\n".join([*parts, self.refusal] if self.refusal else parts)
 
 
 class Function(Strict):
@@ -120,12 +130,26 @@ ToolChoice = Union[Literal["auto", "required", "none"], NamedToolChoice]
 
 
 class Conversation(Strict):
-    messages: List[ChatMessage] = Field(min_length=1)
-    tools: List[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    messages: List[ChatMessage] = Field(min_length=1, fail_fast=True)
+    tools: List[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: Optional[bool] = None
     """By default true, unless the last message is continued."""
     continue_final_message: bool = False
     chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
+
+    def picture_urls(self) -> List[Tuple[str, ImageUrl]]:
+        """Each with its place in the request."""
+        urls = [
+            (f"messages[{number}].content[{index}].image_url", part.image_url)
+            for number, message in enumerate(self.messages)
+            for index, part in enumerate(message.content)
+            if part.image_url
+        ]
+        if len(urls) > MAX_PICTURES:
+            raise RequestError(
+                f"messages has {len(urls)} pictures, and the limit is {MAX_PICTURES}.", "messages"
+            )
+        return urls
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -172,7 +196,7 @@ class ChatRequest(GenerationRequest, Conversation):
 class TokenizeRequest(Conversation):
     model: Optional[str] = None
     prompt: Optional[str] = None
-    messages: List[ChatMessage] = Field(default_factory=list)
+    messages: List[ChatMessage] = Field(default_factory=list, fail_fast=True)
     add_special_tokens: Optional[bool] = None
     """By default true for a prompt. A chat template writes its own."""
     return_token_strs: bool = False

@@ -7,6 +7,7 @@ import json
 import re
 from typing import Any, Sequence
 
+from ..runtime.chat import PICTURE, with_text_after
 from .chat_schemas import ChatMessage, Tool, ToolCall
 from .replies import Json
 from .tool_formats import HERMES, ToolSupport, written_call
@@ -35,17 +36,33 @@ def for_template(
     )
     # Not as a new system message: some templates refuse one, and others would drop their default.
     first = turns[0]
-    parts = (
-        (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-    )
-    first["content"] = "\n\n".join(parts)
+    if first["role"] == "system":
+        first["content"] = with_text_after(first["content"], "\n\n", instructions)
+    else:
+        first["content"] = _joined(instructions, "\n\n", first["content"])
     return turns, None
+
+
+def _joined(text: str, separator: str, parts: list[Json]) -> list[Json]:
+    if parts and parts[0] != PICTURE:
+        return [_text_part(text + separator + parts[0]["text"]), *parts[1:]]
+    return [_text_part(text), *parts]
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
 def _turn(message: ChatMessage, short_ids: bool) -> Json:
     # "developer" is OpenAI's newer name for the system, which templates do not know.
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
-    turn: Json = {"role": role, "content": message.text()}
+    parts = [
+        PICTURE if part.image_url else _text_part(part.text or part.refusal or "") for part in message.content
+    ]
+    turn: Json = {
+        "role": role,
+        "content": [*parts, _text_part(message.refusal)] if message.refusal else parts,
+    }
     if message.name is not None:
         turn["name"] = message.name
     if message.reasoning_content is not None:
@@ -86,22 +103,24 @@ def _name_results(turns: list[Json]) -> None:
 
 def _inline_calls(turns: list[Json], support: ToolSupport) -> None:
     for turn in turns:
-        calls = [
-            written_call(support.format or HERMES, **call["function"]) for call in turn.pop("tool_calls", ())
-        ]
-        turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        for call in turn.pop("tool_calls", ()):
+            written = written_call(support.format or HERMES, **call["function"])
+            turn["content"] = with_text_after(turn["content"], "\n", written)
 
 
 def _results_as_user(turns: list[Json]) -> list[Json]:
+    """A run of results, with a user's turn after it, becomes one turn: such templates want roles to alternate."""
     merged: list[Json] = []
-    after_result = False
-    for turn in turns:
-        is_result = turn["role"] == "tool"
-        text = f"<tool_response>\n{turn['content']}\n</tool_response>" if is_result else turn["content"]
-        # One turn, since such templates tend to insist that roles alternate.
-        if after_result and turn["role"] in ("tool", "user"):
-            merged[-1]["content"] += "\n" + text
-        else:
-            merged.append({"role": "user", "content": text} if is_result else turn)
-        after_result = is_result
+    results: list[str] = []
+    for turn in [*turns, None]:
+        if turn and turn["role"] == "tool":
+            text = "\n".join(part["text"] for part in turn["content"])
+            results.append(f"<tool_response>\n{text}\n</tool_response>")
+            continue
+        if results and turn and turn["role"] == "user":
+            turn["content"] = _joined("\n".join(results), "\n", turn["content"])
+        elif results:
+            merged.append({"role": "user", "content": [_text_part("\n".join(results))]})
+        results = []
+        merged += [turn] if turn else []
     return merged

@@ -55,6 +55,10 @@ class EngineClient(asyncio.Protocol):
         return len(self._listeners)
 
     @property
+    def open_picture_bytes(self) -> int:
+        return sum(listener.transcript.job.picture_bytes for listener in self._listeners.values())
+
+    @property
     def silent_seconds(self) -> float:
         """How long the engine has had work without reporting a step."""
         return 0 if self._report_due_since is None else time.monotonic() - self._report_due_since

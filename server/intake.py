@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .body_limits import BodyMeter, Refusal, check_size
@@ -17,12 +18,23 @@ from .request_log import header
 _LARGE_BODY_BYTES = 1 << 16
 # What the large bodies of all open requests may come to.
 _BODY_BUDGET_BYTES = 256 << 20
+# A picture of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
+_PICTURE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
 
 
 def mark_prepared(scope: Scope) -> None:
     """The request's jobs are now with the engine, and are counted there."""
     scope["enginebox.preparing"].close()
+
+
+def refusal_of_pictures(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
+    held = engine.open_picture_bytes if size else 0
+    if held == 0 or held + size <= _PICTURE_BUDGET_BYTES:
+        return None
+    metrics.refusals["queue_full"] += 1
+    message = "The server holds too many pictures. Try again shortly."
+    return error_response(429, message, code="queue_full", headers=_RETRY_AFTER)
 
 
 class Intake:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 from typing import Any
 
@@ -19,13 +18,13 @@ from ..runtime.params import SamplingParams
 from ..runtime.tokenizer import Tokenizer
 from ..runtime.transcript import Transcript
 from .chat_grammar import chat_grammar
+from .chat_prompts import ChatPrompt, ChatPrompts
 from .chat_replies import ChatFormat
-from .chat_schemas import ChatRequest, Conversation, TokenizeRequest, Tool
-from .conversation import for_template
+from .chat_schemas import ChatRequest, TokenizeRequest
 from .replies import CompletionFormat, GenerateFormat, Json
 from .reply_parser import END_THINK, THINK, Expectation
 from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest, GenerationRequest
-from .tool_formats import HERMES, ToolSupport
+from .tool_formats import HERMES
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _MAX_CHOICES_PER_REQUEST = 2048
@@ -45,10 +44,12 @@ class ServedModel:
     tokenizer: Tokenizer
     chat: ChatEncoder
     admission: Admission
+    picture_hosts: tuple[str, ...] = ()
     created: int = dataclasses.field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
         self._guides = Guides(self.tokenizer.bundle)
+        self._prompts = ChatPrompts(self.chat, self.tokenizer.bundle.manifest.vision, self.picture_hosts)
 
     def name_for(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -72,15 +73,30 @@ class ServedModel:
         return GenerateFormat(request, name, transcripts)
 
     async def prepare_chat(self, request: ChatRequest) -> ChatFormat:
-        return await run_in_threadpool(self._chat_reply, request)
+        name = self.name_for(request.model)
+        if request.top_logprobs and not request.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        params = _params(
+            request,
+            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+        )
+        hides_tools = request.tool_choice == "none" and not self._prompts.tool_support.lists_tools
+        prompt = await self._prompts.prompt(
+            request, [] if hides_tools else request.tools, self.capacity.max_model_len
+        )
+        transcript, expected = await run_in_threadpool(self._chat_reply, request, prompt, params)
+        return ChatFormat(request, name, [transcript], expected)
 
-    def tokenize(self, request: TokenizeRequest) -> Json:
+    async def tokenize(self, request: TokenizeRequest) -> Json:
         self.name_for(request.model)
         limit = max(self.capacity.max_model_len, _TOKENIZE_AT_LEAST)
         if request.prompt is None:
-            ids = self._encode_chat(request, request.tools, limit)
+            ids, _ = await self._prompts.prompt(request, request.tools, limit)
         else:
-            ids = self._encode(request.prompt, request.add_special_tokens is not False, limit)
+            ids = await run_in_threadpool(
+                self._encode, request.prompt, request.add_special_tokens is not False, limit
+            )
         return {
             "count": len(ids),
             "max_model_len": self.capacity.max_model_len,
@@ -130,31 +146,23 @@ class ServedModel:
         self._guides.compile(grammar, field)
         return grammar
 
-    def _chat_reply(self, request: ChatRequest) -> ChatFormat:
-        name = self.name_for(request.model)
-        if request.top_logprobs and not request.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        params = _params(
-            request,
-            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
-            max_tokens=request.max_completion_tokens or request.max_tokens,
-        )
-        shows_tools = request.tool_choice != "none" or self._tool_support.lists_tools
-        ids = self._encode_chat(request, request.tools if shows_tools else [])
-        expected = self._expectation(request, ids)
+    def _chat_reply(
+        self, request: ChatRequest, prompt: ChatPrompt, params: SamplingParams
+    ) -> tuple[Transcript, Expectation]:
+        expected = self._expectation(request, prompt.ids)
         found = chat_grammar(request, expected, self.tokenizer, THINK in (self.chat.source or ""))
-        job = self.admission.admit(ids, params, "messages", grammar=found and self._checked(*found))
+        grammar = self._checked(*found) if found else None
+        job = self.admission.admit(prompt.ids, params, "messages", grammar=grammar, pictures=prompt.pictures)
 
         markers = (THINK, END_THINK, *(expected.tool_format.markers if expected.tool_format else ()))
         shown = [token for token in map(self.tokenizer.added_token_id, markers) if token is not None]
-        transcript = Transcript(
+        return Transcript(
             job, params, self.tokenizer, request.continue_final_message, shown_tokens=shown
-        )
-        return ChatFormat(request, name, [transcript], expected)
+        ), expected
 
     def _expectation(self, request: ChatRequest, prompt: list[int]) -> Expectation:
         names = {function.name for function in request.callable_functions()}
-        tool_format = self._tool_support.format
+        tool_format = self._prompts.tool_support.format
         if names and tool_format is None and request.tool_choice == "auto":
             raise RequestError(
                 "This model's chat template writes tool calls in a format other than Hermes, Mistral or Llama 3, "
@@ -168,22 +176,6 @@ class ServedModel:
             tool_format=(tool_format or HERMES) if names else None,
             tool_names=names,
             parallel_calls=request.parallel_tool_calls,
-        )
-
-    @functools.cached_property
-    def _tool_support(self) -> ToolSupport:
-        return ToolSupport.of(self.chat)
-
-    def _encode_chat(self, request: Conversation, tools: list[Tool], limit: int | None = None) -> list[int]:
-        if request.add_generation_prompt and request.continue_final_message:
-            raise RequestError(
-                "add_generation_prompt and continue_final_message cannot both be true.",
-                "continue_final_message",
-            )
-        messages, listed = for_template(request.messages, tools, self._tool_support)
-        starts_turn = request.add_generation_prompt is not False and not request.continue_final_message
-        return self.chat.encode(
-            messages, starts_turn, request.chat_template_kwargs, listed, request.continue_final_message, limit
         )
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int | None = None) -> list[int]:

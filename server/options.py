@@ -9,6 +9,7 @@ from ..runtime.errors import EngineboxError
 from ..runtime.options import flag
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class ServerOptions:
     allow_control_tokens: bool = False
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_media_domains: tuple[str, ...] = ()
     max_queued_requests: int = 1024
     client_timeout: float = 30
     step_timeout: float = 60
@@ -35,6 +37,11 @@ class ServerOptions:
             raise EngineboxError(
                 "--api-key must be printable ASCII, or clients could not send it in a header."
             )
+        for host in self.allowed_media_domains:
+            if not _HOST.fullmatch(host):
+                raise EngineboxError(
+                    f"--allowed-media-domains takes hosts such as example.com or example.com:8443, not {host}."
+                )
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 raise EngineboxError(

@@ -36,8 +36,8 @@ def add_model_routes(app: FastAPI, model: ServedModel, respond: Callable[[ReplyF
         return respond(await model.prepare_generate(request))
 
     @router.post("/tokenize")
-    def tokenize(request: TokenizeRequest) -> Response:
-        return json_response(model.tokenize(request))
+    async def tokenize(request: TokenizeRequest) -> Response:
+        return json_response(await model.tokenize(request))
 
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Response:

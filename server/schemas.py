@@ -56,7 +56,7 @@ class StructuredOutputs(Strict):
     json_schema: Union[Dict[str, Any], str, None] = Field(None, alias="json")
     json_object: bool = False
     regex: Optional[str] = None
-    choice: Optional[List[str]] = None
+    choice: Optional[List[str]] = Field(None, fail_fast=True)
     grammar: Optional[str] = None
 
 
@@ -81,7 +81,7 @@ class GenerationRequest(Strict):
     repetition_penalty: Optional[float] = None
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: List[int] = Field(default_factory=list)
+    stop_token_ids: List[int] = Field(default_factory=list, fail_fast=True)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
@@ -163,7 +163,7 @@ class GenerateRequest(GenerationRequest):
 
 class DetokenizeRequest(Strict):
     model: Optional[str] = None
-    tokens: List[StrictInt]
+    tokens: List[StrictInt] = Field(fail_fast=True)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

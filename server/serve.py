@@ -58,9 +58,8 @@ def serve(
             "See --kv-cache-tokens.",
             capacity.max_model_len,
         )
-    model = ServedModel(
-        options.names, capacity, tokenizer, chat, Admission(bundle.manifest, capacity, engine_options.seed)
-    )
+    admission = Admission(bundle.manifest, capacity, engine_options.seed)
+    model = ServedModel(options.names, capacity, tokenizer, chat, admission, options.allowed_media_domains)
 
     if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning("There is no --api-key, so all who can reach this address can use the model.")

@@ -61,8 +61,8 @@ def with_attention_bias(spec: DecoderSpec, config: Any) -> DecoderSpec:
 def text_decoder_of(config: Any, model: Model) -> Model:
     """The decoder of a model that also has a vision tower, which text never passes through."""
     spec, names = model
-    ignored = rf"{names.ignored}|(vision_tower|multi_modal_projector)\..*"
-    return replace(spec, tied_head=bool(config.tie_word_embeddings)), replace(names, ignored=ignored)
+    vision = r"(vision_tower|multi_modal_projector)\..*"
+    return replace(spec, tied_head=bool(config.tie_word_embeddings)), replace(names, vision=vision)
 
 
 def llama(config: Any) -> Model:

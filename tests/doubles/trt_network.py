@@ -81,13 +81,18 @@ class Network:
         sizes = {}
         for value in self.model.graph.input:
             for dimension, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
-                if sizes.setdefault(dimension.dim_param, size) != size:
+                if (dimension.dim_value or sizes.setdefault(dimension.dim_param, size)) != size:
                     raise Failure(f"Dimensions with the name {dimension.dim_param} must be equal.")
 
     def examples(self, shapes, plugins):
         """An array of the right shape and type for the inputs, the output and each plugin's tensors."""
         self.check_dimensions(shapes)
-        values = self.weights | {name: np.zeros(shapes[name], np.int32) for name in self.inputs}
+        values = self.weights | {
+            value.name: np.zeros(
+                shapes[value.name], onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            )
+            for value in self.model.graph.input
+        }
         for index, (node, plugin) in enumerate(zip(self.plugin_nodes, plugins, strict=True)):
             self.evaluate(index, values)
             inputs = [values[name] for name in node.input]

@@ -1,6 +1,5 @@
 """Where a Mistral checkpoint has no chat template, prompts are those of mistral-common."""
 
-import json
 import shutil
 
 import pytest
@@ -53,6 +52,10 @@ CONVERSATIONS = [
     said("S:Be brief.", "U:  indented\n", "A: spaced  ", "U:1", "A:\nNo.", "U:Why? "),
     said("S:One.", "S:Two.", "U:a", "U:", "U:b", "A:c", "A:d", "U:e"),
     said("U:a", "S:Late.", "U:b", "A:c", "U:d"),
+    [
+        {"role": role, "content": [{"type": "text", "text": text} for text in "ab"]}
+        for role in ("system", "user")
+    ],
     said("S:Greet.", "A:Welcome.", "U:Thanks"),
     [*said("U:Count", "A:1 ", "U:Again"), {"role": "assistant", "content": "1, 2", "prefix": True}],
 ]
@@ -75,9 +78,9 @@ def pair(request, tmp_path_factory):
     return export_vocabulary(folder).chat, official
 
 
-def assert_same_prompt(chat, official, messages, tools=None, **variables):
+def assert_same_prompt(chat, official, messages, tools=None):
     expected = official.encode_chat_completion(ChatCompletionRequest(messages=messages, tools=tools)).tokens
-    assert chat.encode(messages, template_variables={"tools": tools, **variables}) == expected, messages
+    assert chat.encode(messages, tools=tools) == expected, messages
     assert expected.count(1) == 1
 
 
@@ -91,7 +94,7 @@ def test_tools(pair):
     version = int(official.instruct_tokenizer.tokenizer.version.value[1:])
     if version == 1:
         with pytest.raises(RequestError, match="before Mistral's format had tools"):
-            chat.encode(CONVERSATIONS[0], template_variables={"tools": TOOLS})
+            chat.encode(CONVERSATIONS[0], tools=TOOLS)
         return
     newer = [messages for since, messages in ((3, PARALLEL_CALLS), (7, CALL_WITH_TEXT)) if version >= since]
     for messages in TOOL_CONVERSATIONS + newer:
@@ -102,7 +105,7 @@ def test_a_result_in_json_is_respaced():
     name = "tokenizer.model.v3"
     messages = [*said("U:Tide?"), calling(FIRST), result(FIRST, '{"port":"Troms\\u00f8",\n"m":1.50}')]
     chat = exported_mistral_file(name).chat
-    assert_same_prompt(chat, official_tokenizer(name), messages, TOOLS, parse_json=json.loads)
+    assert_same_prompt(chat, official_tokenizer(name), messages, TOOLS)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.model.v1", "tokenizer.model.v3", "tokenizer.model.v7"])

@@ -32,7 +32,7 @@ FORECAST = openai.pydantic_function_tool(Forecast)
 SCHEMA = FORECAST["function"]["parameters"]
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 # Short, since the model has room for only 256 tokens.
-SKY = {"properties": {"sky": {"enum": ["sun", "rain"]}}, "required": ["sky"], "additionalProperties": False}
+SKY = {"properties": {"sky": {"enum": ["sun", "rain"]}}, "required": ["sky"]}
 SMALL = {"type": "function", "function": {"name": "f", "parameters": SKY}}
 
 

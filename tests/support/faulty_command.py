@@ -31,7 +31,7 @@ def plant_in_server():
     from enginebox.runtime.child import python_command
     from enginebox.runtime.tokenizer import Tokenizer
     from enginebox.runtime.transcript import Transcript
-    from enginebox.server import engine_process
+    from enginebox.server import engine_process, intake
 
     from support.faults import BREAKS_DETOKENISING, BREAKS_TOKENISING, BREAKS_WRITING, SLOW_TO_TOKENISE
 
@@ -51,6 +51,7 @@ def plant_in_server():
         if transcript.job.seed == BREAKS_WRITING:
             raise ValueError("planted in writing")
 
+    intake._PICTURE_BUDGET_BYTES = 1
     before(Tokenizer, "encode", encode)
     before(Transcript, "feed", feed)
     before(Transcript, "take", take)

@@ -49,11 +49,14 @@ def awq_tensors(codes, zeros, scales):
     return {"qweight": packed(codes), "qzeros": packed(zeros), "scales": torch.from_numpy(scales.T.copy())}
 
 
-def _save(folder, quantization_config, quantise_layer, model_type="llama"):
-    model = save_checkpoint(folder, model_type, **SIZES)
+def _save(folder, quantization_config, quantise_layer, model_type="llama", model=None):
+    """Given a saved `model`, it quantises that one's decoder."""
+    model = model or save_checkpoint(folder, model_type, **SIZES)
     state = dict(model.state_dict())
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+        if isinstance(module, torch.nn.Linear) and not name.startswith(
+            ("lm_head", "model.vision", "model.multi")
+        ):
             tensors, module.weight.data = quantise_layer(module.weight.data)
             del state[f"{name}.weight"]
             state |= {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
@@ -85,7 +88,7 @@ def save_awq(folder):
     return _save(folder, config, quantise, "qwen2")
 
 
-def save_compressed(folder, preset, **changes):
+def save_compressed(folder, preset, model=None, **changes):
     """Scales, rounding, packing and the config all come from the compressed-tensors library."""
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
@@ -117,7 +120,7 @@ def save_compressed(folder, preset, **changes):
         quantization_status="compressed",
         ignore=["lm_head"],
     )
-    return _save(folder, config.model_dump(mode="json"), quantise)
+    return _save(folder, config.model_dump(mode="json"), quantise, model=model)
 
 
 def save_fp8_blocks(folder):

@@ -22,7 +22,9 @@ def builder(scratch):
 
 def _build(graph, gpu_arch):
     """Writes model.plan beside the graph. Returns the attributes with which TensorRT made each plugin."""
-    manifest = SimpleNamespace(target="tensorrt-rtx", geometry=SimpleNamespace(max_positions=256))
+    manifest = SimpleNamespace(
+        target="tensorrt-rtx", vision=None, geometry=SimpleNamespace(max_positions=256)
+    )
     with mock.patch.object(plugin, "LayerAttributes", wraps=plugin.LayerAttributes) as made:
         write_plan(
             bindings.import_tensorrt("tensorrt-rtx"),

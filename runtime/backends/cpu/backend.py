@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from ...bundle import GRAPH, WEIGHTS, Bundle
+from ...bundle import GRAPH, VISION_GRAPH, WEIGHTS, Bundle
 from ...draws import NO_TOKEN, draw_token, log_total
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
-from ...step import INPUT_NAMES, KV_POOL_NAME, OUTPUT_NAME, Step
+from ...step import INPUT_NAMES, KV_POOL_NAME, OUTPUT_NAME, PICTURE_ROWS_NAME, Step
 from .library import chosen_instruction_set, library_path
 from .machine import usable_cores
 from .pool import pool_blocks, pool_dtype, pool_shape
@@ -62,20 +62,35 @@ class CpuBackend:
         )
         self._session = open_session(str(bundle.path / GRAPH), instruction_set, threads)
         self._token_count = manifest.vocabulary.token_count
+        self._vision_session = None
+        if manifest.vision:
+            self._vision_session = open_session(
+                str(bundle.path / VISION_GRAPH), instruction_set, threads, rare=True
+            )
+            self._no_picture_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
     def run(self, step: Step) -> HostLogits:
         for source, destination in step.block_copies:
             self.pool[:, destination] = self.pool[:, source]
         feed = {name: getattr(step, name) for name in INPUT_NAMES}
         feed[KV_POOL_NAME] = self.pool.view(np.uint8)
+        if self._vision_session:
+            feed[PICTURE_ROWS_NAME] = (
+                self._no_picture_rows if step.picture_rows is None else step.picture_rows
+            )
         (logits,) = self._session.run([OUTPUT_NAME], feed)
         return HostLogits(logits, self._token_count)
 
+    def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        assert self._vision_session is not None
+        return self._vision_session.run([PICTURE_ROWS_NAME], inputs)[0]
+
     def close(self) -> None:
-        del self._session, self.pool
+        del self._session, self._vision_session, self.pool
 
 
-def open_session(graph: str | bytes, instruction_set: str, threads: int) -> Any:
+def open_session(graph: str | bytes, instruction_set: str, threads: int, rare: bool = False) -> Any:
+    """A session that runs rarely holds on to neither memory nor cores between its runs."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(library_path(instruction_set)))
@@ -83,6 +98,9 @@ def open_session(graph: str | bytes, instruction_set: str, threads: int) -> Any:
     # Export has fused all there is to fuse, and shapes change at every step.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False
+    if rare:
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 

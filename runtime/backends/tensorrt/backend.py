@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +16,17 @@ from ....trt_plugins.paged_attention import PagedAttention
 from ...bundle import KERNELS, Bundle
 from ...manifest import BLOCK_SIZE
 from ...options import EngineOptions
-from ...step import OUTPUT_NAME, Step, input_shapes
+from ...step import OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
 from .logits import DeviceLogits
 from .plan import DECODE_PROFILE, MIXED_PROFILE, LoadedPlan
 from .staging import InputStaging, Mirror
+from .vision import VisionEngine
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +51,12 @@ class TensorRtBackend:
             self._enqueue(step)
         return self._logits
 
+    def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        assert self._vision is not None
+        with translated(self.device):
+            self.device.make_current()
+            return self._vision.encode(inputs)
+
     def close(self) -> None:
         self.device.close()
 
@@ -60,13 +71,19 @@ class TensorRtBackend:
             self.attention.copy_blocks(self._copies.address, count, self.device.stream)
 
         tokens, sequences = len(step.token_ids), len(step.context_lens)
-        if tokens == sequences and self._graphs:
+        picture_rows = 0
+        if self._vision and step.picture_rows is not None:
+            picture_rows = len(step.picture_rows)
+            self._vision.stage(step.picture_rows)
+        if tokens == sequences and self._graphs and not picture_rows:
             size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, tokens)]
             self._staging.upload(step, padded_to=size)
             self.device.replay(self._graphs[size])
         else:
             self._staging.upload(step)
-            self._set_shapes(self._mixed_context, tokens, sequences, max(len(step.logit_rows), 1))
+            self._set_shapes(
+                self._mixed_context, tokens, sequences, max(len(step.logit_rows), 1), picture_rows
+            )
             self._plan.enqueue(self._mixed_context, self.attention)
 
     def _load(self, bundle: Bundle, options: EngineOptions, platform: Platform) -> None:
@@ -77,6 +94,12 @@ class TensorRtBackend:
         self._copies = Mirror(device, 2 * max_sequences, np.int32)
         self._logits = DeviceLogits(device, cubins, manifest, max_rows=max_sequences)
         addresses = {**self._staging.addresses, OUTPUT_NAME: self._logits.address}
+        self._vision = None
+        self._hidden_size = manifest.vision.hidden_size if manifest.vision else None
+        if manifest.vision:
+            step_tokens = self.capacity.max_num_batched_tokens
+            self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
+            addresses[PICTURE_ROWS_NAME] = self._vision.step_rows.address
         self._plan = LoadedPlan(platform.trt, device, bundle, addresses)
 
         # TensorRT allocates on a context's first run, so each runs once before free memory is measured.
@@ -96,8 +119,13 @@ class TensorRtBackend:
 
         self._graphs = self._capture(contexts)
 
-    def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
-        self._plan.set_shapes(context, input_shapes(tokens, sequences, self._staging.table_width, rows))
+    def _set_shapes(
+        self, context: int, tokens: int, sequences: int, rows: int, picture_rows: int = 0
+    ) -> None:
+        shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
+        if self._hidden_size:
+            shapes[PICTURE_ROWS_NAME] = max(picture_rows, 1), self._hidden_size
+        self._plan.set_shapes(context, shapes)
 
     def _warm_context(self, profile: int, size: int) -> int:
         context = self._plan.add_context(profile)

@@ -18,26 +18,29 @@ DECODE_PROFILE, MIXED_PROFILE = 0, 1
 class LoadedPlan:
     """Contexts are known by number. Only one runs at a time, so they share their activation memory."""
 
-    def __init__(self, trt: Any, device: Device, bundle: Bundle, addresses: dict[str, int]) -> None:
+    def __init__(
+        self, trt: Any, device: Device, bundle: Bundle, addresses: dict[str, int], name: str = PLAN
+    ) -> None:
         self._trt = trt
         self._check = check = checker_for(trt)
         self._device = device
         self._addresses = addresses
         self._num_layers = bundle.manifest.geometry.num_layers
         self._is_rtx = bundle.manifest.target == "tensorrt-rtx"
+        self._is_decoder = name == PLAN
         self._contexts: list[Any] = []
         self._configs: list[Any] = []
         self._jit_cache: Any = None
-        self._jit_cache_name = f"jit/{bundle.manifest.files[PLAN].sha256}"
+        self._jit_cache_name = f"jit/{bundle.manifest.files[name].sha256}"
 
         self._runtime = check(trt.Runtime(check.logger), "start")
         device.on_close(self._release)
-        with (bundle.path / PLAN).open("rb") as file, mmap.mmap(
+        with (bundle.path / name).open("rb") as file, mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_READ
         ) as plan:
             engine = self._runtime.deserialize_cuda_engine(plan)
         self._engine = check(
-            engine, f"load {bundle.path / PLAN} (`enginebox inspect` shows the memory it needs)"
+            engine, f"load {bundle.path / name} (`enginebox inspect` shows the memory it needs)"
         )
         self._activation_bytes = self._engine.device_memory_size_v2
         self._activations = device.allocate(self._activation_bytes)
@@ -95,7 +98,7 @@ class LoadedPlan:
 
         # RTX compiles kernels as shapes turn up. A graph would keep the slow stand-ins that it runs meanwhile.
         strategies = trt.DynamicShapesKernelSpecializationStrategy
-        is_captured = profile == DECODE_PROFILE
+        is_captured = self._is_decoder and profile == DECODE_PROFILE
         config.dynamic_shapes_kernel_specialization_strategy = (
             strategies.EAGER if is_captured else strategies.LAZY
         )

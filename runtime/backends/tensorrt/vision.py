@@ -1,0 +1,60 @@
+"""Runs the vision engine, and stages its rows for the decoder."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ....trt_plugins.driver import Device
+from ...bundle import VISION_PLAN, Bundle
+from ...manifest import Vision
+from ...picture_rows import vision_input_shapes
+from ...step import PICTURE_ROWS_NAME
+from .plan import LoadedPlan
+from .staging import Mirror
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class VisionEngine:
+    """Its buffers are made for the largest picture, before the KV pool takes the memory that is left."""
+
+    def __init__(
+        self, trt: Any, device: Device, bundle: Bundle, vision: Vision, max_step_tokens: int
+    ) -> None:
+        self._device = device
+        self._vision = vision
+        largest = vision_input_shapes(vision, vision.max_rows)
+        self._inputs = {
+            name: Mirror(device, rows * width, np.float32) for name, (rows, width) in largest.items()
+        }
+        self._output = Mirror(device, vision.max_rows * vision.hidden_size, np.float32)
+        self.step_rows = Mirror(device, max_step_tokens * vision.hidden_size, np.float32)
+        """The decoder's input."""
+
+        buffers = {**self._inputs, PICTURE_ROWS_NAME: self._output}
+        plan = LoadedPlan(
+            trt, device, bundle, {name: each.address for name, each in buffers.items()}, VISION_PLAN
+        )
+        self._plan, self._context = plan, plan.add_context(0)
+        self.encode(
+            {name: np.zeros(shape, np.float32) for name, shape in vision_input_shapes(vision, 1).items()}
+        )
+        plan.save_jit_cache()
+
+    def encode(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        for name, values in inputs.items():
+            self._inputs[name].host[: values.size] = values.ravel()
+            self._inputs[name].upload(values.size)
+        self._plan.set_shapes(self._context, {name: values.shape for name, values in inputs.items()})
+        self._plan.enqueue(self._context, attention=None)
+        rows = len(inputs["patches"]) // self._vision.merge_size**2
+        self._output.download(rows * self._vision.hidden_size)
+        self._device.synchronize()
+        return self._output.host[: rows * self._vision.hidden_size].reshape(rows, -1).copy()
+
+    def stage(self, rows: NDArray[np.float32]) -> None:
+        self.step_rows.host[: rows.size] = rows.ravel()
+        self.step_rows.upload(rows.size)
