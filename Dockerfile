@@ -39,7 +39,7 @@ FROM ${CPU_BASE} AS cpu
 COPY --from=cpu-packages /opt/enginebox /opt/enginebox
 COPY deploy/healthcheck.py /opt/enginebox/
 RUN useradd --uid 10001 --home-dir /cache enginebox && install --directory --owner 10001 --group 0 --mode 775 /cache
-ENV PATH=/opt/enginebox/bin:$PATH HOME=/cache XDG_CACHE_HOME=/cache ENGINEBOX_HOST=0.0.0.0 ORT_DISABLE_TELEMETRY=1
+ENV PATH=/opt/enginebox/bin:$PATH HOME=/cache XDG_CACHE_HOME=/cache ENGINEBOX_HOST=0.0.0.0
 USER 10001
 EXPOSE 8000
 HEALTHCHECK --interval=30s --timeout=20s --start-period=30m CMD ["python", "/opt/enginebox/healthcheck.py"]
@@ -51,7 +51,7 @@ FROM ${TENSORRT_BASE} AS tensorrt
 COPY --from=tensorrt-packages /opt/enginebox /opt/enginebox
 COPY deploy/healthcheck.py /opt/enginebox/
 RUN useradd --uid 10001 --home-dir /cache enginebox && install --directory --owner 10001 --group 0 --mode 775 /cache
-ENV PATH=/opt/enginebox/bin:$PATH HOME=/cache XDG_CACHE_HOME=/cache ENGINEBOX_HOST=0.0.0.0 ORT_DISABLE_TELEMETRY=1
+ENV PATH=/opt/enginebox/bin:$PATH HOME=/cache XDG_CACHE_HOME=/cache ENGINEBOX_HOST=0.0.0.0
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 EXPOSE 8000

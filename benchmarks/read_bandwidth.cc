@@ -6,16 +6,19 @@
 #include <thread>
 #include <vector>
 
-using Line = long __attribute__((vector_size(64)));
+// One word of a cache line is enough to fetch it all, so no arithmetic can be the limit.
+struct alignas(64) Line {
+  long word;
+};
 
 // Several streams at once keep more reads in flight than one does.
 long read_all(const Line* lines, size_t count, size_t streams) {
-  Line seen = {};
+  long seen = 0;
   const size_t length = count / streams;
   for (size_t at = 0; at < length; ++at) {
-    for (size_t stream = 0; stream < streams; ++stream) seen |= lines[stream * length + at];
+    for (size_t stream = 0; stream < streams; ++stream) seen |= lines[stream * length + at].word;
   }
-  return seen[0] | seen[1] | seen[2] | seen[3] | seen[4] | seen[5] | seen[6] | seen[7];
+  return seen;
 }
 
 int main(int, char** arguments) {

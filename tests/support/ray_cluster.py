@@ -46,7 +46,6 @@ def _private_environment(home):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     return inherited | {
         "HOME": str(home),
-        "ORT_DISABLE_TELEMETRY": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
         "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a replica
