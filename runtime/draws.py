@@ -32,12 +32,13 @@ NO_TOKEN = -1
 _FIRST_NUCLEUS_SIZE = 256
 
 
-def keyed_uniforms(
-    seeds: NDArray[np.uint64], choices: list[int], positions: list[int]
-) -> NDArray[np.float32]:
+def random_key(seed: int, choice: int) -> int:
+    return int(_splitmix(np.array([seed], np.uint64))[0]) ^ choice << 32
+
+
+def keyed_uniforms(keys: NDArray[np.uint64], positions: list[int]) -> NDArray[np.float32]:
     """Numbers in [0, 1) that depend on nothing else, so batching and preemption cannot change them."""
-    counters = np.array(choices, np.uint64) << np.uint64(32) | np.array(positions, np.uint64)
-    bits = _splitmix(_splitmix(seeds) ^ counters)
+    bits = _splitmix(keys ^ np.array(positions, np.uint64))
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2.0**-24)
 
 

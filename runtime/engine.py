@@ -37,9 +37,10 @@ class Engine:
         self._backend = backend
         self._token_count = manifest.vocabulary.token_count
         self._sampler = Sampler(self._token_count)
-        self._short_length = manifest.geometry.short_length or manifest.geometry.max_positions
+        self._short_length = manifest.geometry.short_length
         self._requests: dict[int, Request] = {}
         self._searches: dict[Request, BeamSearch] = {}
+        self._prompts: set[Sequence] = set()  # those that will not simply go on as they are
         self._pictures = manifest.vision and PictureRows(backend, manifest.vision)
         self._guides = Guides(bundle)
         # Grammars compile beside the steps, and their jobs join the queue when that is done.
@@ -87,11 +88,14 @@ class Engine:
         return self._events
 
     def _enqueue(self, job: Job, guide: Guide | None) -> None:
-        request = self._requests[job.id] = Request(job, is_long=len(job.prompt) > self._short_length)
+        is_long = self._short_length is not None and len(job.prompt) > self._short_length
+        request = self._requests[job.id] = Request(job, is_long)
         request.sequences[0].guide = guide
         if job.beam_width:
             self._searches[request] = BeamSearch(job, self._token_count)
-        self._sampler.add(job)
+        elif job.n > 1 or job.max_tokens == 0:
+            self._prompts.add(request.sequences[0])
+        self._sampler.add(request.sequences[0])
         self.scheduler.waiting.append(request)
 
     def _enqueue_compiled(self) -> None:
@@ -120,7 +124,7 @@ class Engine:
             self._use(plan, logits)
 
     def _compute(self, plan: Plan) -> Logits:
-        step = pack(plan)
+        step = pack(plan, marks_long=self._short_length is not None)
         return self._backend.run(self._pictures.added_to(step, plan) if self._pictures else step)
 
     def _use(self, plan: Plan, logits: Logits) -> None:
@@ -132,8 +136,9 @@ class Engine:
                 del rows[sequence]
         if self._searches:
             self._search(rows, logits)
-        if rows:
-            self._extend(rows, logits)
+        for prompt in self._prompts & rows.keys() if self._prompts else ():
+            self._begin(prompt, rows)
+        self._extend(rows, logits)
         if plan.drafts:
             self._follow_drafts(plan.drafts, rows, logits)
 
@@ -161,29 +166,30 @@ class Engine:
                     self._events += search.results()
                     self.abort(Abort(request.job.id))
 
-    def _extend(self, due: dict[Sequence, int], logits: Logits) -> None:
-        sequences: list[Sequence] = []
-        rows = []
-        for sequence, row in due.items():
-            request = sequence.request
-            if len(sequence.tokens) == request.max_length:  # it asked for no tokens
-                self._events.append(Ended(request.job.id))
-                self._finish(sequence)
-                continue
-            sequences.append(sequence)
-            rows.append(row)
-            # A prompt is computed once, and its one row of logits starts every choice.
-            while len(request.sequences) < request.seats:
-                sequences.append(self.scheduler.fork(sequence, choice=len(request.sequences)))
-                rows.append(row)
-        if sequences:
-            self._sample(sequences, rows, logits)
+    def _begin(self, prompt: Sequence, rows: dict[Sequence, int]) -> None:
+        """A prompt is computed once, and its one row of logits starts every choice."""
+        request = prompt.request
+        self._prompts.remove(prompt)
+        if request.job.max_tokens == 0:
+            self._events.append(Ended(request.job.id))
+            self._finish(prompt)
+            del rows[prompt]
+        while request.sequences and len(request.sequences) < request.seats:
+            sibling = self.scheduler.fork(prompt, choice=len(request.sequences))
+            self._sampler.add(sibling)
+            rows[sibling] = rows[prompt]
+
+    def _extend(self, rows: dict[Sequence, int], logits: Logits) -> None:
+        if rows:
+            sequences = list(rows)
+            self._sample(sequences, list(rows.values()), logits)
             self._restart_outgrown(sequences)
 
     def _sample(self, sequences: list[Sequence], rows: list[int], logits: Logits) -> None:
         picks = self._sampler.sample(logits, sequences, rows)
         failed = {sequences[index].request: message for index, message in picks.faults.items()}
-        for index, (sequence, token_id) in enumerate(zip(sequences, picks.token_ids)):
+        emit, tops = self._events.append, picks.top
+        for sequence, token_id, logprob in zip(sequences, picks.token_ids, picks.logprobs):
             request = sequence.request
             if failed and request in failed:
                 continue
@@ -193,9 +199,15 @@ class Engine:
                 reason = "stop"
             elif len(sequence.tokens) == request.max_length:
                 reason = "length"
-            logprob = picks.logprobs[index]
-            self._events.append(
-                Token(request.job.id, sequence.choice, token_id, logprob, reason, picks.top.get(index))
+            emit(
+                Token(
+                    request.job.id,
+                    sequence.choice,
+                    token_id,
+                    logprob,
+                    reason,
+                    tops.get(sequence) if tops else None,
+                )
             )
             if reason:
                 self._finish(sequence)
@@ -214,13 +226,13 @@ class Engine:
                 if sequence.blocks and drafts[sequence][index : index + 1] == sequence.tokens[-1:]
             ]
             for sequence in following:
-                self.scheduler.advance(sequence, 1)
+                self.scheduler.accept_draft_token(sequence)
             self._extend({sequence: rows[sequence] + index + 1 for sequence in following}, logits)
         for sequence in drafts:
             self.scheduler.drop_draft_blocks(sequence)
 
     def _restart_outgrown(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
+        for sequence in sequences if self._short_length else ():
             if sequence.computed == self._short_length and not sequence.request.is_long:
                 self.scheduler.restart_as_long(sequence.request)
 
@@ -240,6 +252,7 @@ class Engine:
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
+        self._prompts.discard(sequence)
         request = sequence.request
         if not request.sequences:
             del self._requests[request.job.id]

@@ -6,12 +6,11 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from .bundle import TOKENIZER, Bundle
 from .errors import RequestError
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 
@@ -37,6 +36,8 @@ class Guide:
         return Guide(self._matcher.deep_copy())
 
     def forbid(self, scores: NDArray[np.float32]) -> None:
+        import numpy as np  # only the engine's process comes here, and the server's starts sooner without it
+
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self._check()
         scores[allowed[: len(scores)] == 0] = -np.inf

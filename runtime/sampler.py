@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .draws import DRAW, NO_TOKEN, draw_token, keyed_uniforms
+from .draws import DRAW, NO_TOKEN, draw_token, keyed_uniforms, random_key
 from .errors import DeviceError
 from .logprobs import NOT_FINITE, logprobs_of, top_logprobs
 from .logs import describe_fault
@@ -25,32 +25,32 @@ logger = logging.getLogger(__name__)
 
 # Colder than this, dividing by the temperature could overflow, and the best token wins anyway.
 _GREEDY_BELOW = 1e-5
+_KEYED_DRAW = np.dtype([("draw", DRAW), ("key", "<u8")])
 
 
 @dataclass
 class Picks:
     token_ids: list[int]
     logprobs: list[float]
-    top: dict[int, TopLogprobs | None] = field(default_factory=dict)
+    top: dict[Sequence, TopLogprobs | None] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
 
 
 class Sampler:
     def __init__(self, token_count: int) -> None:
         self._token_count = token_count
-        # Packed once per job, so that a step only joins bytes.
-        self._draws: dict[int, bytes] = {}
         self._needs_host: set[int] = set()
 
-    def add(self, job: Job) -> None:
+    def add(self, sequence: Sequence) -> None:
+        """Packs what never changes, so that a step only joins bytes."""
+        job = sequence.request.job
         temperature = job.temperature if job.temperature >= _GREEDY_BELOW else 0
         draw = (0, job.top_k, temperature, job.top_p, job.min_p, 0, job.logprobs is not None)
-        self._draws[job.id] = np.array(draw, DRAW).tobytes()
+        sequence.draw = np.array((draw, random_key(job.seed, sequence.choice)), _KEYED_DRAW).tobytes()
         if job.min_tokens or _always_needs_host(job):
             self._needs_host.add(job.id)
 
     def remove(self, job: Job) -> None:
-        del self._draws[job.id]
         self._needs_host.discard(job.id)
 
     def sample(self, logits: Logits, sequences: list[Sequence], rows: list[int]) -> Picks:
@@ -83,15 +83,11 @@ class Sampler:
         return picks
 
     def _pack(self, sequences: list[Sequence], rows: list[int]) -> NDArray[np.void]:
-        jobs = [sequence.request.job for sequence in sequences]
-        draws = np.frombuffer(bytearray().join([self._draws[job.id] for job in jobs]), DRAW)
+        keyed = np.frombuffer(b"".join([sequence.draw for sequence in sequences]), _KEYED_DRAW)
+        draws = keyed["draw"].copy()
         draws["row"] = rows
         if draws["temperature"].any():
-            draws["uniform"] = keyed_uniforms(
-                np.array([job.seed for job in jobs], np.uint64),
-                [sequence.choice for sequence in sequences],
-                [sequence.computed for sequence in sequences],
-            )
+            draws["uniform"] = keyed_uniforms(keyed["key"], [sequence.computed for sequence in sequences])
         return draws
 
     def _host_indices(self, sequences: list[Sequence]) -> list[int]:
@@ -120,7 +116,7 @@ class Sampler:
         if wanted is not None:
             logprobs = logprobs_of(row)[: self._token_count]
             picks.logprobs[index] = float(logprobs[token])
-            picks.top[index] = top_logprobs(logprobs, wanted)
+            picks.top[sequence] = top_logprobs(logprobs, wanted)
 
 
 def _always_needs_host(job: Job) -> bool:

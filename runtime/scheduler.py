@@ -35,7 +35,14 @@ class Scheduler:
         for request in self.running:
             if plan.budget == 0:
                 break
-            self._continue(request, plan)
+            # Most of the time: one sequence with one new token, which needs at most a free block.
+            sequence = request.sequences[0]
+            is_simple = len(request.sequences) == 1 and sequence.computed + 1 == len(sequence.tokens)
+            if is_simple and (sequence.computed % BLOCK_SIZE or self._add_block(sequence)):
+                plan.chunks.append((sequence, 1))
+                plan.budget -= 1
+            else:
+                self._continue(request, plan)
         if self.waiting and self.preemptions == preemptions_before:
             self._admit(plan)
         if self._speculative_tokens:
@@ -48,7 +55,9 @@ class Scheduler:
         next_row = 0
         scored, drafts = plan.scored, plan.drafts
         for sequence, count in plan.chunks:
-            self.advance(sequence, count)
+            sequence.computed += count
+            if sequence.computed % BLOCK_SIZE < count:
+                self._publish(sequence, count)
             if scored and sequence in scored:
                 next_row += count
                 rows[sequence] = next_row - 1
@@ -57,12 +66,9 @@ class Scheduler:
                 next_row += 1 + len(drafts.get(sequence, ())) if drafts else 1
         return rows
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        before = sequence.computed
-        sequence.computed = after = before + count
-        if after % BLOCK_SIZE < count and self._prefix_caching:
-            for index in range(before // BLOCK_SIZE, after // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+    def accept_draft_token(self, sequence: Sequence) -> None:
+        sequence.computed += 1
+        self._publish(sequence, 1)
 
     def drop_draft_blocks(self, sequence: Sequence) -> None:
         kept = blocks_for(sequence.computed)
@@ -92,14 +98,13 @@ class Scheduler:
             self._release(sequence)
             sequence.forget_hashes()
 
+    def _publish(self, sequence: Sequence, count: int) -> None:
+        """The blocks that its last `count` computed tokens have filled."""
+        if self._prefix_caching:
+            for index in range((sequence.computed - count) // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+
     def _continue(self, request: Request, plan: Plan) -> None:
-        if len(request.sequences) == 1:
-            sequence = request.sequences[0]
-            # Most of the time: one new token that fits in the sequence's last block.
-            if sequence.computed % BLOCK_SIZE and sequence.computed + 1 == len(sequence.tokens):
-                plan.chunks.append((sequence, 1))
-                plan.budget -= 1
-                return
         budget = min(plan.budget, request.seats + plan.spare_seats) if request.is_scoring else plan.budget
         chunks = self._next_chunks(request, budget)
         while self._blocks_needed(chunks) > self.pool.free:
@@ -112,6 +117,12 @@ class Scheduler:
             if request.is_scoring:
                 plan.scored.append(sequence)
                 plan.spare_seats -= max(0, count - request.seats)
+
+    def _add_block(self, sequence: Sequence) -> bool:
+        has_room = self.pool.free > 0
+        if has_room:
+            sequence.blocks.append(self.pool.reserve())
+        return has_room
 
     def _next_chunks(self, request: Request, budget: int) -> list[Chunk]:
         if len(request.sequences) == 1:

@@ -46,7 +46,7 @@ class Request:
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `blocks`."""
 
-    __slots__ = ("_hashes", "blocks", "choice", "computed", "guide", "lookup", "request", "tokens")
+    __slots__ = ("_hashes", "blocks", "choice", "computed", "draw", "guide", "lookup", "request", "tokens")
 
     def __init__(self, request: Request, choice: int, tokens: list[int]) -> None:
         self.request = request
@@ -54,6 +54,7 @@ class Sequence:
         self.tokens = tokens
         self.computed = 0
         self.blocks = array("i")
+        self.draw = b""  # the sampler's record of it
         self.guide: Guide | None = None
         self.lookup: Lookup | None = None
         self._hashes: list[bytes] = []

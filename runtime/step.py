@@ -56,7 +56,7 @@ class Step:
     picture_rows: NDArray[np.float32] | None = None  # [P, hidden]
 
 
-def pack(plan: Plan) -> Step:
+def pack(plan: Plan, marks_long: bool = True) -> Step:
     token_ids: list[int] = []
     query_starts = [0]
     context_lens = []
@@ -89,8 +89,8 @@ def pack(plan: Plan) -> Step:
     owners = np.repeat(np.arange(len(lengths)), starts[1:] - starts[:-1])
     positions = np.arange(len(token_ids), dtype=np.int32) + (lengths - starts[1:])[owners]
     slots = block_tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-    is_long = [sequence.request.is_long for sequence, _ in plan.chunks]
-    if any(is_long):
+    if marks_long:
+        is_long = [sequence.request.is_long for sequence, _ in plan.chunks]
         positions[np.array(is_long)[owners]] *= -1
     return Step(
         token_ids=np.array(token_ids, np.int32),
