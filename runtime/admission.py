@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import random
 from numbers import Integral
@@ -69,6 +70,7 @@ class Admission:
             beam_width=int(params.width) if params.use_beam_search else 0,
             length_penalty=float(params.length_penalty),
             grammar=grammar,
+            cache_salt=hashlib.sha256(ascii(params.cache_salt).encode()).digest(),
             pictures=tuple(pictures),
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import secrets
 from typing import Any, Mapping, Sequence
 
@@ -75,7 +76,9 @@ class ChatEncoder:
                 "This model has no chat template. Send it a plain prompt, or start with --chat-template FILE.",
                 "messages",
             )
-        return self._template.render({"documents": None, **self._special_tokens, **variables})
+        return self._template.render(
+            {"documents": None, **self._special_tokens, **variables, "parse_json": self._parse_json}
+        )
 
     def _for_template(self, message: Message) -> Message:
         """Parts are joined for a template that knows only text."""
@@ -101,9 +104,22 @@ class ChatEncoder:
             except RequestError:
                 return None
 
-        as_text = rendered(PICTURE_TOKEN if with_picture else "Probe.")
-        as_part = rendered([PICTURE if with_picture else {"type": "text", "text": "Probe."}])
-        return as_part is not None and as_text in (None, as_part)
+        first, second = ({"type": "text", "text": text} for text in ("First.", "Second."))
+        if rendered("First.") not in (None, rendered([first])):
+            return False
+        # Some templates read only the first part.
+        whole = rendered([PICTURE, first, PICTURE, second] if with_picture else [first, second]) or ""
+        return (
+            "First." in whole and "Second." in whole and (not with_picture or whole.count(PICTURE_TOKEN) == 2)
+        )
+
+    def _parse_json(self, text: str) -> Any:
+        """For our own template of Mistral's format, which nests a tool's result as a value if it is JSON."""
+        try:
+            value = json.loads(text)
+        except ValueError:
+            return text
+        return self._guard.masked(value) if self._guard else value  # an escape can hide a control token
 
     def _render_unfinished(self, variables: Mapping[str, Any]) -> str:
         *earlier, last = variables["messages"]

@@ -34,21 +34,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _parse_json(text: str) -> Any:
-    """For our own template of Mistral's format, which nests a tool's result as a value if it is JSON."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["parse_json"] = _parse_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:

@@ -25,13 +25,16 @@ class ControlTokenGuard:
         # Letters and digits pass through a template's filters, and through normalisers, unchanged.
         self._secret = "q" + secrets.token_hex(12)
         self._control = re.compile(_any_of(self._id_of) or "(?!)")
+        self._control_start = re.compile(f"(?={self._control.pattern})")
+        self._longest = max(map(len, self._id_of), default=0)
+        self._beginnings = {token[:size] for token in self._id_of for size in range(1, len(token))}
         self._mask = re.compile(rf"{self._secret}m(\d+)q")
         self._literal: tuple[Any, dict[int, int]] | None = None
         self._lock = threading.Lock()
 
     def masked(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._control.sub(lambda match: f"{self._secret}m{self._id_of[match[0]]}q", value)
+            return self._masked_text(value)
         if isinstance(value, Mapping):
             return {self.masked(key): self.masked(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
@@ -43,7 +46,7 @@ class ControlTokenGuard:
             return self._tokenizer.encode(rendered, add_special_tokens=False, field=field)
         controls = self._tokenizer.control_tokens
         aliased = self._control.sub(lambda match: self._alias(self._id_of[match[0]]), rendered)
-        text = self._mask.sub(lambda match: controls[int(match[1])].content, aliased)
+        text = self._mask.sub(lambda match: chr(int(match[1])), aliased)
         backend, real_ids = self._literal_tokenizer()
 
         ids = []
@@ -55,6 +58,21 @@ class ControlTokenGuard:
             else:
                 ids.append(real_ids.get(token_id, token_id))
         return ids
+
+    def _masked_text(self, text: str) -> str:
+        """Hiding a token's first character is enough."""
+        starts = {match.start() for match in self._control_start.finditer(text)}
+        # A template may join this text to the next, which could complete a token.
+        end = len(text.rstrip())
+        starts.update(
+            at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings
+        )
+        pieces = []
+        done = 0
+        for at in sorted(starts):
+            pieces += [text[done:at], f"{self._secret}m{ord(text[at])}q"]
+            done = at + 1
+        return "".join([*pieces, text[done:]])
 
     def _alias(self, token_id: int) -> str:
         return f"{self._secret}a{token_id}q"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
@@ -13,6 +14,9 @@ MAX_GRAMMAR_CHARS = 256 * 1024
 
 # At most one space between tokens: given the choice, a model may write whitespace until max_tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise llguidance picks the tokens for fixed text itself, and fails on text that spells a control token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_GBNF_ROOT = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 
@@ -68,7 +72,7 @@ class Grammar:
         return self._part(lark_grammar=self._as_lark(kind, value))
 
     def finish(self, start: str) -> str:
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         try:
             text = json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
         except (TypeError, ValueError) as error:
@@ -92,14 +96,14 @@ class Grammar:
 
     def _as_lark(self, kind: str, text: str) -> str:
         llguidance = import_llguidance(self.request_field)
-        from llguidance.gbnf_to_lark import any_to_lark
+        from llguidance.gbnf_to_lark import gbnf_to_lark
 
         self._check_size(text)
         try:
             if kind == "regex":
                 # ASCII classes, as in JSON Schema's patterns: nobody who writes \d wants Tamil digits.
                 return f"start: /{llguidance.regex_to_lark(text, 'dw')}/"
-            return any_to_lark(text)
+            return gbnf_to_lark(text) if _GBNF_ROOT.search(text) else text
         except Exception as error:  # its GBNF parser raises nothing narrower
             raise self._refusal(f"cannot be read ({error})") from None
 

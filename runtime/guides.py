@@ -6,12 +6,15 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from .bundle import TOKENIZER, Bundle
+from .bundle import Bundle
 from .errors import RequestError
+from .manifest import Manifest
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from .tokenizer import Tokenizer
 
 
 def import_llguidance(field: str) -> Any:
@@ -74,13 +77,37 @@ class Guides:
             raise RequestError(f"{field} needs a model with an end-of-text token, and this has none.", field)
         with self._lock:
             if self._tokenizer is None:
-                try:
-                    self._tokenizer = import_llguidance(field).LLTokenizer(
-                        (self._bundle.path / TOKENIZER).read_text(encoding="utf-8"),
-                        n_vocab=manifest.vocabulary.token_count,
-                        eos_token=list(manifest.generation.eos_token_ids),
-                    )
-                except ValueError as error:
-                    message = f"{field} cannot be enforced with this model's tokenizer: {error}"
-                    raise RequestError(message, field) from None
+                llguidance = import_llguidance(field)
+                vocabulary = _Vocabulary(self._open_tokenizer(), manifest)
+                self._tokenizer = llguidance.LLTokenizer(
+                    llguidance.TokenizerWrapper(vocabulary), eos_token=list(manifest.generation.eos_token_ids)
+                )
             return self._tokenizer
+
+    def _open_tokenizer(self) -> Tokenizer:
+        from .tokenizer import Tokenizer  # the engine's process has no other use for one
+
+        return Tokenizer(self._bundle)
+
+
+class _Vocabulary:
+    """Our own spelling of each token, so that a grammar sees the very text that a reply will have."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, manifest: Manifest) -> None:
+        count = max(manifest.vocabulary.token_count, max(manifest.generation.eos_token_ids) + 1)
+        self.eos_token_id = manifest.generation.eos_token_ids[0]
+        # A stop token is no part of the text either.
+        special = {*tokenizer.control_tokens, *manifest.generation.eos_token_ids}
+        self.special_token_ids = sorted(token for token in special if token < count)
+        self.tokens = list(map(tokenizer.token_bytes, range(count)))
+        self._single_bytes = {
+            spelling[0]: token
+            for token, spelling in enumerate(self.tokens)
+            if len(spelling) == 1 and token not in special
+        }
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance insists on an encoder, though our grammars never have it force tokens."""
+        return [self._single_bytes[byte] for byte in text if byte in self._single_bytes]

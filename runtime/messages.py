@@ -52,6 +52,7 @@ class Job(Message):
     """0 samples; otherwise the best `n` of this many beams are the choices."""
     length_penalty: float = 1.0
     grammar: Optional[str] = None
+    cache_salt: bytes = b""
     pictures: Tuple[Picture, ...] = ()
 
     @property

@@ -69,6 +69,7 @@ class SamplingParams:
     best_of: int | None = None
     length_penalty: float = 1.0
     structured_outputs: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGER_RANGES.items():

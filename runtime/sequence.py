@@ -78,7 +78,9 @@ class Sequence:
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_SIZE
-            previous = hashes[-1] if hashes else bytes([self.request.is_long]) * 32
+            previous = (
+                hashes[-1] if hashes else chain_hash(self.request.job.cache_salt, [self.request.is_long])
+            )
             # All pictures of one size have the same tokens.
             for picture in self.request.pictures_within(start, start + BLOCK_SIZE):
                 previous = chain_hash(previous + picture.digest, [picture.start, picture.columns])

@@ -27,7 +27,7 @@ class Tokenizer:
         self._longest_token_chars = bundle.manifest.vocabulary.longest_token_chars
         self._added = self._backend.get_added_tokens_decoder()
         self.control_tokens = {token_id: token for token_id, token in self._added.items() if token.special}
-        self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
+        self._control_ids = {token.content: token_id for token_id, token in self.control_tokens.items()}
         self._spelling = TokenSpelling.of(self._backend)
         self._bytes: dict[int, bytes] = {}
 
@@ -46,8 +46,8 @@ class Tokenizer:
         """The token as the vocabulary writes it."""
         return self._backend.id_to_token(token_id)
 
-    def added_token_id(self, text: str) -> int | None:
-        return self._added_ids.get(text)
+    def control_token_id(self, text: str) -> int | None:
+        return self._control_ids.get(text)
 
     def check_could_fit(self, characters: int, max_tokens: int, field: str) -> None:
         """Encoding megabytes takes seconds, so first refuse what no encoding could make fit."""

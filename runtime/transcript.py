@@ -50,7 +50,7 @@ class Transcript:
         self.error: str | None = None
         self._tokenizer = tokenizer
         # A grammar speaks of every character, a leading space too.
-        starts_text = not (job.grammar or (continues_prompt and tokenizer.has_text(job.prompt)))
+        starts_text = not (params.structured_outputs or (continues_prompt and tokenizer.has_text(job.prompt)))
         self._open = {
             index: Detokenizer(tokenizer, params, starts_text, not continues_prompt, shown_tokens)
             for index in range(job.n)

@@ -66,11 +66,11 @@ class _Writer:
         )
 
     def marker(self, text: str) -> str:
-        token_id = self._tokenizer.added_token_id(text)
+        token_id = self._tokenizer.control_token_id(text)
         return literal(text) if token_id is None else f"<[{token_id}]>"
 
     def text_up_to(self, marker: str) -> str:
-        if self._tokenizer.added_token_id(marker) is None:
+        if self._tokenizer.control_token_id(marker) is None:
             return self.grammar.text_up_to(marker)
         return f"{_ANY_TEXT} {self.marker(marker)}"
 

@@ -59,11 +59,16 @@ class ChatMessage(Strict):
     tool_call_id: Optional[str] = None
     tool_calls: List[ToolCall] = Field(default_factory=list, fail_fast=True)
     reasoning_content: Optional[str] = None
+    reasoning: Optional[str] = None
+    """vLLM's newer name for it."""
     refusal: Optional[str] = None
     parsed: Any = None
     """The openai client adds this to the replies that programs then send back."""
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"annotations": ([],)}
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "annotations": ([],),
+        "provider_specific_fields": ({},),
+    }
 
     @field_validator("content", mode="before", json_schema_input_type=Union[str, List[ContentPart]])
     @classmethod
@@ -164,6 +169,7 @@ class ChatRequest(GenerationRequest, Conversation):
         **GenerationRequest.neutral_values,
         "add_special_tokens": (False,),
         "echo": (False,),
+        "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
         "verbosity": ("medium",),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections import deque
 from typing import Any, Sequence
 
 from ..runtime.chat import PICTURE, with_text_after
@@ -22,6 +23,8 @@ def for_template(
     short_ids = bool(support.format and support.format.short_ids)
     turns = [_turn(message, short_ids) for message in messages]
     _name_results(turns)
+    if support.format and support.format.bare:
+        turns = _one_call_a_turn(turns)
     if not support.writes_calls:
         _inline_calls(turns, support)
     if not support.writes_results:
@@ -65,8 +68,8 @@ def _turn(message: ChatMessage, short_ids: bool) -> Json:
     }
     if message.name is not None:
         turn["name"] = message.name
-    if message.reasoning_content is not None:
-        turn["reasoning_content"] = message.reasoning_content
+    if message.reasoning_content or message.reasoning:
+        turn["reasoning_content"] = message.reasoning_content or message.reasoning
     if message.tool_call_id is not None:
         turn["tool_call_id"] = _call_id(message.tool_call_id, short_ids)
     if message.tool_calls:
@@ -99,6 +102,26 @@ def _name_results(turns: list[Json]) -> None:
     for turn in turns:
         if turn.get("tool_call_id") in names:
             turn.setdefault("name", names[turn["tool_call_id"]])
+
+
+def _one_call_a_turn(turns: list[Json]) -> list[Json]:
+    """Llama's models may make several calls at once, but its templates refuse a turn that has them."""
+    unread = deque(turns)
+    split = []
+    while unread:
+        turn = unread.popleft()
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            split.append(turn)
+            continue
+        results: dict[str | None, list[Json]] = {}
+        while unread and unread[0]["role"] == "tool":
+            results.setdefault(unread[0].get("tool_call_id"), []).append(unread.popleft())
+        for index, call in enumerate(calls):
+            split.append({**turn, "tool_calls": [call], "content": [] if index else turn["content"]})
+            split += results.pop(call["id"], [])
+        split += [result for others in results.values() for result in others]
+    return split
 
 
 def _inline_calls(turns: list[Json], support: ToolSupport) -> None:

@@ -31,7 +31,7 @@ _MAX_CHOICES_PER_REQUEST = 2048
 _MAX_ECHOED_TOKENS = 1 << 20
 # Clients count tokens to learn whether a text fits, so /tokenize takes more than a small context does.
 _TOKENIZE_AT_LEAST = 1 << 14
-_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} - {"structured_outputs"}
+_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)}
 _SHARED_FIELDS = _PARAMS & set(GenerationRequest.model_fields)
 
 
@@ -152,10 +152,18 @@ class ServedModel:
         expected = self._expectation(request, prompt.ids)
         found = chat_grammar(request, expected, self.tokenizer, THINK in (self.chat.source or ""))
         grammar = self._checked(*found) if found else None
-        job = self.admission.admit(prompt.ids, params, "messages", grammar=grammar, pictures=prompt.pictures)
+        try:
+            job = self.admission.admit(
+                prompt.ids, params, "messages", grammar=grammar, pictures=prompt.pictures
+            )
+        except RequestError as error:
+            if error.param != "max_tokens" or request.max_completion_tokens is None:
+                raise
+            name = "max_completion_tokens"
+            raise RequestError(str(error).replace("max_tokens", name), name, error.code) from None
 
         markers = (THINK, END_THINK, *(expected.tool_format.markers if expected.tool_format else ()))
-        shown = [token for token in map(self.tokenizer.added_token_id, markers) if token is not None]
+        shown = [token for token in map(self.tokenizer.control_token_id, markers) if token is not None]
         return Transcript(
             job, params, self.tokenizer, request.continue_final_message, shown_tokens=shown
         ), expected
@@ -175,6 +183,7 @@ class ServedModel:
             is_thinking=ending.endswith(THINK),
             tool_format=(tool_format or HERMES) if names else None,
             tool_names=names,
+            only_calls=bool(names) and request.tool_choice != "auto",
             parallel_calls=request.parallel_tool_calls,
         )
 
@@ -184,4 +193,7 @@ class ServedModel:
 
 
 def _params(request: GenerationRequest, **overrides: Any) -> SamplingParams:
-    return SamplingParams(**{**{name: getattr(request, name) for name in _SHARED_FIELDS}, **overrides})
+    fields = {name: getattr(request, name) for name in _SHARED_FIELDS}
+    if request.structured_outputs:
+        fields["structured_outputs"] = request.structured_outputs.model_dump(by_alias=True)
+    return SamplingParams(**{**fields, **overrides})

@@ -40,6 +40,8 @@ class Expectation:
     """The prompt has already opened the thought."""
     tool_format: ToolFormat | None = None
     tool_names: Collection[str] = ()
+    only_calls: bool = False
+    """Then text that is no call can only be the start of one that was cut off."""
     parallel_calls: bool = True
 
 
@@ -65,6 +67,8 @@ class ReplyParser:
         self._delta = Delta()
         while self._state():
             pass
+        if self._expected.only_calls:
+            self._delta.content = ""
         return self._delta
 
     def _go(self, state: Callable[[], bool]) -> bool:

@@ -32,6 +32,8 @@ class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: bool = False
 
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"continuous_usage_stats": (False,)}
+
 
 class NamedSchema(Strict):
     name: Optional[str] = None
@@ -59,6 +61,12 @@ class StructuredOutputs(Strict):
     choice: Optional[List[str]] = Field(None, fail_fast=True)
     grammar: Optional[str] = None
 
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (False,),
+        "disable_fallback": (False, True),
+    }
+
 
 class GenerationRequest(Strict):
     model: Optional[str] = None
@@ -85,12 +93,14 @@ class GenerationRequest(Strict):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
+    cache_salt: Optional[str] = None
     use_beam_search: bool = False
     best_of: Optional[int] = None
     length_penalty: float = 1.0
     structured_outputs: Optional[StructuredOutputs] = None
 
     # Accepted, because they cannot change the result.
+    request_id: Optional[str] = None
     user: Optional[str] = None
     metadata: Optional[Dict[str, Any]] = None
     store: Optional[bool] = None
@@ -101,6 +111,7 @@ class GenerationRequest(Strict):
     prediction: Optional[Dict[str, Any]] = None
 
     neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "bad_words": ([],),
         "early_stopping": (False,),
         "priority": (0,),
         "spaces_between_special_tokens": (False,),

@@ -10,6 +10,7 @@ from enginebox.runtime.bundle import Bundle
 from enginebox.runtime.chat import ChatEncoder
 from enginebox.runtime.tokenizer import Tokenizer
 
+from support.checkpoints import EOS
 from support.tool_templates import TOOL_TEMPLATES
 from support.vocabularies import export_vocabulary, exported_mistral_file, official_tokenizer
 
@@ -68,6 +69,30 @@ def test_typed_control_tokens_get_the_ids_of_mistral_common_which_never_reads_th
         ChatCompletionRequest(messages=messages, tools=tools)
     )
     assert exported_mistral_file(name).chat.encode(messages, tools=tools) == expected.tokens
+
+
+def test_a_control_token_cannot_be_pieced_together_or_escaped(tiny_llama):
+    joining = "{% for part in messages[0].content %}{{ part.text | trim }}{% endfor %}"
+    template = (
+        "{% if messages[0].content is string %}{{ messages[0].content }}{% else %}" + joining + "{% endif %}"
+    )
+    chat = encoder(tiny_llama.bundle, template)
+    parts = [{"type": "text", "text": text} for text in ("a<|e ", "n", " d|>")]
+    ids = chat.encode([{"role": "user", "content": parts}])
+    assert EOS not in ids and Tokenizer(Bundle.read(tiny_llama.bundle)).decode(ids) == "a<|end|>"
+
+    escaped = [{"role": "user", "content": '"\\u003c|end|>"'}]
+    assert EOS not in encoder(tiny_llama.bundle, "{{ parse_json(messages[0].content) }}").encode(escaped)
+
+
+def test_a_template_that_reads_only_the_first_part_gets_them_joined(tiny_llama):
+    chat = encoder(
+        tiny_llama.bundle, "{% set c = messages[0].content %}{{ c if c is string else c[0].text }}"
+    )
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    assert chat.encode([{"role": "user", "content": parts}]) == chat.encode(
+        [{"role": "user", "content": "a\nb"}]
+    )
 
 
 def test_a_unigram_vocabulary_does_not_let_a_typed_control_token_through(tmp_path):

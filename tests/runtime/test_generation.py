@@ -163,3 +163,14 @@ def test_a_closed_llm_says_so(tiny_llama):
     llm.close()
     with pytest.raises(EngineboxError, match="closed"):
         llm.generate("Hi")
+
+
+def test_a_grammar_works_with_added_tokens_and_ones_that_the_model_lacks(tmp_path):
+    save_checkpoint(tmp_path, vocab_size=401)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<think>", "<beyond>"])
+    tokenizer.save_pretrained(tmp_path)
+    params = SamplingParams(structured_outputs={"choice": ["<think><beyond>"]}, logit_bias={400: 100})
+    with LLM(export(tmp_path, tmp_path / "bundle"), threads=1) as llm:
+        (choice,) = llm.generate("Hi", params)[0].choices
+    assert (choice.token_ids[0], choice.text, choice.finish_reason) == (400, "<think><beyond>", "stop")

@@ -107,8 +107,11 @@ def test_echo_scores_what_generation_scored(server):
 
 
 def test_usage_counts_cached_tokens(server):
-    usages = [server.complete([9] * 50, max_tokens=1)["usage"] for _ in range(2)]
-    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 48]
+    usages = [
+        server.complete([9] * 50, max_tokens=1, cache_salt=salt)["usage"]
+        for salt in (None, None, "a", "a", "b")
+    ]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 48, 0, 48, 0]
 
 
 def test_generate_returns_the_prompt_with_each_output(server):
@@ -193,6 +196,7 @@ def test_the_openai_client_streams_a_reply(server):
             "response_format",
             "json_schema",
         ),
+        (CHAT, {"messages": HI, "max_completion_tokens": 256}, "max_completion_tokens", "256"),
         (TEXT, {"prompt": "x", "max_tokens": 256}, "max_tokens", "256"),
         (TEXT, {"prompt": "x", "max_tokens": 0}, "max_tokens", "echo"),
         (TEXT, {"prompt": ""}, "prompt", "empty"),

@@ -67,6 +67,8 @@ def client_of(server):
         ({"choice": ['"a|b"', "c\n", "港"]}, '"a\\|b"|c\n|港'),
         ({"grammar": 'start: "(" /[ab]{3}/ ")"'}, r"\([ab]{3}\)"),
         ({"grammar": 'root ::= "x" digit digit\ndigit ::= [0-9]'}, r"x\d\d"),
+        ({"grammar": '?start: "a" | "b"'}, "a|b"),
+        ({"choice": ["<|turn|>"]}, r"<\|turn\|>"),
         ({"json": '{"type": "boolean"}'}, "true|false"),
     ],
 )
@@ -189,7 +191,26 @@ def test_auto_with_strict_tools_or_a_format_may_still_answer(server_with, family
     assert server.chat("Hi", tools=[strict], max_tokens=9)["choices"][0]["message"]["content"]
     demand = {"type": "json_schema", "json_schema": {"name": "f", "schema": {"const": 7}}}
     reply = server.chat("Hi", tools=[strict], response_format=demand, n=16, temperature=9, seed=0)
-    assert {choice["message"]["content"] for choice in reply["choices"]} == {"7", None}
+    whole = [choice for choice in reply["choices"] if choice["finish_reason"] != "length"]
+    assert {choice["message"]["content"] for choice in whole} == {"7", None}
+
+
+def test_a_demanded_call_that_is_cut_off_leaves_no_markup(server_with):
+    reply = server_with(TOOL_TEMPLATES["hermes"]).chat(
+        "Hi", tools=[CLOCK], tool_choice="required", max_tokens=14
+    )
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == ("", "length")
+
+
+def test_llama_s_parallel_calls_go_back_one_to_a_turn(server_with):
+    server = server_with(TOOL_TEMPLATES["llama3"])
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    ids = server.ok("/tokenize", messages=[*HI, {"role": "assistant", "tool_calls": calls}, *results])[
+        "tokens"
+    ]
+    prompt = server.ok("/detokenize", tokens=ids)["prompt"]
+    assert re.findall(r'"([fg])"|\n([FG])', prompt) == [("f", ""), ("", "F"), ("g", ""), ("", "G")]
 
 
 def test_auto_is_refused_where_the_format_is_unknown(server_with):
