@@ -7,6 +7,7 @@ import dataclasses
 import fcntl
 import hashlib
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
@@ -24,13 +25,13 @@ from ..runtime.manifest import FORMAT_VERSION
 from ..runtime.options import flag
 from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION
 from .settings import Settings
-from .targets import export_options
+from .targets import export_options, refuse_other_gpu
 
 logger = logging.getLogger(__name__)
 
 
 def named_bundle(settings: Settings) -> Path | None:
-    folder = Path(settings.model or "").expanduser()
+    folder = Path(os.path.expanduser(settings.model or ""))
     return folder if settings.model and is_bundle(folder) else None
 
 
@@ -57,6 +58,9 @@ def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
 
 
 def runnable_bundle(settings: Settings) -> Bundle:
+    if settings.tensor_parallel_size != 1:
+        raise _one_gpu_only(settings)
+    refuse_other_gpu(settings)
     folder = named_bundle(settings)
     bundle = Bundle.open(folder) if folder else _exported(settings)
     if folder:
@@ -64,17 +68,35 @@ def runnable_bundle(settings: Settings) -> Bundle:
     return bundle if bundle.manifest.target == "cpu" else _with_matching_engine(bundle, settings)
 
 
+def _one_gpu_only(settings: Settings) -> EngineboxError:
+    from .forecast import describe_model, size_text
+
+    weights = size_text(describe_model(settings).weight_bytes)
+    return EngineboxError(
+        f"--tensor-parallel-size {settings.tensor_parallel_size} is not supported: a model runs on one GPU, which "
+        f"must hold its {weights} of weights and the KV cache. --quantize makes the weights smaller."
+    )
+
+
 def _exported(settings: Settings) -> Bundle:
     assert settings.model is not None
     require_export_libraries()
     options = export_options(settings)
-    if options.target != "cpu":
+    if options.target == "cpu":
+        from ..runtime.backends.cpu.pool import pool_dtype
+
+        pool_dtype("float32", settings.kv_cache_dtype)  # refuses the GPU's types before any download
+    else:
         Platform.find(options.target, f"Serving with --target {options.target}")  # before minutes of building
     checkpoint = locate(settings.model, settings.revision, settings.download_dir, settings.tokenizer)
 
     def make(destination: Path) -> None:
+        from ..export.config import read_config
         from ..export.pipeline import export_checkpoint
+        from ..export.sizes import geometry_of
 
+        # Refuses too long a --max-model-len before the export.
+        settings.engine_options().context_length(geometry_of(read_config(checkpoint.folder).spec))
         export_checkpoint(checkpoint, destination, options)
 
     # The exporter's own source is part of the key, so that a mended exporter never serves an old result.
@@ -100,7 +122,7 @@ def _with_matching_engine(bundle: Bundle, settings: Settings) -> Bundle:
 
         logger.warning("%s Rebuilding it from the bundle's graph.", mismatch)
         try:
-            rebuild_engine(bundle, destination, target, settings.gpu_arch, keep_graph=False)
+            rebuild_engine(bundle, destination, target, platform.gpu.arch, keep_graph=False)
         except EngineboxError as error:
             raise EngineboxError(
                 f"{mismatch} It cannot be rebuilt now: {error} {rebuild_hint(bundle)}"

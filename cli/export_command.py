@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from pathlib import Path
 
 from ..export import export
@@ -23,7 +24,7 @@ def run(settings: Settings) -> None:
     require_export_libraries()
     folder = named_bundle(settings)
     if folder:
-        _rebuild(Bundle.open(folder), Path(settings.output).expanduser().absolute(), settings)
+        _rebuild(Bundle.open(folder), Path(os.path.expanduser(settings.output)).absolute(), settings)
     else:
         options = export_options(settings)
         export(

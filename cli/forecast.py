@@ -10,7 +10,7 @@ from ..runtime.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ..runtime.manifest import EngineInfo, Geometry
 from .bundles import named_bundle, refuse_export_settings
 from .settings import Settings
-from .targets import export_options
+from .targets import export_options, forecast_arch
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,17 @@ def describe_model(settings: Settings) -> ModelFacts:
 
     require_export_libraries()
     from ..export.config import read_config
-    from ..export.sizes import bundle_dtype, geometry_of, weight_bytes
+    from ..export.sizes import bundle_dtype, geometry_of, vision_bytes, weight_bytes
+    from ..export.vision_config import declared_vision
 
     options = export_options(settings)
-    config = read_config(locate_config(settings.model, settings.revision, settings.download_dir))
+    folder = locate_config(settings.model, settings.revision, settings.download_dir)
+    config = read_config(folder)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
-    size = weight_bytes(config, dtype, options)
+    size = weight_bytes(config, dtype, options, None if options.target == "cpu" else forecast_arch(settings))
+    vision = None if options.language_model_only else declared_vision(folder, config)
+    if vision:
+        size += vision_bytes(vision, config.spec, dtype)
     return ModelFacts("checkpoint", config.model_type, options.target, dtype, geometry_of(config.spec), size)
 
 

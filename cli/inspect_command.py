@@ -7,10 +7,9 @@ from ..runtime.backends.tensorrt import sizing
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
-from ..trt_plugins import probe
-from ..trt_plugins.errors import GpuError
 from .forecast import ModelFacts, describe_model, print_table, size_text
 from .settings import Settings
+from .targets import forecast_arch, gpu_at_hand
 
 _COMMON_CARDS_GIB = (8, 16, 24, 48, 80)
 # A rough allowance: TensorRT reports its activation memory only once the engine exists.
@@ -31,7 +30,11 @@ def run(settings: Settings) -> None:
         "Target": facts.target,
         "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
     }
-    rows.update(_cpu_rows(facts, options) if facts.target == "cpu" else _gpu_rows(facts, options))
+    rows.update(
+        _cpu_rows(facts, options)
+        if facts.target == "cpu"
+        else _gpu_rows(facts, options, forecast_arch(settings))
+    )
     print_table(rows)
 
 
@@ -45,13 +48,12 @@ def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
     }
 
 
-def _gpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
-    try:
-        gpu = probe.find_gpu()
-    except GpuError:
-        gpu = None
+def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> dict[str, str]:
+    gpu = gpu_at_hand()
+    if gpu and gpu.arch != arch:
+        gpu = None  # the forecast is for another machine
     engine = facts.engine
-    arch = gpu.arch if gpu else engine.gpu_arch if engine else None
+    arch = arch or (engine.gpu_arch if engine else None)
     dtype = sizing.cache_dtype(facts.dtype, arch, options.kv_cache_dtype)
     token_bytes = sizing.token_bytes(facts.geometry, dtype)
     rows = {

@@ -20,8 +20,6 @@ def run(settings: Settings) -> None:
     engine_options = settings.engine_options()
     options = _server_options(settings)
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
-    if settings.tensor_parallel_size != 1:
-        raise _one_gpu_only(settings)
 
     with bind(settings.host, settings.port) as listener:
         bundle = runnable_bundle(settings)
@@ -62,18 +60,8 @@ def _chat_template(setting: str | None) -> str | None:
     if setting is None or (not os.path.isfile(setting) and ("{{" in setting or "{%" in setting)):
         return setting
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(setting)).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise EngineboxError(
             f"Cannot read --chat-template {setting}: {error}. Name a UTF-8 Jinja file."
         ) from None
-
-
-def _one_gpu_only(settings: Settings) -> EngineboxError:
-    from .forecast import describe_model, size_text
-
-    weights = size_text(describe_model(settings).weight_bytes)
-    return EngineboxError(
-        f"--tensor-parallel-size {settings.tensor_parallel_size} is not supported: a model runs on one GPU, which "
-        f"must hold its {weights} of weights and the KV cache. --quantize makes the weights smaller."
-    )

@@ -43,10 +43,10 @@ class Settings:
     target: Optional[str] = _setting(
         None, _SOURCE, "default: TensorRT where there is a GPU, else cpu", TARGETS
     )
-    gpu_arch: Optional[str] = _setting(None, ("export", "serve"), "such as sm89 (default: the GPU at hand)")
+    gpu_arch: Optional[str] = _setting(None, _SOURCE, "such as sm89 (default: the GPU at hand)")
     dtype: str = _setting("auto", _SOURCE, "the weights' type; auto keeps the checkpoint's", DTYPES)
     quantize: Optional[str] = _setting(None, _SOURCE, "round a plain checkpoint's weights", QUANTIZATIONS)
-    language_model_only: bool = _setting(False, ("export", "serve"), "leave out the vision tower")
+    language_model_only: bool = _setting(False, _SOURCE, "leave out the vision tower")
     verify: bool = _setting(
         False, ("export",), "run the bundle beside transformers, and fail if they disagree"
     )

@@ -32,7 +32,7 @@ def load_settings(
     if config:
         from .config_file import read_config  # a start with no file need not wait for the YAML parser
 
-        values.update(read_config(Path(config).expanduser()))
+        values.update(read_config(Path(os.path.expanduser(config))))
     values.update(_read_environment())
     values.update(flags or {})
     return Settings(**{name: value for name, value in values.items() if command in SETTINGS[name].commands})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 
-from ..export.options import ExportOptions
+from ..export.options import ExportOptions, spelled_arch
 from ..runtime.errors import EngineboxError
 from ..trt_plugins import bindings, probe
 from ..trt_plugins.errors import GpuError
+from ..trt_plugins.interface import SHARED_MEMORY_BYTES
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -43,3 +44,32 @@ def export_options(settings: Settings) -> ExportOptions:
     return ExportOptions(
         target, settings.dtype, settings.gpu_arch, settings.quantize, settings.language_model_only
     )
+
+
+def gpu_at_hand() -> probe.GpuInfo | None:
+    try:
+        return probe.find_gpu()
+    except GpuError:
+        return None
+
+
+def forecast_arch(settings: Settings) -> str | None:
+    """The architecture that was named, or else that of the GPU at hand."""
+    if not settings.gpu_arch:
+        gpu = gpu_at_hand()
+        return gpu.arch if gpu else None
+    arch = spelled_arch(settings.gpu_arch)
+    if arch not in SHARED_MEMORY_BYTES:
+        raise EngineboxError(f"--gpu-arch must be one of {', '.join(SHARED_MEMORY_BYTES)}, not {arch}.")
+    return arch
+
+
+def refuse_other_gpu(settings: Settings) -> None:
+    if not settings.gpu_arch or settings.target == "cpu":
+        return
+    gpu = gpu_at_hand()
+    if gpu and gpu.arch != spelled_arch(settings.gpu_arch):
+        raise EngineboxError(
+            f"--gpu-arch {settings.gpu_arch} cannot be served on this GPU ({gpu.name}, {gpu.arch}). "
+            "Drop it, or build for the other GPU with `enginebox export`."
+        )

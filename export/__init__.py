@@ -33,7 +33,7 @@ def export(
     from .staging import check_destination
 
     options = ExportOptions(target, dtype, gpu_arch, quantize, language_model_only)
-    destination = Path(output).expanduser().absolute()
+    destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:
         raise EngineboxError("--verify runs transformers, which needs torch. Install the `torch` extra.")

@@ -7,6 +7,7 @@ import fnmatch
 import glob
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ CONFIG_FILES = ("config.json", "params.json", "generation_config.json", *PROCESS
 # Patterns, in order of preference.
 TEKKEN_FILES = ("tekken.json", "tekken_*.json")
 SENTENCEPIECE_FILES = ("*tokenizer*.model.v[0-9]*", "tokenizer.model")
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -34,6 +36,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
     *TEKKEN_FILES,
     *SENTENCEPIECE_FILES,
+    TOOL_TEMPLATE_FILE,
 )
 # Each with the config that describes it. A folder may hold several sets; the first that is whole is read.
 WEIGHT_SETS = {
@@ -84,7 +87,7 @@ def locate(
     config_file(folder)  # with no config either, it is no checkpoint at all
     weights = _weights_in(folder)
     if weights is None:
-        raise EngineboxError(f"{model} has no weights. It needs one of: {', '.join(WEIGHT_SETS)}.")
+        raise _no_weights(model, [file.name for file in matching(folder, ["*"])])
     if weights.missing:
         raise EngineboxError(
             f"{folder / weights.missing[0]} is missing, though {weights.entry} needs it. "
@@ -131,14 +134,25 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _local_folder(model: str) -> Path | None:
-    path = Path(model).expanduser()
-    if model and path.is_dir():
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
         return path.resolve()
-    if path.is_file():
+    if os.path.isfile(path):
         raise EngineboxError(f"{model} is a file. Name the folder that holds it.")
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:
         raise EngineboxError(f"There is no folder '{model}'. Name a folder, or a hub model as owner/name.")
     return None
+
+
+def _no_weights(model: str, names: list[str]) -> EngineboxError:
+    others = fnmatch.filter(names, "*.safetensors")
+    if len(others) == 1 and "-of-" not in others[0]:
+        return EngineboxError(
+            f"{model} has {others[0]}, a name that is not read. If that is the whole model, rename it to "
+            "model.safetensors in a local folder. A quantised one needs a quantization_config in config.json."
+        )
+    found = f" that can be read, only files such as {others[0]}" if others else ""
+    return EngineboxError(f"{model} has no weights{found}. It needs one of: {', '.join(WEIGHT_SETS)}.")
 
 
 def _weights_in(folder: Path) -> _WeightSet | None:
@@ -232,8 +246,8 @@ def _fetch(
         exactly = [glob.escape(file) for file in files]
         return Path(hub.snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=exactly))
 
-    at_top = [file for file in available if "/" not in file]
-    wanted = [file for pattern in patterns for file in fnmatch.filter(at_top, pattern)]
+    candidates = [file for file in available if "/" not in file or file in patterns]
+    wanted = [file for pattern in patterns for file in fnmatch.filter(candidates, pattern)]
     if not wanted:
         raise EngineboxError(
             f"{name} has no {patterns[0]}. Name a checkpoint in Hugging Face's or Mistral's layout."
@@ -241,6 +255,8 @@ def _fetch(
     weights = None
     if with_weights:
         weights = _choose_weights(available.__contains__, lambda index: snapshot([index]) / index)
+        if weights is None and any(file in wanted for file in WEIGHT_SETS.values()):
+            raise _no_weights(name, candidates)
     folder = snapshot(wanted)
     if weights is None or weights.missing or cached_folder(wanted + weights.shards):
         return folder

@@ -27,15 +27,21 @@ _UNSUPPORTED_DEFAULTS = {
     "begin_suppress_tokens": None,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "frequency_penalty": 0,
+    "max_new_tokens": None,
     "min_length": 0,
     "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
+    "penalty_alpha": 0,
+    "presence_penalty": 0,
     "sequence_bias": None,
     "stop_strings": None,
     "suppress_tokens": None,
+    "top_h": None,
     "typical_p": 1,
 }
 
@@ -79,6 +85,9 @@ def read_config_file(file: Path) -> ModelConfig:
     try:
         respell = RESPELLINGS.get(model_type, dict)
         config = transformers.AutoConfig.for_model(**respell(stored))
+        for section in (config, config.get_text_config()):
+            if getattr(section, "is_causal", None) not in (None, True):
+                raise EngineboxError("is_causal is false, and only causal attention is supported.")
         spec, names = FAMILIES[config.model_type](config)
     except EngineboxError as error:
         raise EngineboxError(f"In {file}, {error}") from None
@@ -110,6 +119,8 @@ def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | N
 
 def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:
     file = folder / "generation_config.json"
+    if not file.is_file():
+        file = folder / "config.json"  # where older checkpoints keep these keys
     stored = read_json(file) if file.is_file() else {}
     for key, neutral in _UNSUPPORTED_DEFAULTS.items():
         if stored.get(key) not in (None, neutral, []):

@@ -24,6 +24,7 @@ from ..runtime.progress import progress_bar
 from ..trt_plugins import bindings, probe
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import SHARED_MEMORY_BYTES
+from .options import spelled_arch
 
 _LOG_TAIL_CHARS = 1500
 
@@ -42,7 +43,7 @@ class BuildOutcome(msgspec.Struct):
 
 def resolve_gpu_arch(target: str, asked: str | None) -> str:
     """The architecture to build for. Checks, before any long work, that it can be done here."""
-    arch = asked and "sm" + asked.lower().removeprefix("sm").lstrip("_").replace(".", "")
+    arch = asked and spelled_arch(asked)
     try:
         if target == "tensorrt":
             way_out = "TensorRT-RTX builds without one: --target tensorrt-rtx --gpu-arch sm89."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 from dataclasses import dataclass
 
@@ -51,3 +52,8 @@ def require_export_libraries() -> None:
             "Exporting needs enginebox installed under Python 3.11 or later, where it brings transformers and "
             "onnx. Run `enginebox export` there; the bundle can then be served here."
         )
+
+
+def spelled_arch(asked: str) -> str:
+    """sm89, from that or from 89, 8.9 or SM_89."""
+    return "sm" + re.sub(r"^(sm)?_*|\.", "", asked.lower())

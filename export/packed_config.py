@@ -32,6 +32,11 @@ class PackedFormat:
     block_heights: frozenset[int] = frozenset()
     zeros_are_one_less: bool = False
     rounds_activations: bool = False
+    is_float: bool = False
+
+    @property
+    def code(self) -> str:
+        return f"{'fp' if self.is_float else 'int'}{self.bits}"
 
 
 def packed_format(config: Config) -> PackedFormat:
@@ -99,6 +104,7 @@ def _compressed_tensors(config: Config) -> PackedFormat:
         group_sizes=_sizes(
             *(scheme.get("group_size") for scheme in schemes), *(width for _, width in blocks)
         ),
+        is_float=any(scheme.get("type") == "float" for scheme in schemes),
         block_heights=_sizes(*(height for height, _ in blocks)),
         rounds_activations=bool(config.get("kv_cache_scheme"))
         or any(group.get("input_activations") for group in groups),
@@ -107,7 +113,7 @@ def _compressed_tensors(config: Config) -> PackedFormat:
 
 def _fp8(config: Config) -> PackedFormat:
     height, width = config.get("weight_block_size") or (None, None)
-    return PackedFormat("fp8", 8, _sizes(width), _sizes(height), rounds_activations=True)
+    return PackedFormat("fp8", 8, _sizes(width), _sizes(height), rounds_activations=True, is_float=True)
 
 
 _METHODS: dict[str, Callable[[Config], PackedFormat]] = {

@@ -42,6 +42,15 @@ def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Ro
     return _SCALINGS[kind](1 / periods, parameters, max_positions)
 
 
+def scaled_positions(parameters: Parameters, max_positions: int) -> int:
+    """Linear and YaRN scaling are often added to a config whose max_position_embeddings is left as it was."""
+    kind = parameters.get("rope_type")
+    if kind not in ("linear", "yarn"):
+        return max_positions
+    trained = parameters["original_max_position_embeddings"] if kind == "yarn" else max_positions
+    return max(max_positions, int(trained * (parameters.get("factor") or 1)))
+
+
 def _floats(values: Array) -> tuple[float, ...]:
     return tuple(values.astype(np.float32).tolist())
 

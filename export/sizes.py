@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import logging
+
 from ..runtime.manifest import Geometry
 from .config import ModelConfig
 from .options import ExportOptions
 from .packed_config import packed_format
+from .quantize import Quantizer
 from .spec import DecoderSpec
+from .tensorrt_target import packing_obstacle
+from .vision_config import VisionConfig
+
+logger = logging.getLogger(__name__)
 
 _FOUR_BIT_BYTES = 0.58  # with its share of a group's scale and zero
 _GROUPED_INT8_BYTES = 1.03
@@ -26,25 +33,71 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
 
 
 def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
+    may_overflow = spec.overflows_float16 and options.target != "cpu"  # the CPU computes in float32
+    if options.dtype == "float16" and may_overflow:
+        logger.warning(
+            "This model's activations can overflow float16, which ruins replies. Use --dtype bfloat16."
+        )
     if options.dtype != "auto":
         return options.dtype
-    if options.target == "cpu" or stored != "float32":
-        return stored
-    return "bfloat16" if spec.overflows_float16 else "float16"
+    if may_overflow:
+        return "bfloat16"
+    return "float16" if options.target != "cpu" and stored == "float32" else stored
 
 
-def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
+def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions, gpu_arch: str | None = None) -> int:
     """Matrices only: norms and biases are a thousandth of them."""
     spec = config.spec
-    width = 4 if dtype == "float32" else 2
-    packed_bits = packed_format(config.quantization).bits if config.quantization else None
-    bits = 4 if options.quantize == "int4" else 8 if options.quantize else packed_bits
-    quantizes_for_cpu = options.quantize and options.target == "cpu"
-    layer_width = {None: width, 8: _GROUPED_INT8_BYTES if quantizes_for_cpu else 1, 4: _FOUR_BIT_BYTES}[bits]
-    table_width = _GROUPED_INT8_BYTES if quantizes_for_cpu else width
-    per_layer = sum(spec.qkv_sizes) + spec.qkv_sizes[0] + spec.mlp_size * (3 if spec.gated else 2)
-    layers = len(spec.layers) * per_layer * spec.hidden_size
+    layers = sum(
+        count * _layer_width(config, dtype, options, gpu_arch, inputs)
+        for inputs, count in _layer_matrices(spec)
+    )
+    table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
-    return int(layers * layer_width + tables * table_width)
+    return int(layers + tables * table_width)
+
+
+def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str) -> int:
+    tower = vision.tower
+    layers = sum(count for _, count in _layer_matrices(tower))
+    patches = 3 * vision.patch_size**2 * tower.hidden_size
+    merger = (vision.merge_size * tower.hidden_size) ** 2 if vision.merger else 0
+    projector = (tower.hidden_size + spec.hidden_size) * spec.hidden_size
+    return (layers + patches + merger + projector) * _width(dtype)
+
+
+def _width(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def _layer_matrices(spec: DecoderSpec) -> list[tuple[int, int]]:
+    """For each kind of matrix, the length of its rows and its number of weights over all layers."""
+    shapes = [
+        (spec.hidden_size, sum(spec.qkv_sizes)),
+        (spec.qkv_sizes[0], spec.hidden_size),
+        (spec.hidden_size, spec.mlp_size * (2 if spec.gated else 1)),
+        (spec.mlp_size, spec.hidden_size),
+    ]
+    return [(inputs, len(spec.layers) * inputs * outputs) for inputs, outputs in shapes]
+
+
+def _layer_width(
+    config: ModelConfig, dtype: str, options: ExportOptions, gpu_arch: str | None, inputs: int
+) -> float:
+    """The bytes of one weight, in a matrix whose rows are `inputs` long."""
+    if quantizer := Quantizer.for_options(options, dtype):
+        code = quantizer.code
+        group_size = quantizer.int4_group_size if code == "int4" else inputs
+    elif config.quantization:
+        packing = packed_format(config.quantization)
+        code, group_size = packing.code, min([inputs, *packing.group_sizes])
+    else:
+        return _width(dtype)
+    is_rtx = options.target == "tensorrt-rtx"
+    if options.target != "cpu" and packing_obstacle(code, group_size, inputs, is_rtx, gpu_arch):
+        return _width(dtype)
+    if code in ("int4", "fp4"):
+        return _FOUR_BIT_BYTES
+    return _GROUPED_INT8_BYTES if quantizer and options.target == "cpu" else 1

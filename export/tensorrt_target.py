@@ -20,6 +20,29 @@ _MAINLINE_INT4_GROUP_SIZES = (128, 64)
 _SMALLEST_FLOAT16 = 2.0**-24
 
 
+def packing_obstacle(
+    code: str | None, group_size: int, inputs: int, is_rtx: bool, gpu_arch: str | None
+) -> str | None:
+    """Why TensorRT cannot keep weights of this format packed, if it cannot."""
+    if code == "fp8" and gpu_arch and not supports_fp8(gpu_arch):
+        return f"{gpu_arch} has no FP8"
+    if code == "fp4" and gpu_arch and not supports_fp4(gpu_arch):
+        return f"{gpu_arch} has no FP4"
+    if code == "fp4" and group_size != _FP4_GROUP_SIZE:
+        return f"TensorRT takes FP4 only in groups of {_FP4_GROUP_SIZE}"
+    if inputs % group_size or (code == "int4" and inputs % 2):
+        return "TensorRT takes only rows that divide into whole groups"
+    if code == "int4" and not is_rtx and _mainline_int4_group(group_size) is None:
+        return "INT4 goes to mainline TensorRT only in groups of 64 or 128"
+    if code in ("int8", "fp8") and group_size < inputs and not is_rtx:
+        return "8-bit weights go to mainline TensorRT only with one scale to a row"
+    return None
+
+
+def _mainline_int4_group(group_size: int) -> int | None:
+    return next((size for size in _MAINLINE_INT4_GROUP_SIZES if group_size % size == 0), None)
+
+
 class TensorRtTarget(Target):
     def __init__(self, writer: OnnxWriter, dtype: str, is_rtx: bool, gpu_arch: str) -> None:
         super().__init__(writer, NUMPY_TYPES[dtype])
@@ -72,26 +95,17 @@ class TensorRtTarget(Target):
 
     def _obstacle(self, matrix: Matrix, scaling: Scaling) -> str | None:
         """Why TensorRT cannot keep this weight packed, if it cannot."""
-        if matrix.code == "fp8" and not supports_fp8(self._gpu_arch):
-            return f"{self._gpu_arch} has no FP8"
-        if matrix.code == "fp4" and not supports_fp4(self._gpu_arch):
-            return f"{self._gpu_arch} has no FP4"
-        if matrix.code == "fp4" and scaling.group_size != _FP4_GROUP_SIZE:
-            return f"TensorRT takes FP4 only in groups of {_FP4_GROUP_SIZE}"
-        if matrix.inputs % scaling.group_size or (matrix.code == "int4" and matrix.inputs % 2):
-            return "TensorRT takes only rows that divide into whole groups"
-        if (scaling.scales < 0).any():
+        obstacle = packing_obstacle(
+            matrix.code, scaling.group_size, matrix.inputs, self._is_rtx, self._gpu_arch
+        )
+        if obstacle is None and (scaling.scales < 0).any():
             return "TensorRT takes no negative scales"
-        if matrix.code == "int4" and self._block_size(matrix, scaling) is None:
-            return "INT4 goes to mainline TensorRT only in groups of 64 or 128"
-        if matrix.code in ("int8", "fp8") and scaling.group_size < matrix.inputs and not self._is_rtx:
-            return "8-bit weights go to mainline TensorRT only with one scale to a row"
-        return None
+        return obstacle
 
     def _block_size(self, matrix: Matrix, scaling: Scaling) -> int | None:
         """The group size to give TensorRT. None is one scale to a row."""
         if matrix.code == "int4" and not self._is_rtx:
-            return next((size for size in _MAINLINE_INT4_GROUP_SIZES if scaling.group_size % size == 0), None)
+            return _mainline_int4_group(scaling.group_size)
         is_by_row = matrix.code in ("int8", "fp8") and scaling.group_size == matrix.inputs
         return None if is_by_row else scaling.group_size
 

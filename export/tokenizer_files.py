@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders
 
 from ..runtime.errors import EngineboxError
 from .checkpoint import SENTENCEPIECE_FILES, TEKKEN_FILES, matching, read_json
+from .config import read_config_file
 from .mistral_chat import sentencepiece_version
 from .tokenizer_sentencepiece import Marking, SentencePieceModel
 from .tokenizer_settings import PLACEHOLDER, TokenizerSettings
@@ -66,9 +67,19 @@ def _split_as_transformers_does(backend: Tokenizer, folder: Path, settings: Toke
     if class_name in _BYTE_LEVEL_CLASSES and isinstance(backend.decoder, decoders.ByteLevel):
         with _reading(folder / "tokenizer_config.json"):
             theirs = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
+                folder, config=_config_in(folder), trust_remote_code=False
             ).backend_tokenizer
         backend.pre_tokenizer = theirs.pre_tokenizer
+
+
+def _config_in(folder: Path) -> transformers.PreTrainedConfig | None:
+    """AutoTokenizer picks its class by the config beside it, but cannot parse every published one itself."""
+    try:
+        config = read_config_file(folder / "config.json").transformers_config
+    except EngineboxError:  # a --tokenizer folder may have no config, or that of any family
+        return None
+    config.name_or_path = str(folder)
+    return config
 
 
 def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, processors
 
 from ..runtime.errors import EngineboxError
-from .checkpoint import read_json
+from .checkpoint import TOOL_TEMPLATE_FILE, read_json
 
 # Mistral's files give spare ids these names, and its converted files do not always agree on which are spare.
 PLACEHOLDER = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")
@@ -28,13 +28,13 @@ class TokenizerSettings:
         return default if value is None else value
 
     def chat_template(self) -> str | None:
-        file = self._folder / "chat_template.jinja"
-        if file.is_file():
-            return file.read_text(encoding="utf-8")
-        template = self.get("chat_template") or self._read("chat_template.json").get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        return _joined(template) if isinstance(template, dict) else template
+        files = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
+        templates = {
+            name: (self._folder / file).read_text(encoding="utf-8")
+            for name, file in files.items()
+            if (self._folder / file).is_file()
+        }
+        return _joined(templates if "default" in templates else self._templates_in_json() | templates)
 
     def named_tokens(self, defaults: Mapping[str, str]) -> dict[str, str]:
         """Such as `bos_token`. A null takes a default away."""
@@ -70,6 +70,15 @@ class TokenizerSettings:
             single=[*before, "$A", *after],
             special_tokens=[(text, tokenizer.token_to_id(text)) for text in {*before, *after}],
         )
+
+    def _templates_in_json(self) -> dict[str, str]:
+        stated = self.get("chat_template") or self._read("chat_template.json").get("chat_template") or {}
+        if isinstance(stated, list):
+            stated = {entry["name"]: entry["template"] for entry in stated}
+        templates = stated if isinstance(stated, dict) else {"default": stated}
+        if not all(isinstance(template, str) for template in templates.values()):
+            raise TypeError("chat_template must be text, or a list of named templates")
+        return templates
 
     def _numbered_tokens(self, known: Mapping[str, AddedToken]) -> dict[int, dict[str, Any]]:
         if "added_tokens_decoder" in self._values:

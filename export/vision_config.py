@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 # CLIP's, which mistral-common has built in.
 _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
+_CONFIG_ERRORS = (EngineboxError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError)
 _TOWER_EPSILON = 1e-5
 _LAYOUT_TOKENS = (PICTURE_TOKEN, "[IMG_BREAK]", "[IMG_END]")
 _FIXED_PREPROCESSING = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 3}
@@ -102,11 +103,23 @@ def read_vision(
     try:
         vision = _from_params(section) if section else _from_config(config.transformers_config)
         return VisionPart(vision, _entry(vision, checkpoint, layout_ids, config.spec.hidden_size))
-    except (EngineboxError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except _CONFIG_ERRORS as error:
         reason = str(error) if isinstance(error, EngineboxError) else f"it is malformed ({error!r})."
         raise EngineboxError(
             f"The vision tower in {file} cannot be exported: {reason} Leave it out with --language-model-only."
         ) from None
+
+
+def declared_vision(folder: Path, config: ModelConfig) -> VisionConfig | None:
+    """The tower that the config describes, if export could take it. No weights are looked at."""
+    file = config_file(folder)
+    section = read_json(file).get("vision_encoder") if file.name == "params.json" else None
+    if not section and config.model_type != "mistral3":
+        return None
+    try:
+        return _from_params(section) if section else _from_config(config.transformers_config)
+    except _CONFIG_ERRORS:
+        return None
 
 
 def _from_config(config: Any) -> VisionConfig:

@@ -31,9 +31,19 @@ class _Versioned(msgspec.Struct):
 
 
 def is_bundle(folder: Path) -> bool:
+    try:
+        os.stat(folder / MANIFEST)
+    except PermissionError:
+        # A hub name also fails so, in a working folder that cannot be read.
+        if folder.is_absolute() or os.path.isdir(folder):
+            raise EngineboxError(
+                f"Cannot read {folder}: Permission denied. Check its permissions: user {os.getuid()} needs to read it."
+            ) from None
+    except (OSError, ValueError):
+        pass
     # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.json.
-    has_bundle_file = any((folder / name).is_file() for name in (MANIFEST, WEIGHTS))
-    return has_bundle_file and not (folder / "config.json").exists()
+    has_bundle_file = any(os.path.isfile(folder / name) for name in (MANIFEST, WEIGHTS))
+    return has_bundle_file and not os.path.exists(folder / "config.json")
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Bundle:
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Bundle:
         """Read the manifest, without looking at the files that it lists."""
-        path = Path(folder).expanduser().absolute()
+        path = Path(os.path.expanduser(folder)).absolute()
         file = path / MANIFEST
         try:
             text = file.read_bytes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..rotary import rotary_from
+from ..rotary import rotary_from, scaled_positions
 from ..spec import DecoderSpec, Layer, WeightNames
 from .common import Model, activation, require
 
@@ -66,7 +66,7 @@ def gpt_neox(config: Any) -> Model:
     spec = gpt_like(
         config,
         mlp_size=config.intermediate_size,
-        max_positions=config.max_position_embeddings,
+        max_positions=scaled_positions(config.rope_parameters, config.max_position_embeddings),
         layers=(Layer(head_dim**-0.5, rotary),) * config.num_hidden_layers,
         norm_epsilon=config.layer_norm_eps,
         activation=activation(config, "hidden_act"),

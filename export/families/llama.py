@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...runtime.errors import EngineboxError
-from ..rotary import rotary_from
+from ..rotary import rotary_from, scaled_positions
 from ..spec import DecoderSpec, Layer, WeightNames
 from .common import Model, activation, require
 
@@ -26,15 +26,23 @@ NAMES = WeightNames(
 )
 
 
-def llama_like(config: Any, window: int | None = None, activation_key: str = "hidden_act") -> DecoderSpec:
+def llama_like(
+    config: Any, window: int | None = None, activation_key: str = "hidden_act", partial_rotary: bool = False
+) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+    ropes = {kind: config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds}
 
     def layer(kind: str) -> Layer:
         if kind not in ("full_attention", "sliding_attention"):
             raise EngineboxError(f"layer_types has '{kind}', which is not supported.")
-        parameters = config.rope_parameters.get(kind, config.rope_parameters)
-        rotary = rotary_from(parameters, head_dim, config.max_position_embeddings)
+        if not partial_rotary and ropes[kind].get("partial_rotary_factor") not in (None, 1):
+            raise EngineboxError(
+                f"partial_rotary_factor is set, but a {config.model_type} rotates whole heads. "
+                "Remove it to run the model as transformers does."
+            )
+        rotary = rotary_from(ropes[kind], head_dim, config.max_position_embeddings)
         return Layer(head_dim**-0.5, rotary, window if kind == "sliding_attention" else None)
 
     return DecoderSpec(
@@ -44,8 +52,11 @@ def llama_like(config: Any, window: int | None = None, activation_key: str = "hi
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        max_positions=config.max_position_embeddings,
         layers=tuple(map(layer, kinds)),
+        # Gemma 3 scales only some layers, and its config states the scaled length already.
+        max_positions=min(
+            (scaled_positions(rope, config.max_position_embeddings) for rope in ropes.values()), default=0
+        ),
         norm="rms",
         norm_epsilon=config.rms_norm_eps,
         activation=activation(config, activation_key),
@@ -97,4 +108,4 @@ def qwen3(config: Any) -> Model:
 
 def phi3(config: Any) -> Model:
     names = replace(NAMES, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",))
-    return llama_like(config, config.sliding_window), names
+    return llama_like(config, config.sliding_window, partial_rotary=True), names

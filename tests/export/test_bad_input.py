@@ -45,6 +45,8 @@ def cut(file):
         ({"rope_parameters": {"rope_type": "linear"}}, ["config.json", "factor"]),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [4, 4]}}, ["mrope_section"]),
         ({"quantization_config": {"quant_method": "hqq"}}, ["hqq", "gptq", "--quantize"]),
+        ({"is_causal": False}, ["config.json", "is_causal"]),
+        ({"partial_rotary_factor": 0.5}, ["config.json", "partial_rotary_factor"]),
         ({"hidden_act": "mish"}, ["hidden_act", "mish", "silu"]),
         ({"hidden_size": "wide"}, ["config.json", "hidden_size"]),
         ({"num_key_value_heads": 4}, ["config.json", "num_key_value_heads"]),
@@ -159,3 +161,22 @@ def test_what_a_killed_export_left_is_cleared_by_the_next(checkpoint):
     write_json(checkpoint.with_name(".bundle.partial-0123abcd") / "tokenizer.json", {})
     export(checkpoint, checkpoint.with_name("bundle"))
     assert sorted(os.listdir(checkpoint.parent)) == ["bundle", "checkpoint"]
+
+
+@pytest.mark.parametrize("template", [5, {"default": 5}, [5]])
+def test_a_chat_template_that_is_no_text(checkpoint, template):
+    (checkpoint / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=template)
+    assert_export_refused(checkpoint, "tokenizer_config.json", "malformed")
+
+
+def test_weights_under_another_name(checkpoint):
+    (checkpoint / "model.safetensors").rename(checkpoint / "gptq_model-4bit-128g.safetensors")
+    assert_export_refused(checkpoint, "gptq_model-4bit-128g.safetensors", "rename it to model.safetensors")
+
+
+@pytest.mark.parametrize("code", ["int8", "int4"])
+def test_nan_weights_are_not_quantised(checkpoint, code):
+    edit_tensors(checkpoint, lambda tensors: tensors | {UP: tensors[UP] * torch.nan})
+    with pytest.raises(EngineboxError, match=r"layers\.1\.mlp.*NaN"):
+        export(checkpoint, checkpoint.with_name("bundle"), quantize=code)

@@ -137,3 +137,8 @@ def test_a_full_disk_while_downloading(client, download):
             download()
     finally:
         client.submit(resource.setrlimit, resource.RLIMIT_FSIZE, usual).result()
+
+
+def test_a_named_template_for_tools_is_downloaded_and_used(hub, download):
+    hub.models[MODEL]["additional_chat_templates/tool_use.jinja"] = b"WITH TOOLS"
+    assert "{% if tools %}\nWITH TOOLS{% else %}" in (download() / "chat_template.jinja").read_text()
