@@ -19,7 +19,8 @@ from support.variants import VARIANTS
 def test_float16_graph_matches_transformers(tmp_path, variant):
     model_type, changes = VARIANTS[variant]
     model = save_checkpoint(tmp_path, model_type, torch.float16, **changes)
-    assert graph_divergence(write_tensorrt_graph(tmp_path, tmp_path / "gpu"), model) < 5e-5
+    graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", dtype="float16")
+    assert graph_divergence(graph, model) < 5e-5
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma3_text", "mpt"])
