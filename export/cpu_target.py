@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..runtime.step import KV_POOL_NAME
+from . import bf12
 from .matrix import Matrix, Scaling, converted
 from .onnx_writer import DOMAIN, OnnxWriter, element_type
 from .spec import Activation
@@ -42,11 +43,13 @@ def panel_rows(outputs: int, gated: bool) -> Array:
 
 
 class CpuTarget(Target):
-    def __init__(self, writer: OnnxWriter, dtype: str | None) -> None:
+    def __init__(self, writer: OnnxWriter, dtype: str | None, is_float32: bool) -> None:
         """With no `dtype`, each weight keeps the type that it was stored in."""
         super().__init__(writer, np.float32)
         self._dtype = dtype
+        self._is_float32 = is_float32
         self._pool: str | None = None
+        self._stored: dict[str, Operands] = {}
 
     def embedding(self, ids: str, table: Matrix) -> str:
         if table.scaling and table.scaling.input_order is not None:
@@ -107,34 +110,64 @@ class CpuTarget(Target):
             matrix = self.widen(matrix, "float32", f"groups must be a multiple of {_GROUP_MULTIPLE} long")
         if matrix.scaling:
             return self._quantised(matrix, matrix.scaling, rows)
-        attributes = {"code": "none", "group_size": 0, "global_scale": 1.0}
-        return [self._float_panels(matrix, rows), None, None, None], attributes
+        if matrix.name not in self._stored:  # a tied head finds the embedding here
+            self._stored[matrix.name] = self._floats(matrix, rows)
+        return self._stored[matrix.name]
 
-    def _float_panels(self, matrix: Matrix, rows: Array) -> str:
+    def _floats(self, matrix: Matrix, rows: Array) -> Operands:
+        writer, name = self.writer, matrix.name
         dtype = self._dtype or matrix.values.dtype.name
         if dtype == "bfloat16":
             rows = rows[:, _PAIRED]
 
         def pieces() -> Iterator[Array]:
             for panels in _some_panels_at_a_time(matrix.values, rows):
-                floats = converted(matrix.name, panels, dtype)
+                floats = converted(name, panels, dtype)
                 # As plain integers, which NumPy transposes much faster than bfloat16.
                 yield floats.view(f"u{floats.itemsize}").swapaxes(1, 2)
 
-        shape = (len(rows), matrix.inputs, PANEL_WIDTH)
-        return self.writer.weight_in_pieces(
-            f"{matrix.name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
+        attributes: dict[str, Any] = {"code": "none", "group_size": 0, "global_scale": 1.0}
+        tops = bf12.exponent_tops(matrix.values) if dtype == matrix.values.dtype.name == "bfloat16" else None
+        if tops is None:
+            shape = (len(rows), matrix.inputs, PANEL_WIDTH)
+            weight = writer.weight_in_pieces(
+                f"{name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
+            )
+            return [weight, None, None, None], attributes
+
+        packer = bf12.Packer(tops)
+        shape = (len(rows), matrix.inputs, bf12.ROW_BYTES)
+        weight = writer.weight_in_pieces(
+            f"{name}.weight", element_type(np.uint8), shape, map(packer.packed, pieces())
         )
+        strays, index = packer.strays()
+        inputs = [
+            weight,
+            writer.weight(f"{name}.strays", strays.view(NUMPY_TYPES[dtype])),
+            writer.weight(f"{name}.stray_index", index),
+            None,
+        ]
+        return inputs, attributes | {
+            "code": "bf12",
+            "exponent_tops": int.from_bytes(tops.tobytes(), "little"),
+        }
 
     def _quantised(self, matrix: Matrix, scaling: Scaling, rows: Array) -> Operands:
         writer, name = self.writer, matrix.name
         is_nibbles = matrix.code in ("int4", "fp4")
+        # The faster kernel rounds its inputs to 16 bits, which a float32 model is spared.
+        is_paired = (
+            matrix.code in ("int4", "int8") and not self._is_float32 and matrix.inputs % _GROUP_MULTIPLE == 0
+        )
 
         def pieces() -> Iterator[Array]:
             for panels in _some_panels_at_a_time(matrix.values.view(np.uint8), rows):
-                if is_nibbles:
-                    panels = panels[:, :_HALF_PANEL] & 15 | panels[:, _HALF_PANEL:] << 4
-                yield panels.swapaxes(1, 2)
+                if is_paired:
+                    yield _in_pairs(panels, is_nibbles)
+                elif is_nibbles:
+                    yield (panels[:, :_HALF_PANEL] & 15 | panels[:, _HALF_PANEL:] << 4).swapaxes(1, 2)
+                else:
+                    yield panels.swapaxes(1, 2)
 
         shape = (len(rows), matrix.inputs, _HALF_PANEL if is_nibbles else PANEL_WIDTH)
         scales, factor = _narrowest_exact(scaling.scales)
@@ -150,7 +183,7 @@ class CpuTarget(Target):
         ]
         group_size = -(-scaling.group_size // _GROUP_MULTIPLE) * _GROUP_MULTIPLE
         return inputs, {
-            "code": matrix.code,
+            "code": f"{matrix.code}-pairs" if is_paired else matrix.code,
             "group_size": group_size,
             "global_scale": scaling.global_scale * factor,
         }
@@ -159,6 +192,15 @@ class CpuTarget(Target):
 def _some_panels_at_a_time(values: Array, rows: Array) -> Iterator[Array]:
     for start in range(0, len(rows), _PANELS_AT_ONCE):
         yield values[rows[start : start + _PANELS_AT_ONCE]]
+
+
+def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
+    """From [panels, 32, inputs] to the units of PairFormat, as [panels, units, 16, 2, 2] bytes."""
+    if is_nibbles:
+        biased = panels & 15 ^ 8
+        both_halves = biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4
+        return both_halves.reshape(len(panels), _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
+    return (panels ^ 128).reshape(len(panels), 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
 
 
 def _narrowest_exact(scales: Array) -> tuple[Array, float]:

@@ -11,8 +11,7 @@ import onnx
 from ..runtime.bundle import KERNELS, PLAN, VISION_GRAPH, VISION_PLAN
 from ..runtime.cache import recall, remember
 from ..runtime.manifest import BLOCK_SIZE, EngineInfo, Manifest, blocks_for
-from ..runtime.picture_rows import vision_input_shapes
-from ..runtime.step import PICTURE_ROWS_NAME, input_shapes
+from ..runtime.step import PICTURE_ROWS_NAME, input_shapes, vision_input_shapes
 from ..trt_plugins import bindings
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import (

@@ -48,7 +48,7 @@ class DecoderGraph:
             for index in range(len(self._spec.layers)):
                 x = self._layer(index, x)
                 bar.update()
-            self._logits(self._op("Gather", x, "logit_rows", axis=0))
+            self._logits(x)
             bar.update()
 
     def _embed(self) -> str:
@@ -82,9 +82,16 @@ class DecoderGraph:
         names = self._names
         if self._spec.wiring == "parallel":
             attended = self._attention(index, x, self._weights.norm(names.attention_norm, index), x)
+            x, attended = self._needed_rows(index, x), self._needed_rows(index, attended)
             return self._mlp(index, x, self._weights.norm(names.mlp_norm, index), attended)
         x = self._wired(self._attention, index, x, names.attention_norm, names.after_attention_norm)
+        x = self._needed_rows(index, x)
         return self._wired(self._mlp, index, x, names.mlp_norm, names.after_mlp_norm)
+
+    def _needed_rows(self, index: int, x: str) -> str:
+        """After the last attention, rows no longer affect each other, so only those that want logits go on."""
+        is_last = index == len(self._spec.layers) - 1
+        return self._op("Gather", x, "logit_rows", axis=0) if is_last else x
 
     def _wired(self, block: Block, index: int, x: str, norm_name: str, after_norm_name: str) -> str:
         norm = self._weights.norm(norm_name, index)

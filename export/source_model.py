@@ -82,7 +82,9 @@ class SourceModel:
 
     def _target(self, writer: OnnxWriter, gpu_arch: str | None) -> Target:
         if gpu_arch is None:
-            return CpuTarget(writer, None if self._options.dtype == "auto" else self.dtype)
+            return CpuTarget(
+                writer, None if self._options.dtype == "auto" else self.dtype, self.dtype == "float32"
+            )
         if self._options.quantize == "fp8" and not supports_fp8(gpu_arch):
             raise EngineboxError(f"--quantize fp8 needs sm89 or later, not {gpu_arch}. Use int8.")
         return TensorRtTarget(writer, self.dtype, self._options.target == "tensorrt-rtx", gpu_arch)

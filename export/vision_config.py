@@ -12,9 +12,8 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from ..runtime.chat import PICTURE_TOKEN
 from ..runtime.errors import EngineboxError
-from ..runtime.manifest import Vision
+from ..runtime.manifest import PICTURE_TOKEN, Vision
 from . import mistral_params
 from .checkpoint import PROCESSOR_FILES, TEKKEN_FILES, Checkpoint, config_file, matching, read_json
 from .config import ModelConfig

@@ -10,8 +10,8 @@ from typing import Any
 
 def cache_root() -> Path:
     if os.environ.get("ENGINEBOX_CACHE"):
-        return Path(os.environ["ENGINEBOX_CACHE"]).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "enginebox"
+        return Path(os.path.expanduser(os.environ["ENGINEBOX_CACHE"])).absolute()
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "enginebox"
 
 
 def recall(name: str) -> bytes:

@@ -10,13 +10,13 @@ from typing import Any, Mapping, Sequence
 from .bundle import Bundle
 from .control_tokens import ControlTokenGuard
 from .errors import RequestError
+from .manifest import PICTURE_TOKEN
 from .tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 """Its content is text, or a list of parts: {"type": "text", "text": ...} and PICTURE."""
 
 PICTURE = {"type": "image"}
-PICTURE_TOKEN = "[IMG]"
 
 _SET_BY_US = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 

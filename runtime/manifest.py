@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 BLOCK_SIZE = 16
 """Tokens in a KV block. Every backend's kernels are built for it."""
 
+PICTURE_TOKEN = "[IMG]"
+
 Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from .chat import PICTURE_TOKEN
 from .errors import RequestError
-from .manifest import Vision
+from .manifest import PICTURE_TOKEN, Vision
 from .messages import Picture
 from .pictures import PictureFile, picture_tokens, read_picture
 

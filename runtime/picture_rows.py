@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-def vision_input_shapes(vision: Vision, rows: int) -> dict[str, tuple[int, ...]]:
-    patches = rows * vision.merge_size**2
-    return {"patches": (patches, 3 * vision.patch_size**2), "patch_places": (patches, 2)}
-
-
 def vision_inputs(picture: Picture, vision: Vision) -> dict[str, NDArray[np.float32]]:
     merge = vision.merge_size
     line, column, down, across = np.indices((picture.lines, picture.columns, merge, merge)).reshape(4, -1)

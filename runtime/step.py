@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .manifest import BLOCK_SIZE
+from .manifest import BLOCK_SIZE, Vision
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -39,6 +39,11 @@ def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> di
         "block_tables": (sequences, table_width),
         "logit_rows": (rows,),
     }
+
+
+def vision_input_shapes(vision: Vision, rows: int) -> dict[str, tuple[int, ...]]:
+    patches = rows * vision.merge_size**2
+    return {"patches": (patches, 3 * vision.patch_size**2), "patch_places": (patches, 2)}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ from support.scripted_api import DONE, event, said, scripted_api
 class Terminal:
     def __init__(self, *arguments):
         self._keyboard, screen = pty.openpty()
-        self.process = subprocess.Popen([*COMMAND, *arguments], stdin=screen, stdout=screen, stderr=screen)
+        # A job in a shell's background ignores Ctrl-C, and its children would too.
+        command = ["env", "--default-signal=INT", *COMMAND, *arguments]
+        self.process = subprocess.Popen(command, stdin=screen, stdout=screen, stderr=screen)
         self._screen, self._unread = screen, b""
 
     def type(self, line):

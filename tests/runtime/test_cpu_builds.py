@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from enginebox.export import export
+from enginebox.export import bf12, export, source_model
+from enginebox.export.cpu_target import CpuTarget
 from enginebox.runtime import LLM, EngineboxError, SamplingParams
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
 from enginebox.runtime.backends.cpu.machine import usable_cores, usable_memory
 
-from support.checkpoints import random_ids, save_checkpoint
+from support.checkpoints import random_ids, save_checkpoint, tiny_model, tiny_tokenizer
 from support.oracle import assert_generates_as
 from support.quantised import QUANTISED
 
@@ -38,6 +39,40 @@ def test_every_build_equals_transformers_in_any_batch(tmp_path, monkeypatch, kin
                 assert llm.generate(prompts, params) == together, (instruction_set, budget)
 
 
+@pytest.mark.parametrize(
+    "kind", ["gptq-8-bit", "gptq-v2-act-order", "gptq-symmetric-by-row", "quantize-int8", "quantize-int4"]
+)
+def test_the_integer_kernel_agrees_with_the_float_one_in_any_batch(tmp_path, monkeypatch, kind):
+    """A float32 bundle gets the float kernel. The same scales and KV cache leave only the inputs' rounding."""
+    if kind in QUANTISED:
+        QUANTISED[kind](tmp_path)
+    else:
+        save_checkpoint(tmp_path, hidden_size=48, intermediate_size=144, tie_word_embeddings=True)
+    options = {} if kind in QUANTISED else {"quantize": kind.removeprefix("quantize-")}
+    exact = export(tmp_path, tmp_path / "exact", **options)
+    monkeypatch.setattr(source_model, "CpuTarget", lambda writer, dtype, _: CpuTarget(writer, dtype, False))
+    fast = export(tmp_path, tmp_path / "fast", **options)
+    assert (
+        b"-pairs" in (fast / "model.onnx").read_bytes()
+        and b"-pairs" not in (exact / "model.onnx").read_bytes()
+    )
+
+    prompts = [random_ids(length, length) for length in (2, 7, 33, 130)]
+    params = SamplingParams(max_tokens=0, echo=True, logprobs=0)
+
+    def scores(bundle, **options):
+        with LLM(bundle, threads=1, **options) as llm:
+            results = llm.generate(prompts, params)
+        return [entry.logprob for result in results for entry in result.choices[0].logprobs[1:]]
+
+    expected = scores(exact)
+    for instruction_set in supported_instruction_sets():
+        monkeypatch.setenv("ENGINEBOX_CPU_ISA", instruction_set)
+        together = scores(fast)
+        assert together == pytest.approx(expected, abs=2e-3)
+        assert all(scores(fast, max_num_batched_tokens=budget) == together for budget in (1, 2, 3, 5, 13))
+
+
 def test_an_instruction_set_that_cannot_run_is_refused(tiny_bundle, monkeypatch):
     monkeypatch.setenv("ENGINEBOX_CPU_ISA", "sve")
     with pytest.raises(EngineboxError, match="baseline"):
@@ -60,3 +95,28 @@ def test_a_container_s_limits_are_respected(tmp_path, files):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 1_000_000)
+
+
+@pytest.mark.parametrize("scattered", [False, True])
+def test_twelve_bit_storage_of_bfloat16_changes_no_bit(tmp_path, monkeypatch, scattered):
+    model = tiny_model(tie_word_embeddings=True, hidden_size=288)
+    for weight in (model.model.embed_tokens.weight, model.model.layers[0].mlp.up_proj.weight):
+        # Strays in neighbouring rows, and at both ends of a panel and of its spans.
+        weight.data[[0, 0, 31, 33, -1], [0, 1, 127, 128, -1]] = torch.tensor([0, 1e-30, -0.0, 9, 1e-12])
+        if scattered:  # too many to be worth it
+            weight.data *= 0.5 ** torch.randint(0, 40, weight.shape)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    packed = export(tmp_path, tmp_path / "packed")
+    monkeypatch.setattr(bf12, "exponent_tops", lambda _: None)
+    plain = export(tmp_path, tmp_path / "plain")
+    share = (packed / "model.weights").stat().st_size / (plain / "model.weights").stat().st_size
+    assert (0.88 < share < 1) if scattered else share < 0.88
+
+    prompts = [[0, 31, 33, 399], random_ids(20), random_ids(210)]
+    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, echo=True, logprobs=5)
+    for instruction_set in supported_instruction_sets():
+        monkeypatch.setenv("ENGINEBOX_CPU_ISA", instruction_set)
+        with LLM(packed, threads=1) as one, LLM(plain, threads=1) as other:
+            for prompt in prompts:
+                assert one.generate([prompt], params) == other.generate([prompt], params)

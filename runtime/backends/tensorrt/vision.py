@@ -9,8 +9,7 @@ import numpy as np
 from ....trt_plugins.driver import Device
 from ...bundle import VISION_PLAN, Bundle
 from ...manifest import Vision
-from ...picture_rows import vision_input_shapes
-from ...step import PICTURE_ROWS_NAME
+from ...step import PICTURE_ROWS_NAME, vision_input_shapes
 from .plan import LoadedPlan
 from .staging import Mirror
 

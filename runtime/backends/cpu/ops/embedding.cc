@@ -6,7 +6,8 @@ namespace {
 class Embedding {
  public:
   static constexpr const char* kName = "Embedding";
-  static constexpr ort::Input kInputs[] = {{ort::kInt32}, {ort::kAnyType}, {ort::kAnyType, true}, {ort::kInt8, true}};
+  static constexpr ort::Input kInputs[] = {
+      {ort::kInt32}, {ort::kAnyType}, {ort::kAnyType, true}, {ort::kAnyType, true}};
 
   explicit Embedding(const ort::Attributes& attributes) : encoding_(attributes) {}
 
@@ -21,17 +22,45 @@ class Embedding {
     float* output = context.output(ids.shape[0], panels.inputs());
     panels.with_format([&](auto format) {
       context.parallel_for(ids.shape[0], [&](int64_t row) {
-        const int32_t id = ids.as<int32_t>()[row];
-        const int slice = id % kHalfPanel / simd::kLanes;
-        panels.for_each_row<decltype(format)>(id / kPanelWidth, slice, [&](int64_t k, Slice weights) {
-          const simd::Floats half = id % kPanelWidth < kHalfPanel ? weights.low : weights.high;
-          output[row * panels.inputs() + k] = half[id % simd::kLanes];
-        });
+        look_up(format, panels, ids.as<int32_t>()[row], output + row * panels.inputs());
       });
     });
   }
 
  private:
+  template <class Format>
+  static void look_up(Format, const Panels& panels, int32_t id, float* output) {
+    constexpr int64_t kSpan = 256;
+    using Plain = typename Format::Unpacked;
+    const int64_t panel = id / kPanelWidth, slice = id % kHalfPanel / simd::kLanes;
+    char unpacked[kSpan * Plain::kRowBytes];
+    for (int64_t begin = 0; begin < panels.inputs(); begin += kSpan) {
+      const int64_t end = std::min(panels.inputs(), begin + kSpan);
+      const char* rows = panels.unpacked_rows<Format>(panel, begin, end, unpacked);
+      panels.for_each_row<Plain>(rows, panel, begin, end, slice, [&](int64_t k, Slice weights) {
+        const simd::Floats half = id % kPanelWidth < kHalfPanel ? weights.low : weights.high;
+        output[k] = half[id % simd::kLanes];
+      });
+    }
+  }
+
+  template <int Bits>
+  static void look_up(PairFormat<Bits> format, const Panels& panels, int32_t id, float* output) {
+    const int64_t panel = id / kPanelWidth, slice = id % kHalfPanel / simd::kLanes, lane = id % simd::kLanes;
+    const bool is_low = id % kPanelWidth < kHalfPanel;
+    for (int64_t k = 0, group = 0; k < panels.inputs(); ++group) {
+      const GroupScaling scaling = panels.scaling(panel, group, slice, format.kBias);
+      const float scale = (is_low ? scaling.scale.low : scaling.scale.high)[lane];
+      const float offset = (is_low ? scaling.offset.low : scaling.offset.high)[lane];
+      for (const int64_t end = std::min(panels.inputs(), k + panels.group_size()); k < end; k += 2) {
+        const PairSlice pairs = format.pair(panels.rows<PairFormat<Bits>>(panel), k / 2, slice);
+        const int32_t pair = (is_low ? pairs.low : pairs.high)[lane];
+        output[k] = (pair & 0xFFFF) * scale + offset;
+        output[k + 1] = (pair >> 16) * scale + offset;
+      }
+    }
+  }
+
   Encoding encoding_;
 };
 

@@ -4,9 +4,14 @@
 // When gated, a panel holds 16 gate outputs and then 16 up outputs.
 #include <cmath>
 
-#include "matmul.h"
+#include "float_kernel.h"
+#include "integer_kernel.h"
+#include "scratch.h"
 
 using namespace simd;
+using matmul::Band;
+using matmul::sweep_floats;
+using matmul::sweep_integers;
 
 namespace {
 
@@ -50,11 +55,19 @@ float mean_of(const float* row, int64_t length, Term term) {
   return total / length;
 }
 
+template <int Number>
+float* scratch(int64_t floats) {
+  static thread_local Scratch kept;
+  float* memory = kept.floats(floats);
+  if (!memory) throw std::bad_alloc();
+  return memory;
+}
+
 class Linear {
  public:
   static constexpr const char* kName = "Linear";
   static constexpr ort::Input kInputs[] = {
-      {ort::kFloat32},       {ort::kAnyType},       {ort::kAnyType, true}, {ort::kInt8, true},    {ort::kInt32, true},
+      {ort::kFloat32},       {ort::kAnyType},       {ort::kAnyType, true}, {ort::kAnyType, true}, {ort::kInt32, true},
       {ort::kFloat32, true}, {ort::kFloat32, true}, {ort::kFloat32, true}, {ort::kFloat32, true},
   };
 
@@ -75,18 +88,25 @@ class Linear {
     float* output = context.output(packed.rows, outputs_);
     if (packed.rows == 0) return;
 
-    static thread_local Scratch scratch;
-    packed.data = scratch.floats(packed.rows * packed.padded_inputs);
-    if (!packed.data) throw std::bad_alloc();
-    context.parallel_for(packed.tiles, [&](int64_t tile) {
-      for (int r = 0; r < packed.height(tile); ++r) {
-        pack_row(in, packed.first_row(tile) + r, packed.tile_data(tile) + r * kChunk, packed.height(tile));
-      }
-    });
+    packed.data = scratch<0>(packed.rows * packed.padded_inputs);
+    const auto announce = [&](int64_t row, int64_t panel) { prefetch_row(in, row, panel, output); };
+    const auto finish = [&](float* sums, int64_t row, int64_t panel) { finish_row(in, sums, row, panel, output); };
     panels.with_format([&](auto format) {
-      matmul::multiply<decltype(format)>(context, packed, panels, [&](float* sums, int64_t row, int64_t panel) {
-        finish_row(in, sums, row, panel, output);
-      });
+      using Format = decltype(format);
+      if constexpr (kIsPaired<Format>) {
+        matmul::RoundedRows rounded(packed, panels);
+        rounded.memory = scratch<1>(rounded.scratch_floats());
+        context.parallel_for(packed.tiles, [&](int64_t tile) {
+          pack_tile(in, packed, tile);
+          rounded.round_tile(packed, tile);
+        });
+        const auto sweep = [&](Band& band, int64_t panel) { sweep_integers<Format>(band, rounded, panels, panel); };
+        matmul::for_each_panel(context, packed, panels, announce, sweep, finish);
+      } else {
+        context.parallel_for(packed.tiles, [&](int64_t tile) { pack_tile(in, packed, tile); });
+        const auto sweep = [&](Band& band, int64_t panel) { sweep_floats<Format>(band, packed, panels, panel); };
+        matmul::for_each_panel(context, packed, panels, announce, sweep, finish);
+      }
     });
   }
 
@@ -110,6 +130,12 @@ class Linear {
       const auto is_input = [&](int32_t k) { return k >= 0 && k < inputs; };
       ort::require(in.input_order.is_vector(inputs) && std::all_of(order, order + inputs, is_input),
                    "input_order is wrong");
+    }
+  }
+
+  void pack_tile(const Operands& in, const matmul::PackedRows& packed, int64_t tile) const {
+    for (int r = 0; r < packed.height(tile); ++r) {
+      pack_row(in, packed.first_row(tile) + r, packed.tile_data(tile) + r * kChunk, packed.height(tile));
     }
   }
 
@@ -147,6 +173,15 @@ class Linear {
       pack_chunk(start, std::integral_constant<int, kChunk>{});
     }
     if (whole < inputs) pack_chunk(whole, inputs - whole);
+  }
+
+  // Another core has usually used these cache lines last.
+  void prefetch_row(const Operands& in, int64_t row, int64_t panel, float* output) const {
+    for (int j = 0; j < outputs_per_panel(); j += 64 / sizeof(float)) {
+      const int64_t at = row * outputs_ + panel * outputs_per_panel() + j;
+      __builtin_prefetch(output + at, 1);
+      if (in.residual.present()) __builtin_prefetch(in.residual.as<float>() + at);
+    }
   }
 
   void finish_row(const Operands& in, float* sums, int64_t row, int64_t panel, float* output) const {

@@ -17,6 +17,7 @@ using attention::kTileRows;
 namespace {
 
 constexpr int kMaxHeadDim = 512;
+constexpr int kTaskRows = attention::kGroupTiles * kTileRows;
 constexpr int kTokensPerWriteTask = 4;
 
 class PagedAttention {
@@ -59,12 +60,12 @@ class PagedAttention {
     ort::Tensor qkv, slots, query_starts, context_lens, block_tables, position_terms, pool;
   };
 
-  // A sequence's rows for one KV head are numbered token by token, the group's heads side by side.
+  // A sequence's rows for one KV head are numbered token by token, its query heads side by side.
   struct Task {
     int sequence, kv_head, first_row, height;
   };
 
-  int group() const { return heads_ / kv_heads_; }
+  int heads_per_kv() const { return heads_ / kv_heads_; }
   int padded_dim() const { return simd::round_up(head_dim_, kBlockSize); }
   int head_elements() const { return 2 * kBlockSize * padded_dim(); }
 
@@ -119,9 +120,9 @@ class PagedAttention {
     std::atomic<bool> out_of_memory{false};
     context.parallel_for(tasks.size(), [&](int64_t index) {
       static thread_local Scratch scratch;
-      const attention::Tile tile = tile_of(in, tasks[index], output);
-      if (float* memory = scratch.floats(tile.scratch_floats())) {
-        attention::attend(tile, cache_of<Element>(in, tasks[index].kv_head), memory);
+      const attention::Group rows = group_of(in, tasks[index], output);
+      if (float* memory = scratch.floats(rows.scratch_floats())) {
+        attention::attend(rows, cache_of<Element>(in, tasks[index].kv_head), memory);
       } else {
         out_of_memory = true;
       }
@@ -172,31 +173,32 @@ class PagedAttention {
     const int32_t* starts = in.query_starts.as<int32_t>();
     std::vector<Task> tasks;
     for (int sequence = 0; sequence < in.context_lens.shape[0]; ++sequence) {
-      const int rows = (starts[sequence + 1] - starts[sequence]) * group();
+      const int rows = (starts[sequence + 1] - starts[sequence]) * heads_per_kv();
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
-        for (int row = 0; row < rows; row += kTileRows) {
-          tasks.push_back({sequence, kv_head, row, std::min(kTileRows, rows - row)});
+        for (int row = 0; row < rows; row += kTaskRows) {
+          tasks.push_back({sequence, kv_head, row, std::min(kTaskRows, rows - row)});
         }
       }
     }
     return tasks;
   }
 
-  attention::Tile tile_of(const Operands& in, const Task& task, float* output) const {
+  attention::Group group_of(const Operands& in, const Task& task, float* output) const {
     const int32_t* starts = in.query_starts.as<int32_t>() + task.sequence;
     const int first_position = in.context_lens.as<int32_t>()[task.sequence] - (starts[1] - starts[0]);
     const int32_t* blocks = in.block_tables.as<int32_t>() + task.sequence * in.block_tables.shape[1];
-    attention::Tile tile{{}, task.height, blocks, head_dim_, soft_cap_};
+    attention::Group rows{{}, int(simd::ceil_div(task.height, kTileRows)), blocks, head_dim_, soft_cap_};
     for (int r = 0; r < task.height; ++r) {
-      const int token = (task.first_row + r) / group();
-      const int head = task.kv_head * group() + (task.first_row + r) % group();
-      attention::Row& row = tile.rows[r];
+      const int token = (task.first_row + r) / heads_per_kv();
+      const int head = task.kv_head * heads_per_kv() + (task.first_row + r) % heads_per_kv();
+      attention::Tile& tile = rows.tiles[r / kTileRows];
+      attention::Row& row = tile.rows[tile.height++];
       row.data = output + (int64_t{starts[0] + token} * heads_ + head) * head_dim_;
       row.position = first_position + token;
       row.first_visible = window_ > 0 ? std::max(0, row.position - window_ + 1) : 0;
       row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
     }
-    return tile;
+    return rows;
   }
 
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;

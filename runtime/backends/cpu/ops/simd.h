@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -58,6 +58,23 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Each lane of a and b holds two 16-bit integers, whose two products are added to that lane of c.
+ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
+#if defined(__AVX512F__)
+  c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  c += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  c += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+#if defined(__x86_64__)
+  asm("" : "+v"(c));  // or the compiler regroups a long sum, and runs out of registers
+#endif
+  return c;
 }
 
 ALWAYS_INLINE Floats load(const Half* from) {

@@ -1,0 +1,204 @@
+"""A bundle of format 1, written here without the exporter. Stored bundles depend on this never changing."""
+
+import hashlib
+import json
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import tokenizers
+from onnx import helper, numpy_helper
+
+from enginebox.runtime import LLM, SamplingParams
+
+SIZE = 32  # of the vocabulary, the hidden state and a panel
+HEAD_DIM = 16
+PAIRED = np.arange(32).reshape(2, 16).T.ravel()
+INPUTS = {"token_ids": 1, "positions": 1, "slots": 1, "query_starts": 1, "context_lens": 1, "block_tables": 2}
+MANIFEST = {
+    "format_version": 1,
+    "target": "cpu",
+    "dtype": "float32",
+    "quantization": None,
+    "source": {"name": "tiny", "revision": None, "model_type": "llama"},
+    "geometry": {"num_layers": 1, "num_heads": 2, "num_kv_heads": 1, "head_dim": HEAD_DIM}
+    | {"vocab_size": SIZE, "max_positions": 64, "short_length": None},
+    "vocabulary": {"token_count": SIZE, "longest_token_chars": 1, "special_tokens": {}},
+    "generation": {
+        "eos_token_ids": [],
+        "temperature": 0,
+        "top_k": 0,
+        "top_p": 1,
+        "min_p": 0,
+        "repetition_penalty": 1,
+    },
+    "vision": None,
+    "engine": None,
+    "tools": {},
+}
+
+
+class Writer:
+    """Each way of storing a [outputs, inputs] matrix returns the matrix, its operands and their attributes."""
+
+    def __init__(self):
+        self.random = np.random.default_rng(0)
+        self.nodes, self.tensors = [], []
+
+    def tensor(self, values):
+        self.tensors.append(numpy_helper.from_array(np.ascontiguousarray(values), f"t{len(self.tensors)}"))
+        return self.tensors[-1].name
+
+    def node(self, kind, inputs, domain="enginebox", **attributes):
+        self.nodes.append(
+            helper.make_node(kind, inputs, [f"n{len(self.nodes)}"], domain=domain, **attributes)
+        )
+        return self.nodes[-1].output[0]
+
+    def linear(self, x, stored, norm=False, residual="", gated=False):
+        weight, operands, encoding = stored
+        norm_weight = self.tensor(np.ones(SIZE, np.float32)) if norm else ""
+        options = {
+            "norm": "rms" if norm else "none",
+            "epsilon": 1e-5,
+            "activation": "silu" if gated else "none",
+        }
+        inputs = [x, *operands, "", "", norm_weight, "", residual]
+        return self.node(
+            "Linear", inputs, width=len(weight) >> gated, gated=int(gated), **options, **encoding
+        )
+
+    def plain(self, outputs, inputs, dtype):
+        weight = self.random.normal(0, 0.3, (outputs, inputs)).astype(dtype)
+        panels = weight.reshape(-1, 32, inputs).swapaxes(1, 2)
+        stored = self.tensor(panels[..., PAIRED] if dtype == ml_dtypes.bfloat16 else panels)
+        return weight.astype(float), [stored, "", ""], {"code": "none", "group_size": 0, "global_scale": 1.0}
+
+    def twelve_bits(self):
+        tops = np.arange(0x38, 0x40, dtype=np.uint8)
+        low, nibbles = (self.random.integers(0, end, (SIZE, 32), np.uint8) for end in (256, 16))
+        rows = (tops[nibbles & 7] | nibbles >> 3 << 7).astype(np.uint16) << 8 | low
+        rows = rows[:, np.r_[0:8, 16:24, 8:16, 24:32]].view(ml_dtypes.bfloat16).copy()
+        rows[5] = self.random.normal(0, 1, 32)
+        packed = np.concatenate([low, nibbles[:, :16] | nibbles[:, 16:] << 4], axis=1)[None]
+        operands = [self.tensor(each) for each in (packed, rows[[5, 0]], np.array([0, 1, 5, 0], np.int32))]
+        encoding = {"code": "bf12", "group_size": 0, "global_scale": 1.0}
+        encoding["exponent_tops"] = int.from_bytes(tops.tobytes(), "little")
+        return rows[:, np.argsort(PAIRED)].T.astype(float), operands, encoding
+
+    def integers(self, bits, in_pairs):
+        codes = self.random.integers(-8, 8, (SIZE, 32), np.int8)  # [inputs, outputs]
+        scales = self.random.uniform(0.05, 0.1, (2, 32)).astype(np.float16)
+        zeros = self.random.integers(-2, 2, (2, 32), np.int8)
+        raw = codes.view(np.uint8)
+        packed = raw if bits == 8 else raw[:, :16] & 15 | raw[:, 16:] << 4
+        if in_pairs:
+            packed = np.zeros_like(packed)
+            for (k, j), code in np.ndenumerate(codes + np.int16(1 << bits - 1)):
+                unit, pair = divmod(k // 2, 8 // bits)
+                bit = unit * 512 + j % 16 * 32 + k % 2 * 16 + (2 * pair + j // 16) * bits
+                packed.flat[bit // 8] |= code << bit % 8
+        weight = (codes - zeros.repeat(16, 0)) * scales.repeat(16, 0).astype(float) * 0.5
+        operands = [self.tensor(each[None]) for each in (packed, scales, zeros)]
+        return (
+            weight.T,
+            operands,
+            {"code": f"int{bits}" + "-pairs" * in_pairs, "group_size": 16, "global_scale": 0.5},
+        )
+
+
+def write_bundle(folder, in_pairs):
+    writer = Writer()
+    table, qkv, out = (
+        writer.twelve_bits(),
+        writer.plain(64, SIZE, ml_dtypes.bfloat16),
+        writer.integers(4, in_pairs),
+    )
+    up, down, head = (
+        writer.integers(8, in_pairs),
+        writer.plain(SIZE, 16, np.float16),
+        writer.plain(SIZE, SIZE, np.float32),
+    )
+    x = writer.node("Embedding", ["token_ids", *table[1]], **table[2])
+    attended = writer.node(
+        "PagedAttention",
+        [
+            writer.linear(x, qkv, norm=True),
+            *list(INPUTS)[2:],
+            writer.tensor(np.float32([0.5, 0.25])),
+            "kv_pool",
+        ],
+        layer=0,
+        num_heads=2,
+        num_kv_heads=1,
+        head_dim=HEAD_DIM,
+        rotary_dim=0,
+        alibi=1,
+        window=0,
+        scale=0.25,
+        rotary_gain=1.0,
+        soft_cap=0.0,
+    )
+    x = writer.linear(attended, out, residual=x)
+    x = writer.linear(writer.linear(x, up, norm=True, gated=True), down, residual=x)
+    writer.linear(writer.node("Gather", [x, "logit_rows"], domain=""), head)
+    writer.nodes[-1].output[0] = "logits"
+
+    declare = helper.make_tensor_value_info
+    inputs = [
+        declare(name, onnx.TensorProto.INT32, [None] * rank)
+        for name, rank in (INPUTS | {"logit_rows": 1}).items()
+    ]
+    inputs.append(declare("kv_pool", onnx.TensorProto.UINT8, [None] * 4))
+    graph = helper.make_graph(
+        writer.nodes,
+        "model",
+        inputs,
+        [declare("logits", onnx.TensorProto.FLOAT, [None, SIZE])],
+        writer.tensors,
+    )
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("enginebox", 1)], ir_version=10
+    )
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.weights")
+    vocabulary = {chr(ord("A") + index): index for index in range(SIZE)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
+    files = {
+        file.name: {"size": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
+        for file in folder.iterdir()
+    }
+    (folder / "manifest.json").write_text(json.dumps(MANIFEST | {"files": files}))
+    return [stored[0] for stored in (table, qkv, out, up, down, head)]
+
+
+def dense_logprobs(ids, table, qkv, out, up, down, head):
+    def normalised(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    def log_softmax(scores):
+        return scores - np.log(np.exp(scores).sum(-1, keepdims=True))
+
+    x = table[ids]
+    *queries, keys, values = np.split(normalised(x) @ qkv.T, 4, axis=1)
+    distances = np.subtract.outer(range(len(ids)), range(len(ids)))
+    heads = [
+        np.exp(log_softmax(np.where(distances < 0, -np.inf, query @ keys.T * 0.25 - slope * distances)))
+        @ values
+        for query, slope in zip(queries, (0.5, 0.25), strict=True)
+    ]
+    x = x + np.concatenate(heads, axis=1) @ out.T
+    gate, gated = np.split(normalised(x) @ up.T, 2, axis=1)
+    return log_softmax((x + (gate / (1 + np.exp(-gate)) * gated) @ down.T) @ head.T)
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_a_bundle_of_format_1_opens_and_means_what_it_did(tmp_path, in_pairs):
+    matrices = write_bundle(tmp_path, in_pairs)
+    with LLM(tmp_path, threads=1) as llm:
+        (result,) = llm.generate("THEQUICKBROWNFOXJUMPS", SamplingParams(max_tokens=4, echo=True, logprobs=0))
+    ids = result.prompt_token_ids + result.choices[0].token_ids
+    expected = dense_logprobs(ids, *matrices)[range(len(ids) - 1), ids[1:]]
+    np.testing.assert_allclose(
+        [entry.logprob for entry in result.choices[0].logprobs[1:]], expected, atol=2e-3 if in_pairs else 1e-4
+    )
