@@ -6,7 +6,7 @@ import numpy as np
 
 from .tensors import Array
 
-ROW_BYTES = 48
+PLANES, ROW_BYTES = 3, 16
 _TOPS = 8
 _SAMPLED_WEIGHTS = 1 << 18
 # A stray costs 68 bytes and some time. Trained weights have about one in 150 rows.
@@ -35,7 +35,7 @@ class Packer:
         self._counts: list[Array] = []
 
     def packed(self, panels: Array) -> Array:
-        """From [panels, inputs, 32] uint16 to [panels, inputs, 48] uint8."""
+        """From [panels, inputs, 32] uint16 to [3, panels, inputs, 16] uint8."""
         stored = panels.take(_STORED_ORDER, axis=2).view(np.uint8)
         nibbles = self._nibble_of.take(stored[..., 1::2])
         is_stray = np.zeros(panels.shape[:2], bool)
@@ -43,7 +43,9 @@ class Packer:
         self._rows.append(panels[is_stray])
         self._inputs.append(is_stray.nonzero()[1])
         self._counts.append(is_stray.sum(axis=1))
-        return np.concatenate([stored[..., ::2], nibbles[..., :16] & 15 | nibbles[..., 16:] << 4], axis=2)
+        return np.stack(
+            [stored[..., :32:2], stored[..., 32::2], nibbles[..., :16] & 15 | nibbles[..., 16:] << 4]
+        )
 
     def strays(self) -> tuple[Array, Array]:
         """The rows and their index. A last row that no panel has keeps them from being empty."""

@@ -6,7 +6,7 @@ runtime/backends/cpu/ops/panels.h reads this layout.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ PANEL_WIDTH = 32
 _HALF_PANEL = PANEL_WIDTH // 2
 _PANELS_AT_ONCE = 16
 _GROUP_MULTIPLE = 16
+_PAIRED_ROW_BYTES = 8
 
 # Lane j beside lane j + 16.
 _PAIRED = np.arange(PANEL_WIDTH).reshape(2, _HALF_PANEL).T.ravel()
@@ -129,17 +130,16 @@ class CpuTarget(Target):
         attributes: dict[str, Any] = {"code": "none", "group_size": 0, "global_scale": 1.0}
         tops = bf12.exponent_tops(matrix.values) if dtype == matrix.values.dtype.name == "bfloat16" else None
         if tops is None:
-            shape = (len(rows), matrix.inputs, PANEL_WIDTH)
+            shape: tuple[int, ...] = (len(rows), matrix.inputs, PANEL_WIDTH)
             weight = writer.weight_in_pieces(
                 f"{name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
             )
             return [weight, None, None, None], attributes
 
         packer = bf12.Packer(tops)
-        shape = (len(rows), matrix.inputs, bf12.ROW_BYTES)
-        weight = writer.weight_in_pieces(
-            f"{name}.weight", element_type(np.uint8), shape, map(packer.packed, pieces())
-        )
+        shape = (bf12.PLANES, len(rows), matrix.inputs, bf12.ROW_BYTES)
+        planes = _plane_by_plane(map(packer.packed, pieces()))
+        weight = writer.weight_in_pieces(f"{name}.weight", element_type(np.uint8), shape, planes)
         strays, index = packer.strays()
         inputs = [
             weight,
@@ -169,10 +169,13 @@ class CpuTarget(Target):
                 else:
                     yield panels.swapaxes(1, 2)
 
-        shape = (len(rows), matrix.inputs, _HALF_PANEL if is_nibbles else PANEL_WIDTH)
+        shape = [len(rows), matrix.inputs, _HALF_PANEL if is_nibbles else PANEL_WIDTH]
+        if is_paired:
+            shape = [shape[2] // _PAIRED_ROW_BYTES, *shape[:2], _PAIRED_ROW_BYTES]
+        stored = _plane_by_plane(pieces()) if is_paired else pieces()
         scales, factor = _narrowest_exact(scaling.scales)
         inputs = [
-            writer.weight_in_pieces(f"{name}.weight", element_type(np.uint8), shape, pieces()),
+            writer.weight_in_pieces(f"{name}.weight", element_type(np.uint8), shape, stored),
             writer.weight(f"{name}.scales", scales[rows].swapaxes(1, 2)),
             None
             if scaling.zeros is None
@@ -194,13 +197,23 @@ def _some_panels_at_a_time(values: Array, rows: Array) -> Iterator[Array]:
         yield values[rows[start : start + _PANELS_AT_ONCE]]
 
 
+def _plane_by_plane(pieces: Iterable[Array]) -> Iterator[Array]:
+    """Each piece has its part of every plane."""
+    kept = list(pieces)
+    for plane in range(len(kept[0])):
+        yield from (piece[plane] for piece in kept)
+
+
 def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
-    """From [panels, 32, inputs] to the units of PairFormat, as [panels, units, 16, 2, 2] bytes."""
+    """From [panels, 32, inputs] to the units of PairFormat, as [planes, panels, chunks, two units]."""
+    count, _, inputs = panels.shape
     if is_nibbles:
         biased = panels & 15 ^ 8
         both_halves = biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4
-        return both_halves.reshape(len(panels), _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
-    return (panels ^ 128).reshape(len(panels), 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
+        units = both_halves.reshape(count, _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
+    else:
+        units = (panels ^ 128).reshape(count, 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
+    return units.reshape(count, inputs // _GROUP_MULTIPLE, -1, 128).transpose(2, 0, 1, 3)
 
 
 def _narrowest_exact(scales: Array) -> tuple[Array, float]:

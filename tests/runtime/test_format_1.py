@@ -81,7 +81,7 @@ class Writer:
         rows = (tops[nibbles & 7] | nibbles >> 3 << 7).astype(np.uint16) << 8 | low
         rows = rows[:, np.r_[0:8, 16:24, 8:16, 24:32]].view(ml_dtypes.bfloat16).copy()
         rows[5] = self.random.normal(0, 1, 32)
-        packed = np.concatenate([low, nibbles[:, :16] | nibbles[:, 16:] << 4], axis=1)[None]
+        packed = np.stack([low[:, :16], low[:, 16:], nibbles[:, :16] | nibbles[:, 16:] << 4])[:, None]
         operands = [self.tensor(each) for each in (packed, rows[[5, 0]], np.array([0, 1, 5, 0], np.int32))]
         encoding = {"code": "bf12", "group_size": 0, "global_scale": 1.0}
         encoding["exponent_tops"] = int.from_bytes(tops.tobytes(), "little")
@@ -99,8 +99,11 @@ class Writer:
                 unit, pair = divmod(k // 2, 8 // bits)
                 bit = unit * 512 + j % 16 * 32 + k % 2 * 16 + (2 * pair + j // 16) * bits
                 packed.flat[bit // 8] |= code << bit % 8
+            packed = packed.reshape(2, -1, 128).swapaxes(0, 1).reshape(-1, 1, SIZE, 8)
         weight = (codes - zeros.repeat(16, 0)) * scales.repeat(16, 0).astype(float) * 0.5
-        operands = [self.tensor(each[None]) for each in (packed, scales, zeros)]
+        operands = [
+            self.tensor(each) for each in (packed if in_pairs else packed[None], scales[None], zeros[None])
+        ]
         return (
             weight.T,
             operands,

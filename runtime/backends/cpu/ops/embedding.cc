@@ -53,7 +53,8 @@ class Embedding {
       const float scale = (is_low ? scaling.scale.low : scaling.scale.high)[lane];
       const float offset = (is_low ? scaling.offset.low : scaling.offset.high)[lane];
       for (const int64_t end = std::min(panels.inputs(), k + panels.group_size()); k < end; k += 2) {
-        const PairSlice pairs = format.pair(panels.rows<PairFormat<Bits>>(panel), k / 2, slice);
+        const char* chunk = panels.rows<PairFormat<Bits>>(panel) + k / kChunk * kChunk * format.kRowBytes;
+        const PairSlice pairs = format.pair(chunk, panels.plane_bytes<PairFormat<Bits>>(), k % kChunk / 2, slice);
         const int32_t pair = (is_low ? pairs.low : pairs.high)[lane];
         output[k] = (pair & 0xFFFF) * scale + offset;
         output[k + 1] = (pair >> 16) * scale + offset;

@@ -16,12 +16,12 @@ struct Span {
 };
 
 // Adds a span's products to a tile's sums. A span that is still scaled must begin with a group.
-template <class Format, int Rows>
+template <class Format, int Rows, int Planes>
 __attribute__((noinline)) void accumulate(const float* tile, const Panels& panels, const Span& span,
-                                          Prefetcher& shared_prefetcher, float* sums) {
+                                          Prefetcher<Planes>& shared_prefetcher, float* sums) {
   constexpr int kFitting = kAccumulators / (2 * Rows + (Format::kScaled ? 4 : 0));
   constexpr int kAtOnce = std::min(kSlices, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
-  Prefetcher prefetcher = shared_prefetcher;
+  auto prefetcher = shared_prefetcher;
 
   for (int first = 0; first < kSlices; first += kAtOnce) {
     Floats low[Rows][kAtOnce], high[Rows][kAtOnce];
@@ -69,8 +69,8 @@ __attribute__((noinline)) void accumulate(const float* tile, const Panels& panel
   shared_prefetcher = prefetcher;
 }
 
-template <class Format>
-void add_span(Band& band, const PackedRows& x, const Panels& panels, const Span& span, Prefetcher& prefetcher) {
+template <class Format, int Planes>
+void add_span(Band& band, const PackedRows& x, const Panels& panels, const Span& span, Prefetcher<Planes>& prefetcher) {
   band.for_each_tile([&](auto height, int64_t row, float* sums) {
     accumulate<Format, height()>(x.data + row * x.padded_inputs, panels, span, prefetcher, sums);
   });
@@ -81,8 +81,7 @@ template <class Format>
 void stream_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
   using Unpacked = typename Format::Unpacked;
   const int64_t length = std::is_same_v<Format, Unpacked> ? panels.inputs() : kStreamedSpan;
-  const int64_t ahead = kStreamAheadBytes + (std::is_same_v<Format, Unpacked> ? 0 : length * Format::kRowBytes);
-  Prefetcher prefetcher{panels.rows<Format>(panel) + ahead, kChunk * Format::kRowBytes};
+  auto prefetcher = prefetcher_for<Format>(panels, panel, 1, length);
   alignas(64) char buffer[kStreamedSpan * Unpacked::kRowBytes];
   for (int64_t begin = 0; begin < panels.inputs(); begin += length) {
     const int64_t end = std::min(panels.inputs(), begin + length);
@@ -91,12 +90,11 @@ void stream_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t
   }
 }
 
-// Several tiles share the job of fetching the next span, and a quantised span is scaled once for all.
+// For several tiles, a span is unpacked or scaled once.
 template <class Format>
 void share_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
   using Shared = std::conditional_t<Format::kScaled, PlainFormat<float>, typename Format::Unpacked>;
-  const int64_t ahead = std::min(kSpan, panels.inputs()) * Format::kRowBytes;
-  Prefetcher prefetcher{panels.rows<Format>(panel) + ahead, ceil_div(kChunk * Format::kRowBytes, band.tiles)};
+  auto prefetcher = prefetcher_for<Format>(panels, panel, band.tiles, std::min(kSpan, panels.inputs()));
   alignas(64) float buffer[kSpan * Shared::kRowBytes / sizeof(float)];
   for (int64_t begin = 0; begin < panels.inputs(); begin += kSpan) {
     const int64_t end = std::min(panels.inputs(), begin + kSpan);

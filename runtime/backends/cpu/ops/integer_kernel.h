@@ -73,11 +73,12 @@ struct RoundedRows {
 
 template <class Format, int Rows>
 __attribute__((noinline)) void accumulate_integers(const RoundedRows& x, int64_t first_row, const Panels& panels,
-                                                   int64_t panel, Prefetcher& shared_prefetcher, float* sums) {
+                                                   int64_t panel, Prefetcher<Format::kPlanes>& shared_prefetcher,
+                                                   float* sums) {
   constexpr int kFitting = kAccumulators / (2 * Rows + 2);
   constexpr int kAtOnce = std::min(kSlices, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
-  Prefetcher prefetcher = shared_prefetcher;
-  const int64_t run = x.run, group_size = panels.group_size();
+  auto prefetcher = shared_prefetcher;
+  const int64_t run = x.run, group_size = panels.group_size(), plane = panels.plane_bytes<Format>();
 
   for (int first = 0; first < kSlices; first += kAtOnce) {
     const char* weights = panels.rows<Format>(panel);
@@ -89,7 +90,7 @@ __attribute__((noinline)) void accumulate_integers(const RoundedRows& x, int64_t
         prefetcher.advance(kSlices / kAtOnce);
         UNROLL for (int pair = 0; pair < kChunk / 2; ++pair) {
           UNROLL for (int s = 0; s < kAtOnce; ++s) {
-            const PairSlice slice = Format::pair(weights, pair, first + s);
+            const PairSlice slice = Format::pair(weights, plane, pair, first + s);
             UNROLL for (int r = 0; r < Rows; ++r) {
               const Ints inputs = Ints{} + read<int32_t>(codes + r * kChunk + 2 * pair);
               low[r][s] = multiply_add_pairs(inputs, slice.low, low[r][s]);
@@ -120,9 +121,7 @@ __attribute__((noinline)) void accumulate_integers(const RoundedRows& x, int64_t
 
 template <class Format>
 void sweep_integers(Band& band, const RoundedRows& x, const Panels& panels, int64_t panel) {
-  // Several tiles share the job of fetching the next panel.
-  const int64_t ahead = band.tiles == 1 ? kStreamAheadBytes : x.inputs * Format::kRowBytes;
-  Prefetcher prefetcher{panels.rows<Format>(panel) + ahead, ceil_div(kChunk * Format::kRowBytes, band.tiles)};
+  auto prefetcher = prefetcher_for<Format>(panels, panel, band.tiles, x.inputs);
   panels.prefetch_scaling(panel + 1);
   band.for_each_tile([&](auto height, int64_t row, float* sums) {
     accumulate_integers<Format, height()>(x, row, panels, panel, prefetcher, sums);

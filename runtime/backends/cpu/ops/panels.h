@@ -1,5 +1,6 @@
 // How a weight matrix is stored: [panels, inputs, row], a row holding one input's weights for 32 outputs.
-// export/cpu_target.py writes this layout.
+// Some formats are dealt out over planes, as [planes, panels, inputs, part of a row]: memory serves a core
+// several streams faster than it serves one. export/cpu_target.py writes this layout.
 #pragma once
 
 #include <algorithm>
@@ -21,13 +22,13 @@ struct Slice {
   simd::Floats low, high;
 };
 
-// Each format says how long a row is, and turns a slice of it into floats. One whose rows must be unpacked
-// first names the format that they then have.
+// Each format says how long a row is in one plane, and turns a slice of it into floats.
+// One whose rows must be unpacked first names the format that they then have.
 
 template <class Element>
 struct PlainFormat {
   using Unpacked = PlainFormat;
-  static constexpr int kRowBytes = kPanelWidth * sizeof(Element);
+  static constexpr int kPlanes = 1, kRowBytes = kPanelWidth * sizeof(Element);
   static constexpr bool kScaled = false;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
@@ -39,7 +40,7 @@ struct PlainFormat {
 // Outputs j and j + 16 share a 32-bit word, so widening costs one shift or one mask.
 struct Bfloat16Format {
   using Unpacked = Bfloat16Format;
-  static constexpr int kRowBytes = kPanelWidth * 2;
+  static constexpr int kPlanes = 1, kRowBytes = kPanelWidth * 2;
   static constexpr bool kScaled = false;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
@@ -50,7 +51,7 @@ struct Bfloat16Format {
 
 struct Bf12Format {
   using Unpacked = Bfloat16Format;
-  static constexpr int kRowBytes = bf12::kRowBytes;
+  static constexpr int kPlanes = bf12::kPlanes, kRowBytes = bf12::kRowBytes;
   static constexpr bool kScaled = false;
 };
 
@@ -68,7 +69,7 @@ ALWAYS_INLINE simd::Floats small_float(simd::Ints codes) {
 template <bool IsFloat>
 struct ByteFormat {
   using Unpacked = ByteFormat;
-  static constexpr int kRowBytes = kPanelWidth;
+  static constexpr int kPlanes = 1, kRowBytes = kPanelWidth;
   static constexpr bool kScaled = true;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
@@ -84,7 +85,7 @@ struct ByteFormat {
 template <bool IsFloat>
 struct NibbleFormat {
   using Unpacked = NibbleFormat;
-  static constexpr int kRowBytes = kHalfPanel;
+  static constexpr int kPlanes = 1, kRowBytes = kHalfPanel;
   static constexpr bool kScaled = true;
 
   static ALWAYS_INLINE Slice widen(const char* row, int slice) {
@@ -111,14 +112,16 @@ struct PairSlice {
 // Integers for integer_kernel.h, stored with kBias added. A unit is 16 words, and word j serves outputs j and
 // j + 16: its low 16 bits an even input, and its high 16 bits the next. From the lowest bits up, those hold
 // output j, output j + 16 and, with 4 bits, the same again for the next pair of inputs.
+// Of each chunk's units, every plane has two.
 template <int Bits>
 struct PairFormat {
-  static constexpr int kRowBytes = kPanelWidth * Bits / 8, kBias = 1 << (Bits - 1), kPairsInUnit = 8 / Bits;
+  static constexpr int kPlanes = Bits / 2, kRowBytes = 8, kBias = 1 << (Bits - 1), kPairsInUnit = 8 / Bits;
   static constexpr uint16_t kMask = (1 << Bits) - 1;
 
-  static ALWAYS_INLINE PairSlice pair(const char* rows, int64_t pair, int slice) {
+  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t plane, int pair, int slice) {
     using Halves = uint16_t __attribute__((vector_size(sizeof(simd::Ints))));
-    const auto halves = simd::read<Halves>(rows + pair / kPairsInUnit * 64 + slice * sizeof(Halves));
+    const int unit = pair / kPairsInUnit;
+    const auto halves = simd::read<Halves>(chunk + unit / 2 * plane + unit % 2 * 64 + slice * sizeof(Halves));
     const int shift = pair % kPairsInUnit * 2 * Bits;
     return {simd::Ints(halves >> shift & kMask), simd::Ints(halves >> (shift + Bits) & kMask)};
   }
@@ -173,7 +176,7 @@ class Panels {
  public:
   Panels(const ort::Context& context, size_t first_input, const Encoding& encoding)
       : weight_(context.input(first_input)), encoding_(encoding) {
-    ort::require(weight_.rank == 3, "the weight is not packed in panels");
+    ort::require(weight_.rank == 3 || weight_.rank == 4, "the weight is not packed in panels");
     if (encoding.code == Encoding::Code::kNone) return;
     if (encoding.code == Encoding::Code::kBf12) {
       strays_ = context.input(first_input + 1);
@@ -189,8 +192,11 @@ class Panels {
     ort::require(scales_.type == ort::kFloat32 || scales_.type == ort::kFloat16, "the scales' type is wrong");
   }
 
-  int64_t count() const { return weight_.shape[0]; }
-  int64_t inputs() const { return weight_.shape[1]; }
+  int64_t count() const { return weight_.shape[weight_.rank - 3]; }
+  int64_t inputs() const { return weight_.shape[weight_.rank - 2]; }
+
+  template <class Format>
+  int64_t plane_bytes() const { return count() * inputs() * Format::kRowBytes; }
 
   int64_t group_size() const { return encoding_.group_size; }
 
@@ -203,7 +209,7 @@ class Panels {
     const char* stored = rows<Format>(panel) + begin * Format::kRowBytes;
     if (!std::is_same_v<Format, Bf12Format>) return stored;
     constexpr int kBytes = Bfloat16Format::kRowBytes;
-    bf12::unpack(encoding_.table, stored, end - begin, buffer);
+    bf12::unpack(encoding_.table, stored, plane_bytes<Format>(), end - begin, buffer);
     const int32_t *starts = stray_index_.as<int32_t>(), *stray_inputs = starts + count() + 1;
     for (int64_t stray = starts[panel]; stray < starts[panel + 1]; ++stray) {
       const int64_t k = stray_inputs[stray];
@@ -248,7 +254,9 @@ class Panels {
   void with_format(Body body) const {
     const auto run = [&](auto format, ort::ElementType type) {
       const int64_t length = type == ort::kUint8 ? format.kRowBytes : kPanelWidth;
-      ort::require(weight_.type == type && weight_.shape[2] == length, "the weight does not suit its code");
+      const int64_t planes = weight_.rank == 4 ? weight_.shape[0] : 1;
+      ort::require(weight_.type == type && weight_.shape[weight_.rank - 1] == length && planes == format.kPlanes,
+                   "the weight does not suit its code");
       ort::require(!kIsPaired<decltype(format)> || inputs() % kChunk == 0, "paired weights come in whole chunks");
       body(format);
     };

@@ -33,16 +33,28 @@ struct PackedRows {
 };
 
 // Fetches the weights that come next, a little with each chunk that is multiplied.
+template <int Planes>
 struct Prefetcher {
   const char* next;
-  int64_t bytes_per_chunk;
+  int64_t plane_bytes, bytes_per_chunk;
 
   ALWAYS_INLINE void advance(int passes) {
-    const int64_t bytes = bytes_per_chunk / passes;
-    for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(next + offset, 0, 2);
-    next += bytes;
+    const char* end = next + bytes_per_chunk / passes;
+    const uintptr_t first_line = round_up(reinterpret_cast<uintptr_t>(next), 64);
+    for (const char* line = reinterpret_cast<const char*>(first_line); line < end; line += 64) {
+      UNROLL for (int plane = 0; plane < Planes; ++plane) __builtin_prefetch(line + plane * plane_bytes, 0, 2);
+    }
+    next = end;
   }
 };
+
+// One tile fetches a little ahead of its reading. Several share the job of fetching the next `span` inputs.
+template <class Format>
+Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, int tiles, int64_t span) {
+  const int64_t ahead = tiles == 1 ? kStreamAheadBytes : span * Format::kRowBytes;
+  const int64_t bytes_per_chunk = round_up(ceil_div(kChunk * Format::kRowBytes, tiles), kSlices);
+  return {panels.rows<Format>(panel) + ahead, panels.plane_bytes<Format>(), bytes_per_chunk};
+}
 
 // Some tiles that follow one another, and their sums for one panel.
 class Band {
