@@ -85,6 +85,7 @@ class Driver:
         self._initialised = False
         self._retained = 0
         self._queue = collections.deque()
+        self._is_draining = False
         self._captured = None
         self._capture_is_spoilt = False
 
@@ -159,6 +160,8 @@ class Driver:
         _put(out, self.pinned_memory.allocate(size))
 
     def cuMemFreeHost(self, address):
+        # The collector can free an earlier test's context at any time, even in the middle of a kernel.
+        _require(self.pinned_memory.holds(address, 1))
         self._drain()
         _require(self.pinned_memory.free(address))
 
@@ -277,6 +280,9 @@ class Driver:
         (self._captured if self.is_capturing else self._queue).append(work)
 
     def _drain(self):
+        if self._is_draining:
+            return
+        self._is_draining = True
         try:
             while self._queue:
                 self._queue.popleft()()
@@ -284,6 +290,8 @@ class Driver:
             traceback.print_exc()
             self.fault = error
             raise Refusal(ILLEGAL_ADDRESS) from None
+        finally:
+            self._is_draining = False
 
     def _new(self, kind, content):
         handle = next(self._numbers)
