@@ -23,7 +23,6 @@ def mistral_template(version: str) -> str | None:
         )
         return None
     number = int(version[1:])
-    # The server tells from a template's text how the model calls tools, so it holds only its own way.
     calls = "mistral_calls_by_name.jinja" if number >= 11 else "mistral_calls_as_list.jinja"
     parts = [(_TEMPLATES / name).read_text(encoding="utf-8") for name in (calls, "mistral.jinja")]
     return "\n".join([f"{{% set version = {number} %}}", *parts])

@@ -104,7 +104,7 @@ class ChatEncoder:
             except RequestError:
                 return None
 
-        first, second = ({"type": "text", "text": text} for text in ("First.", "Second."))
+        first, second = text_part("First."), text_part("Second.")
         if rendered("First.") not in (None, rendered([first])):
             return False
         # Some templates read only the first part.
@@ -134,12 +134,20 @@ class ChatEncoder:
         return text
 
 
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
 def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:
     if isinstance(content, str):
-        return content + separator + text if content else text
+        return _appended(content, separator, text)
     if not content or content[-1] == PICTURE:
-        return [*content, {"type": "text", "text": text}]
-    return [*content[:-1], {"type": "text", "text": with_text_after(content[-1]["text"], separator, text)}]
+        return [*content, text_part(text)]
+    return [*content[:-1], text_part(_appended(content[-1]["text"], separator, text))]
+
+
+def _appended(earlier: str, separator: str, text: str) -> str:
+    return earlier + separator + text if earlier else text
 
 
 def _characters(value: Any) -> int:

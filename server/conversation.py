@@ -8,7 +8,7 @@ import re
 from collections import deque
 from typing import Any, Sequence
 
-from ..runtime.chat import PICTURE, with_text_after
+from ..runtime.chat import PICTURE, text_part, with_text_after
 from .chat_schemas import ChatMessage, Tool, ToolCall
 from .replies import Json
 from .tool_formats import HERMES, ToolSupport, written_call
@@ -48,23 +48,19 @@ def for_template(
 
 def _joined(text: str, separator: str, parts: list[Json]) -> list[Json]:
     if parts and parts[0] != PICTURE:
-        return [_text_part(text + separator + parts[0]["text"]), *parts[1:]]
-    return [_text_part(text), *parts]
-
-
-def _text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
+        return [text_part(text + separator + parts[0]["text"]), *parts[1:]]
+    return [text_part(text), *parts]
 
 
 def _turn(message: ChatMessage, short_ids: bool) -> Json:
     # "developer" is OpenAI's newer name for the system, which templates do not know.
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     parts = [
-        PICTURE if part.image_url else _text_part(part.text or part.refusal or "") for part in message.content
+        PICTURE if part.image_url else text_part(part.text or part.refusal or "") for part in message.content
     ]
     turn: Json = {
         "role": role,
-        "content": [*parts, _text_part(message.refusal)] if message.refusal else parts,
+        "content": [*parts, text_part(message.refusal)] if message.refusal else parts,
     }
     if message.name is not None:
         turn["name"] = message.name
@@ -143,7 +139,7 @@ def _results_as_user(turns: list[Json]) -> list[Json]:
         if results and turn and turn["role"] == "user":
             turn["content"] = _joined("\n".join(results), "\n", turn["content"])
         elif results:
-            merged.append({"role": "user", "content": [_text_part("\n".join(results))]})
+            merged.append({"role": "user", "content": [text_part("\n".join(results))]})
         results = []
         merged += [turn] if turn else []
     return merged
