@@ -7,6 +7,7 @@ passes `uniform` times its total.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,7 +58,7 @@ def log_total(logits: NDArray[np.float32]) -> float:
 
 def draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
     best = int(logits.argmax())
-    if not np.isfinite(logits[best]):
+    if not math.isfinite(logits[best]):
         return NO_TOKEN
     if draw["temperature"] == 0:
         return best

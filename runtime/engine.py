@@ -124,7 +124,7 @@ class Engine:
             self._use(plan, logits)
 
     def _compute(self, plan: Plan) -> Logits:
-        step = pack(plan, marks_long=self._short_length is not None)
+        step = pack(plan)
         return self._backend.run(self._pictures.added_to(step, plan) if self._pictures else step)
 
     def _use(self, plan: Plan, logits: Logits) -> None:

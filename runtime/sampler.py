@@ -56,17 +56,14 @@ class Sampler:
     def sample(self, logits: Logits, sequences: list[Sequence], rows: list[int]) -> Picks:
         draws = self._pack(sequences, rows)
         on_host = self._host_indices(sequences) if self._needs_host else []
-        in_place = np.delete(np.arange(len(draws)), on_host) if on_host else slice(None)
-        token_ids = np.zeros(len(draws), np.int32)
-        logprobs = np.zeros(len(draws), np.float32)
         try:
-            if len(on_host) < len(draws):
-                token_ids[in_place], logprobs[in_place] = logits.draw(draws[in_place])
+            token_ids, logprobs = _draw_except(logits, draws, on_host)
         except DeviceError:
             raise
         except Exception as error:
             logger.error("Sampling failed for a batch, so each row is tried alone: %s", describe_fault(error))
             on_host = list(range(len(draws)))
+            token_ids, logprobs = _draw_except(logits, draws, on_host)
 
         picks = Picks(token_ids.tolist(), logprobs.tolist())
         for index in on_host:
@@ -86,7 +83,7 @@ class Sampler:
         keyed = np.frombuffer(b"".join([sequence.draw for sequence in sequences]), _KEYED_DRAW)
         draws = keyed["draw"].copy()
         draws["row"] = rows
-        if draws["temperature"].any():
+        if any(draws["temperature"].tolist()):
             draws["uniform"] = keyed_uniforms(keyed["key"], [sequence.computed for sequence in sequences])
         return draws
 
@@ -117,6 +114,18 @@ class Sampler:
             logprobs = logprobs_of(row)[: self._token_count]
             picks.logprobs[index] = float(logprobs[token])
             picks.top[sequence] = top_logprobs(logprobs, wanted)
+
+
+def _draw_except(
+    logits: Logits, draws: NDArray[np.void], left_out: list[int]
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    if not left_out:
+        return logits.draw(draws)
+    token_ids, logprobs = np.zeros(len(draws), np.int32), np.zeros(len(draws), np.float32)
+    others = np.delete(np.arange(len(draws)), left_out)
+    if len(others):
+        token_ids[others], logprobs[others] = logits.draw(draws[others])
+    return token_ids, logprobs
 
 
 def _always_needs_host(job: Job) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .manifest import BLOCK_SIZE, Vision
+from .manifest import BLOCK_SIZE, Vision, blocks_for
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -61,17 +61,19 @@ class Step:
     picture_rows: NDArray[np.float32] | None = None  # [P, hidden]
 
 
-def pack(plan: Plan, marks_long: bool = True) -> Step:
+def pack(plan: Plan) -> Step:
+    """In plain lists: a step on the CPU evicts NumPy's code from the cache, which makes each call of it slow."""
     token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
     query_starts = [0]
     context_lens = []
     logit_rows: list[int] = []
-    tables = []
     scored, drafts = plan.scored, plan.drafts
     for sequence, count in plan.chunks:
-        tokens = sequence.tokens
-        end = sequence.computed + count
-        token_ids += tokens[end - count : end]
+        tokens, blocks, start = sequence.tokens, sequence.blocks, sequence.computed
+        end = start + count
+        token_ids += tokens[start:end]
         if drafts and sequence in drafts:
             token_ids += drafts[sequence]
             end += len(drafts[sequence])
@@ -82,28 +84,21 @@ def pack(plan: Plan, marks_long: bool = True) -> Step:
             logit_rows.append(len(token_ids) - 1)
         query_starts.append(len(token_ids))
         context_lens.append(end)
-        tables.append(sequence.blocks)
+        is_long = sequence.request.is_long
+        while start < end:
+            positions.append(-start if is_long else start)
+            slots.append(blocks[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
+            start += 1
 
-    starts = np.array(query_starts, np.int32)
-    lengths = np.array(context_lens, np.int32)
-    widths = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
-    filled = np.arange(widths.max(), dtype=np.int32) < widths[:, None]
-    block_tables = np.zeros(filled.shape, np.int32)
-    block_tables[filled] = np.frombuffer(b"".join(tables), np.int32)
-
-    owners = np.repeat(np.arange(len(lengths)), starts[1:] - starts[:-1])
-    positions = np.arange(len(token_ids), dtype=np.int32) + (lengths - starts[1:])[owners]
-    slots = block_tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-    if marks_long:
-        is_long = [sequence.request.is_long for sequence, _ in plan.chunks]
-        positions[np.array(is_long)[owners]] *= -1
+    row_bytes = 4 * blocks_for(max(context_lens))
+    tables = b"".join([sequence.blocks.tobytes().ljust(row_bytes, b"\0") for sequence, _ in plan.chunks])
     return Step(
         token_ids=np.array(token_ids, np.int32),
-        positions=positions,
-        slots=slots,
-        query_starts=starts,
-        context_lens=lengths,
-        block_tables=block_tables,
+        positions=np.array(positions, np.int32),
+        slots=np.array(slots, np.int32),
+        query_starts=np.array(query_starts, np.int32),
+        context_lens=np.array(context_lens, np.int32),
+        block_tables=np.frombuffer(tables, np.int32).reshape(len(context_lens), row_bytes // 4),
         logit_rows=np.array(logit_rows, np.int32),
         block_copies=plan.block_copies,
     )
