@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import platform
 import shutil
 from pathlib import Path
@@ -14,7 +15,8 @@ FOLDERS = ["cli", "export", "runtime", "server", "trt_plugins"]
 OPS = Path("runtime/backends/cpu/ops")
 
 # Contraction is off so that every tile size rounds alike, which keeps output independent of the batch.
-COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-wrapv", "-fvisibility=hidden"]
+COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
+COMMON_FLAGS += ["-fvisibility=hidden", "-pthread"]
 
 # One whole library per instruction set: inline functions built for one can then never leak into another.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -29,6 +31,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         "-mfma",
         "-mf16c",
     ]
+    INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
 
 
 class BuildOps(build_ext):
@@ -40,8 +43,13 @@ class BuildOps(build_ext):
                     "was not found. Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install "
                     "gcc-c++), or name yours in CC and CXX, then install again."
                 )
-        self.parallel = None  # the libraries share their object files' names
+        self.parallel = True
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)  # the libraries share their object files' names
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 setup(
@@ -53,6 +61,7 @@ setup(
             sources=sorted(str(path) for path in OPS.glob("*.cc")),
             depends=sorted(str(path) for path in OPS.glob("*.h")),
             extra_compile_args=COMMON_FLAGS + flags,
+            extra_link_args=["-pthread"],
             language="c++",
             py_limited_api=True,
         )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..runtime.step import KV_POOL_NAME
-from . import bf12
+from . import fixed_point
 from .matrix import Matrix, Scaling, converted
 from .onnx_writer import DOMAIN, OnnxWriter, element_type
 from .spec import Activation
@@ -116,8 +116,12 @@ class CpuTarget(Target):
         return self._stored[matrix.name]
 
     def _floats(self, matrix: Matrix, rows: Array) -> Operands:
-        writer, name = self.writer, matrix.name
+        name = matrix.name
         dtype = self._dtype or matrix.values.dtype.name
+        if (stored := fixed_point.FORMATS.get(dtype)) and self._suits_integer_kernel(matrix):
+            matrix = matrix.widened(dtype)
+            if (scales := stored.group_scales(matrix.values)) is not None:
+                return self._fixed_point(matrix, stored, scales, rows)
         if dtype == "bfloat16":
             rows = rows[:, _PAIRED]
 
@@ -127,38 +131,33 @@ class CpuTarget(Target):
                 # As plain integers, which NumPy transposes much faster than bfloat16.
                 yield floats.view(f"u{floats.itemsize}").swapaxes(1, 2)
 
-        attributes: dict[str, Any] = {"code": "none", "group_size": 0, "global_scale": 1.0}
-        tops = bf12.exponent_tops(matrix.values) if dtype == matrix.values.dtype.name == "bfloat16" else None
-        if tops is None:
-            shape: tuple[int, ...] = (len(rows), matrix.inputs, PANEL_WIDTH)
-            weight = writer.weight_in_pieces(
-                f"{name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
-            )
-            return [weight, None, None, None], attributes
+        shape = (len(rows), matrix.inputs, PANEL_WIDTH)
+        weight = self.writer.weight_in_pieces(
+            f"{name}.weight", element_type(NUMPY_TYPES[dtype]), shape, pieces()
+        )
+        return [weight, None, None, None], {"code": "none", "group_size": 0, "global_scale": 1.0}
 
-        packer = bf12.Packer(tops)
-        shape = (bf12.PLANES, len(rows), matrix.inputs, bf12.ROW_BYTES)
-        planes = _plane_by_plane(map(packer.packed, pieces()))
-        weight = writer.weight_in_pieces(f"{name}.weight", element_type(np.uint8), shape, planes)
-        strays, index = packer.strays()
-        inputs = [
-            weight,
-            writer.weight(f"{name}.strays", strays.view(NUMPY_TYPES[dtype])),
-            writer.weight(f"{name}.stray_index", index),
-            None,
-        ]
-        return inputs, attributes | {
-            "code": "bf12",
-            "exponent_tops": int.from_bytes(tops.tobytes(), "little"),
-        }
+    def _suits_integer_kernel(self, matrix: Matrix) -> bool:
+        """That kernel rounds its inputs to 16 bits, which a float32 model is spared."""
+        return not self._is_float32 and matrix.inputs % _GROUP_MULTIPLE == 0
+
+    def _fixed_point(
+        self, matrix: Matrix, stored: fixed_point.Format, scales: Array, rows: Array
+    ) -> Operands:
+        writer, name = self.writer, matrix.name
+        pieces = (stored.pack(matrix.values[panel], scales[panel]) for panel in rows[:, None])
+        shape = (stored.planes, len(rows), matrix.inputs, stored.row_bytes)
+        weight = writer.weight_in_pieces(
+            f"{name}.weight", element_type(np.uint8), shape, _plane_by_plane(pieces)
+        )
+        narrow, factor = _narrowest_exact(scales)
+        inputs = [weight, writer.weight(f"{name}.scales", narrow[rows].swapaxes(1, 2)), None, None]
+        return inputs, {"code": stored.code, "group_size": fixed_point.GROUP_SIZE, "global_scale": factor}
 
     def _quantised(self, matrix: Matrix, scaling: Scaling, rows: Array) -> Operands:
         writer, name = self.writer, matrix.name
         is_nibbles = matrix.code in ("int4", "fp4")
-        # The faster kernel rounds its inputs to 16 bits, which a float32 model is spared.
-        is_paired = (
-            matrix.code in ("int4", "int8") and not self._is_float32 and matrix.inputs % _GROUP_MULTIPLE == 0
-        )
+        is_paired = matrix.code in ("int4", "int8") and self._suits_integer_kernel(matrix)
 
         def pieces() -> Iterator[Array]:
             for panels in _some_panels_at_a_time(matrix.values.view(np.uint8), rows):
@@ -205,7 +204,7 @@ def _plane_by_plane(pieces: Iterable[Array]) -> Iterator[Array]:
 
 
 def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
-    """From [panels, 32, inputs] to the units of PairFormat, as [planes, panels, chunks, two units]."""
+    """From [panels, 32, inputs] to the units of BiasedFormat, as [planes, panels, chunks, two units]."""
     count, _, inputs = panels.shape
     if is_nibbles:
         biased = panels & 15 ^ 8

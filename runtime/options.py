@@ -8,7 +8,7 @@ from typing import Optional
 from .errors import EngineboxError
 from .manifest import Geometry
 
-KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "fp8")
+KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15
 
 

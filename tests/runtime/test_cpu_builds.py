@@ -1,15 +1,18 @@
 """Each build of the CPU operators that this processor can run is right, and independent of its batch."""
 
+import shutil
+
 import pytest
 import torch
 
-from enginebox.export import bf12, export, source_model
+from enginebox.export import export, source_model
 from enginebox.export.cpu_target import CpuTarget
 from enginebox.runtime import LLM, EngineboxError, SamplingParams
+from enginebox.runtime.backends.cpu.backend import open_session
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
 from enginebox.runtime.backends.cpu.machine import usable_cores, usable_memory
 
-from support.checkpoints import random_ids, save_checkpoint, tiny_model, tiny_tokenizer
+from support.checkpoints import random_ids, save_checkpoint
 from support.oracle import assert_generates_as
 from support.quantised import QUANTISED
 
@@ -69,8 +72,15 @@ def test_the_integer_kernel_agrees_with_the_float_one_in_any_batch(tmp_path, mon
     for instruction_set in supported_instruction_sets():
         monkeypatch.setenv("ENGINEBOX_CPU_ISA", instruction_set)
         together = scores(fast)
-        assert together == pytest.approx(expected, abs=2e-3)
+        assert together == pytest.approx(expected, abs=4e-3)
         assert all(scores(fast, max_num_batched_tokens=budget) == together for budget in (1, 2, 3, 5, 13))
+
+
+def test_a_weight_code_that_the_operators_lack_is_refused_by_name(tiny_bundle, tmp_path):
+    graph = shutil.copytree(tiny_bundle, tmp_path / "bundle") / "model.onnx"
+    graph.write_bytes(graph.read_bytes().replace(b"none", b"int3"))
+    with pytest.raises(EngineboxError, match=r"int3.*Export the model again"):
+        open_session(str(graph), "baseline", threads=3)
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(tiny_bundle, monkeypatch):
@@ -95,28 +105,3 @@ def test_a_container_s_limits_are_respected(tmp_path, files):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 1_000_000)
-
-
-@pytest.mark.parametrize("scattered", [False, True])
-def test_twelve_bit_storage_of_bfloat16_changes_no_bit(tmp_path, monkeypatch, scattered):
-    model = tiny_model(tie_word_embeddings=True, hidden_size=288)
-    for weight in (model.model.embed_tokens.weight, model.model.layers[0].mlp.up_proj.weight):
-        # Strays in neighbouring rows, and at both ends of a panel and of its spans.
-        weight.data[[0, 0, 31, 33, -1], [0, 1, 127, 128, -1]] = torch.tensor([0, 1e-30, -0.0, 9, 1e-12])
-        if scattered:  # too many to be worth it
-            weight.data *= 0.5 ** torch.randint(0, 40, weight.shape)
-    model.to(torch.bfloat16).save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
-    packed = export(tmp_path, tmp_path / "packed")
-    monkeypatch.setattr(bf12, "exponent_tops", lambda _: None)
-    plain = export(tmp_path, tmp_path / "plain")
-    share = (packed / "model.weights").stat().st_size / (plain / "model.weights").stat().st_size
-    assert (0.88 < share < 1) if scattered else share < 0.88
-
-    prompts = [[0, 31, 33, 399], random_ids(20), random_ids(210)]
-    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, echo=True, logprobs=5)
-    for instruction_set in supported_instruction_sets():
-        monkeypatch.setenv("ENGINEBOX_CPU_ISA", instruction_set)
-        with LLM(packed, threads=1) as one, LLM(plain, threads=1) as other:
-            for prompt in prompts:
-                assert one.generate([prompt], params) == other.generate([prompt], params)

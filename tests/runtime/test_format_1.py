@@ -76,16 +76,28 @@ class Writer:
         return weight.astype(float), [stored, "", ""], {"code": "none", "group_size": 0, "global_scale": 1.0}
 
     def twelve_bits(self):
-        tops = np.arange(0x38, 0x40, dtype=np.uint8)
-        low, nibbles = (self.random.integers(0, end, (SIZE, 32), np.uint8) for end in (256, 16))
-        rows = (tops[nibbles & 7] | nibbles >> 3 << 7).astype(np.uint16) << 8 | low
-        rows = rows[:, np.r_[0:8, 16:24, 8:16, 24:32]].view(ml_dtypes.bfloat16).copy()
-        rows[5] = self.random.normal(0, 1, 32)
-        packed = np.stack([low[:, :16], low[:, 16:], nibbles[:, :16] | nibbles[:, 16:] << 4])[:, None]
-        operands = [self.tensor(each) for each in (packed, rows[[5, 0]], np.array([0, 1, 5, 0], np.int32))]
-        encoding = {"code": "bf12", "group_size": 0, "global_scale": 1.0}
-        encoding["exponent_tops"] = int.from_bytes(tops.tobytes(), "little")
-        return rows[:, np.argsort(PAIRED)].T.astype(float), operands, encoding
+        bytes_, shifts, signs = (self.random.integers(0, end, (SIZE, 32)) for end in (256, 7, 2))
+        scales = 2.0 ** self.random.integers(0, 3, (1, 1, 32))
+        packed = np.zeros((SIZE // 16, 12, 64), np.uint8)  # [chunk, unit, byte]
+        for (k, j), nibble in np.ndenumerate(signs << 3 | shifts):
+            pair, place = k % 16 // 2, j % 16 * 4 + k % 2 * 2 + j // 16
+            packed[k // 16, pair, place] = bytes_[k, j]
+            packed[k // 16, 8 + pair // 2, place] |= np.uint8(nibble << pair % 2 * 4)
+        planes = packed.reshape(-1, 3, 256).swapaxes(0, 1).reshape(3, 1, SIZE, 16)
+        weight = (-1) ** signs * (bytes_ << shifts) * scales[0] * 2.0**-14
+        operands = [self.tensor(planes), self.tensor(scales.astype(np.float16)), ""]
+        return weight.T, operands, {"code": "bf12-pairs", "group_size": 128, "global_scale": 2.0**-14}
+
+    def sixteen_bits(self):
+        codes = self.random.integers(-8000, 8000, (SIZE, 32), np.int16)  # [inputs, outputs]
+        packed = np.ascontiguousarray(codes.reshape(-1, 2, 32).swapaxes(1, 2)).view(np.uint8)
+        scales = np.full((1, 1, 32), 0.5, np.float32)
+        operands = [self.tensor(packed.reshape(1, 1, SIZE, 64)), self.tensor(scales), ""]
+        return (
+            codes.T * 2.0**-14,
+            operands,
+            {"code": "int16-pairs", "group_size": 128, "global_scale": 2.0**-13},
+        )
 
     def integers(self, bits, in_pairs):
         codes = self.random.integers(-8, 8, (SIZE, 32), np.int8)  # [inputs, outputs]
@@ -121,7 +133,7 @@ def write_bundle(folder, in_pairs):
     up, down, head = (
         writer.integers(8, in_pairs),
         writer.plain(SIZE, 16, np.float16),
-        writer.plain(SIZE, SIZE, np.float32),
+        writer.sixteen_bits() if in_pairs else writer.plain(SIZE, SIZE, np.float32),
     )
     x = writer.node("Embedding", ["token_ids", *table[1]], **table[2])
     attended = writer.node(

@@ -14,7 +14,7 @@ from ...draws import NO_TOKEN, draw_token, log_total
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
 from ...step import INPUT_NAMES, KV_POOL_NAME, OUTPUT_NAME, PICTURE_ROWS_NAME, Step
-from .library import chosen_instruction_set, library_path
+from .library import chosen_instruction_set, library_path, use_threads
 from .machine import usable_cores
 from .pool import pool_blocks, pool_dtype, pool_shape
 
@@ -54,7 +54,7 @@ class CpuBackend:
             max_num_batched_tokens=options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS,
             num_blocks=pool_blocks(manifest.geometry, dtype, options, manifest.files[WEIGHTS].size),
         )
-        self.pool = _untouched_array(pool_shape(manifest.geometry, self.capacity.num_blocks), dtype)
+        self.pool = _untouched_array(pool_shape(manifest.geometry, dtype, self.capacity.num_blocks), dtype)
         threads = options.threads or usable_cores()
         instruction_set = chosen_instruction_set()
         self.description = (
@@ -89,20 +89,27 @@ class CpuBackend:
         del self._session, self._vision_session, self.pool
 
 
-def open_session(graph: str | bytes, instruction_set: str, threads: int, rare: bool = False) -> Any:
-    """A session that runs rarely holds on to neither memory nor cores between its runs."""
+def open_session(graph: str, instruction_set: str, threads: int, rare: bool = False) -> Any:
+    """A session that runs rarely holds on to no memory between its runs."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(library_path(instruction_set)))
+    # Our operators have threads of their own (ops/team.h), which these must not spin against.
+    use_threads(instruction_set, threads)
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Export has fused all there is to fuse, and shapes change at every step.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False
-    if rare:
-        options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = not rare
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise EngineboxError(
+            f"ONNX Runtime cannot load {graph} ({error}). Export the model again or, if threads could not "
+            "be started, lower --threads."
+        ) from None
 
 
 def _untouched_array(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:

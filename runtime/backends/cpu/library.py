@@ -23,6 +23,11 @@ def supported_instruction_sets() -> list[str]:
     return ask().decode().split()
 
 
+def use_threads(instruction_set: str, threads: int) -> None:
+    """For our operators in the next session that this thread opens."""
+    ctypes.CDLL(str(library_path(instruction_set))).enginebox_use_threads(threads)
+
+
 def chosen_instruction_set() -> str:
     supported = supported_instruction_sets()
     chosen = os.environ.get("ENGINEBOX_CPU_ISA") or supported[0]

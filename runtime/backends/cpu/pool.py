@@ -14,25 +14,25 @@ from .machine import usable_memory
 _DEFAULT_POOL_BYTES = 2 << 30
 
 
-def pool_shape(geometry: Geometry, num_blocks: int) -> tuple[int, int, int, int]:
-    """The last axis holds a head's keys and values, as ops/attention.h lays them out."""
+def pool_shape(geometry: Geometry, dtype: str, num_blocks: int) -> tuple[int, int, int, int]:
+    """The last axis holds a head's keys and values, as ops/integer_cache.h or ops/float_cache.h lays them out."""
     padded_dim = blocks_for(geometry.head_dim) * BLOCK_SIZE
-    return geometry.num_layers, num_blocks, geometry.num_kv_heads, 2 * BLOCK_SIZE * padded_dim
+    scale = 2 if dtype == "int16" else 0  # a float32 for each key and value
+    return geometry.num_layers, num_blocks, geometry.num_kv_heads, 2 * BLOCK_SIZE * (padded_dim + scale)
 
 
 def pool_dtype(model_dtype: str, asked: str) -> str:
     if asked == "auto":
-        # Not bfloat16, even for such weights: float16 keeps three more bits in the same room.
-        return "float32" if model_dtype == "float32" else "float16"
-    if asked not in ("float32", "float16"):
+        return "float32" if model_dtype == "float32" else "int16"
+    if asked not in ("float32", "float16", "int16"):
         raise EngineboxError(
-            f"--kv-cache-dtype {asked} is for GPUs. On the CPU use auto, float16 or float32."
+            f"--kv-cache-dtype {asked} is for GPUs. On the CPU use auto, int16, float16 or float32."
         )
     return asked
 
 
 def block_bytes(geometry: Geometry, dtype: str) -> int:
-    return math.prod(pool_shape(geometry, 1)) * np.dtype(dtype).itemsize
+    return math.prod(pool_shape(geometry, dtype, 1)) * np.dtype(dtype).itemsize
 
 
 def pool_blocks(geometry: Geometry, dtype: str, options: EngineOptions, weight_bytes: int) -> int:

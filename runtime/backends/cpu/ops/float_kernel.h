@@ -5,14 +5,22 @@
 
 namespace matmul {
 
-// A panel is taken in spans of inputs, so that what is unpacked of it stays in the cache while tiles use it.
-constexpr int64_t kSpan = 768;
-// With one tile, short turns between unpacking and multiplying keep memory busier.
-constexpr int64_t kStreamedSpan = 64;
+// A tile is stored as [chunk][row][16], which gives its rows constant offsets.
+struct PackedRows : Tiling {
+  PackedRows(int64_t rows, const Panels& panels) : Tiling(rows), padded_inputs(round_up(panels.inputs(), kChunk)) {}
 
-struct Span {
-  const char* weights;
-  int64_t panel, begin, end;
+  int64_t row_bytes() const { return padded_inputs * sizeof(float); }
+  float* tile_data(int64_t first_row) const { return memory + first_row * padded_inputs; }
+
+  void put(int64_t tile, int r, const float* row) const {
+    float* to = tile_data(first_row(tile)) + r * kChunk;
+    for (int64_t k = 0, step = kChunk * height(tile); k < padded_inputs; k += kChunk, to += step) {
+      std::memcpy(to, row + k, kChunk * sizeof(float));
+    }
+  }
+
+  const int64_t padded_inputs;
+  float* memory = nullptr;
 };
 
 // Adds a span's products to a tile's sums. A span that is still scaled must begin with a group.
@@ -22,13 +30,14 @@ __attribute__((noinline)) void accumulate(const float* tile, const Panels& panel
   constexpr int kFitting = kAccumulators / (2 * Rows + (Format::kScaled ? 4 : 0));
   constexpr int kAtOnce = std::min(kSlices, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
   auto prefetcher = shared_prefetcher;
+  const float* before = span.begin == 0 ? kNoSums : sums;
 
   for (int first = 0; first < kSlices; first += kAtOnce) {
     Floats low[Rows][kAtOnce], high[Rows][kAtOnce];
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
-        low[r][s] = load(sums + r * kPanelWidth + (first + s) * kLanes);
-        high[r][s] = load(sums + r * kPanelWidth + (first + s) * kLanes + kHalfPanel);
+        low[r][s] = load(before + r * kPanelWidth + (first + s) * kLanes);
+        high[r][s] = load(before + r * kPanelWidth + (first + s) * kLanes + kHalfPanel);
       }
     }
     GroupScaling scaling[kAtOnce] = {};
@@ -69,39 +78,25 @@ __attribute__((noinline)) void accumulate(const float* tile, const Panels& panel
   shared_prefetcher = prefetcher;
 }
 
-template <class Format, int Planes>
+template <class Format, class Band, int Planes>
 void add_span(Band& band, const PackedRows& x, const Panels& panels, const Span& span, Prefetcher<Planes>& prefetcher) {
-  band.for_each_tile([&](auto height, int64_t row, float* sums) {
-    accumulate<Format, height()>(x.data + row * x.padded_inputs, panels, span, prefetcher, sums);
+  band.add_span(span, [&](auto height, int64_t row, float* sums) {
+    accumulate<Format, height()>(x.tile_data(row), panels, span, prefetcher, sums);
   });
 }
 
-// One tile reads each weight once, straight from memory.
-template <class Format>
-void stream_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
-  using Unpacked = typename Format::Unpacked;
-  const int64_t length = std::is_same_v<Format, Unpacked> ? panels.inputs() : kStreamedSpan;
-  auto prefetcher = prefetcher_for<Format>(panels, panel, 1, length);
-  alignas(64) char buffer[kStreamedSpan * Unpacked::kRowBytes];
-  for (int64_t begin = 0; begin < panels.inputs(); begin += length) {
-    const int64_t end = std::min(panels.inputs(), begin + length);
-    const char* weights = panels.unpacked_rows<Format>(panel, begin, end, buffer);
-    add_span<Unpacked>(band, x, panels, {weights, panel, begin, end}, prefetcher);
-  }
-}
-
-// For several tiles, a span is unpacked or scaled once.
-template <class Format>
+// For several tiles, a span is scaled once.
+template <class Format, class Band>
 void share_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
-  using Shared = std::conditional_t<Format::kScaled, PlainFormat<float>, typename Format::Unpacked>;
+  using Shared = std::conditional_t<Format::kScaled, PlainFormat<float>, Format>;
   auto prefetcher = prefetcher_for<Format>(panels, panel, band.tiles, std::min(kSpan, panels.inputs()));
-  alignas(64) float buffer[kSpan * Shared::kRowBytes / sizeof(float)];
+  alignas(64) float buffer[Format::kScaled ? kSpan * kPanelWidth : 1];
   for (int64_t begin = 0; begin < panels.inputs(); begin += kSpan) {
     const int64_t end = std::min(panels.inputs(), begin + kSpan);
-    const char* weights = panels.unpacked_rows<Format>(panel, begin, end, reinterpret_cast<char*>(buffer));
+    const char* weights = panels.rows<Format>(panel) + begin * Format::kRowBytes;
     if constexpr (Format::kScaled) {
       for (int slice = 0; slice < kSlices; ++slice) {
-        panels.for_each_row<Format>(weights, panel, begin, end, slice, [&](int64_t k, Slice row) {
+        panels.for_each_row<Format>(panel, begin, end, slice, [&](int64_t k, Slice row) {
           store(buffer + (k - begin) * kPanelWidth + slice * kLanes, row.low);
           store(buffer + (k - begin) * kPanelWidth + slice * kLanes + kHalfPanel, row.high);
         });
@@ -112,9 +107,11 @@ void share_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t 
   }
 }
 
-template <class Format>
-void sweep_floats(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
-  (band.tiles == 1 ? stream_panel<Format> : share_panel<Format>)(band, x, panels, panel);
+template <class Format, class Band>
+void sweep(Format, Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
+  if (band.tiles > 1) return share_panel<Format>(band, x, panels, panel);
+  auto prefetcher = prefetcher_for<Format>(panels, panel, 1, panels.inputs());
+  add_span<Format>(band, x, panels, {panels.rows<Format>(panel), panel, 0, panels.inputs()}, prefetcher);
 }
 
 }  // namespace matmul

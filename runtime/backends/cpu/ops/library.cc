@@ -1,5 +1,6 @@
 // The library's entry points.
 #include "ort.h"
+#include "team.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -24,12 +25,15 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
   });
 }
 
+// To be called before each session is made, from the same thread.
+EXPORTED void enginebox_use_threads(int threads) { Team::size_next(threads); }
+
 // Which builds this processor can run, fastest first. Ask the baseline build: it runs anywhere.
 EXPORTED const char* enginebox_instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    return "avx512 avx2 baseline";
+    return __builtin_cpu_supports("avx512vnni") ? "avx512vnni avx512 avx2 baseline" : "avx512 avx2 baseline";
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2 baseline";
 #endif

@@ -27,12 +27,13 @@ enum Slot {
   kGetFloatAttribute = 85,
   kGetInt64Attribute = 86,
   kGetStringAttribute = 87,
-  kGetInputCount = 88,
   kGetInput = 90,
   kGetOutput = 91,
   kReleaseStatus = 93,
   kReleaseTensorTypeAndShapeInfo = 99,
-  kParallelFor = 274,
+  kGetInputCount = 230,
+  kGetInputName = 232,
+  kGetConstantInput = 249,
 };
 
 enum ElementType : int { kAnyType = 0, kFloat32 = 1, kUint8 = 2, kInt8 = 3, kInt32 = 6, kFloat16 = 10, kBfloat16 = 16 };
@@ -77,11 +78,26 @@ inline void require(bool holds, const char* message) {
 }
 
 struct Tensor {
-  static constexpr size_t kMaxRank = 6;
+  static constexpr size_t kMaxRank = 4;
   void* data = nullptr;
   ElementType type = kAnyType;
-  size_t rank = 0;  // 0 for an optional input that was left out
+  int rank = 0;  // 0 for an optional input that was left out
   int64_t shape[kMaxRank] = {};
+
+  static Tensor of(void* value) {
+    Tensor tensor;
+    if (!value) return tensor;
+    void* info;
+    size_t rank;
+    call(kGetTensorTypeAndShape, value, &info);
+    call(kGetTensorElementType, info, &tensor.type);
+    call(kGetDimensionsCount, info, &rank);
+    call(kGetDimensions, info, +tensor.shape, kMaxRank);
+    invoke<void>(kReleaseTensorTypeAndShapeInfo, info);
+    call(kGetTensorMutableData, value, &tensor.data);
+    tensor.rank = rank;
+    return tensor;
+  }
 
   template <class T>
   T* as() const { return static_cast<T*>(data); }
@@ -92,9 +108,10 @@ struct Tensor {
   }
 };
 
-class Attributes {
+// A node's attributes and weights.
+class Node {
  public:
-  explicit Attributes(const void* info) : info_(info) {}
+  explicit Node(const void* info) : info_(info) {}
 
   int64_t integer(const char* name) const {
     int64_t value;
@@ -113,6 +130,21 @@ class Attributes {
     return value;
   }
 
+  bool has_input(size_t index) const {
+    size_t count, name_size = 0;
+    call(kGetInputCount, info_, &count);
+    if (index < count) call(kGetInputName, info_, index, static_cast<char*>(nullptr), &name_size);
+    return name_size > 1;
+  }
+  Tensor constant(size_t index) const {
+    if (!has_input(index)) return {};
+    int is_constant;
+    void* value;
+    call(kGetConstantInput, info_, index, &is_constant, &value);
+    require(is_constant, "a weight is not a constant of the graph");
+    return Tensor::of(value);
+  }
+
  private:
   const void* info_;
 };
@@ -122,21 +154,9 @@ class Context {
   explicit Context(void* context) : context_(context) {}
 
   Tensor input(size_t index) const {
-    Tensor tensor;
-    size_t count;
     void* value = nullptr;
-    call(kGetInputCount, context_, &count);
-    if (index < count) call(kGetInput, context_, index, &value);
-    if (!value) return tensor;
-
-    void* info;
-    call(kGetTensorTypeAndShape, value, &info);
-    call(kGetTensorElementType, info, &tensor.type);
-    call(kGetDimensionsCount, info, &tensor.rank);
-    call(kGetDimensions, info, +tensor.shape, Tensor::kMaxRank);
-    invoke<void>(kReleaseTensorTypeAndShapeInfo, info);
-    call(kGetTensorMutableData, value, &tensor.data);
-    return tensor;
+    call(kGetInput, context_, index, &value);
+    return Tensor::of(value);
   }
 
   float* output(int64_t rows, int64_t columns) const {
@@ -146,14 +166,6 @@ class Context {
     call(kGetOutput, context_, size_t{0}, +shape, size_t{2}, &value);
     call(kGetTensorMutableData, value, &data);
     return static_cast<float*>(data);
-  }
-
-  // Runs task(0) ... task(count - 1) on ONNX Runtime's threads. A task must not throw.
-  template <class Task>
-  void parallel_for(int64_t count, Task task) const {
-    if (count == 1) return task(0);
-    void (*run)(void*, size_t) = [](void* self, size_t index) { (*static_cast<Task*>(self))(index); };
-    if (count > 0) call(kParallelFor, context_, run, size_t(count), size_t{0}, static_cast<void*>(&task));
   }
 
  private:
@@ -187,7 +199,7 @@ struct CustomOp {
   AnyFunction opset_range[2] = {};
 };
 
-// Kernel has kName, kInputs, a constructor from Attributes, and compute(Context). It makes one float matrix.
+// Kernel has kName, kInputs, a constructor from a Node, and compute(Context). It makes one float matrix.
 template <class Kernel>
 const CustomOp* describe() {
   static const CustomOp described = [] {
@@ -203,7 +215,7 @@ const CustomOp* describe() {
     op.output_is_optional = [](const CustomOp*, size_t) { return 0; };
     op.input_memory_type = [](const CustomOp*, size_t) { return 0; };
     op.create = [](const CustomOp*, const void*, const void* info, void** kernel) {
-      return guarded([&] { *kernel = new Kernel(Attributes(info)); });
+      return guarded([&] { *kernel = new Kernel(Node(info)); });
     };
     op.compute = [](void* kernel, void* context) {
       return guarded([&] { static_cast<const Kernel*>(kernel)->compute(Context(context)); });

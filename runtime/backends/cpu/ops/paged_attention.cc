@@ -2,23 +2,25 @@
 //
 // Rotates queries and keys, writes keys and values into the pool in place, then attends.
 // docs/architecture.md defines the operation.
-#include <atomic>
 #include <cmath>
 #include <vector>
 
 #include "attention.h"
+#include "float_cache.h"
+#include "integer_cache.h"
 #include "ort.h"
 #include "scratch.h"
+#include "team.h"
 
 using attention::HeadCache;
 using attention::kBlockSize;
+using attention::kMaxHeadDim;
 using attention::kTileRows;
 
 namespace {
 
-constexpr int kMaxHeadDim = 512;
 constexpr int kTaskRows = attention::kGroupTiles * kTileRows;
-constexpr int kTokensPerWriteTask = 4;
+constexpr int kTokensPerWriteTask = 8;
 
 class PagedAttention {
  public:
@@ -28,17 +30,17 @@ class PagedAttention {
       {ort::kInt32},   {ort::kFloat32, true}, {ort::kUint8},
   };
 
-  explicit PagedAttention(const ort::Attributes& attributes)
-      : layer_(attributes.integer("layer")),
-        heads_(attributes.integer("num_heads")),
-        kv_heads_(attributes.integer("num_kv_heads")),
-        head_dim_(attributes.integer("head_dim")),
-        rotary_dim_(attributes.integer("rotary_dim")),
-        window_(attributes.integer("window")),
-        alibi_(attributes.integer("alibi")),
-        scale_(attributes.real("scale")),
-        rotary_gain_(attributes.real("rotary_gain")),
-        soft_cap_(attributes.real("soft_cap")) {
+  explicit PagedAttention(const ort::Node& node)
+      : layer_(node.integer("layer")),
+        heads_(node.integer("num_heads")),
+        kv_heads_(node.integer("num_kv_heads")),
+        head_dim_(node.integer("head_dim")),
+        rotary_dim_(node.integer("rotary_dim")),
+        window_(node.integer("window")),
+        alibi_(node.integer("alibi")),
+        scale_(node.real("scale")),
+        rotary_gain_(node.real("rotary_gain")),
+        soft_cap_(node.real("soft_cap")) {
     ort::require(kv_heads_ > 0 && heads_ % kv_heads_ == 0, "num_heads must be a multiple of num_kv_heads");
     ort::require(head_dim_ <= kMaxHeadDim && rotary_dim_ <= head_dim_, "head_dim or rotary_dim is too large");
   }
@@ -50,9 +52,10 @@ class PagedAttention {
     check_indices(in);
     float* output = context.output(in.qkv.shape[0], heads_ * head_dim_);
     // The pool comes as bytes, and its size tells its type.
-    if (in.pool.shape[3] == head_elements() * 4) return run<float>(context, in, output);
-    ort::require(in.pool.shape[3] == head_elements() * 2, "the KV pool must be float32 or float16");
-    run<simd::Half>(context, in, output);
+    if (holds<attention::IntegerCache>(in)) return run<attention::IntegerCache>(in, output);
+    if (holds<attention::FloatCache<float>>(in)) return run<attention::FloatCache<float>>(in, output);
+    ort::require(holds<attention::FloatCache<simd::Half>>(in), "the KV pool must be int16, float32 or float16");
+    run<attention::FloatCache<simd::Half>>(in, output);
   }
 
  private:
@@ -67,7 +70,9 @@ class PagedAttention {
 
   int heads_per_kv() const { return heads_ / kv_heads_; }
   int padded_dim() const { return simd::round_up(head_dim_, kBlockSize); }
-  int head_elements() const { return 2 * kBlockSize * padded_dim(); }
+
+  template <class Kind>
+  bool holds(const Operands& in) const { return in.pool.shape[3] == 2 * Kind::half_bytes(padded_dim()); }
 
   void check_shapes(const Operands& in) const {
     const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
@@ -101,37 +106,35 @@ class PagedAttention {
     }
   }
 
-  template <class Element>
-  HeadCache<Element> cache_of(const Operands& in, int kv_head) const {
-    const int64_t head_stride = head_elements(), block_stride = kv_heads_ * head_stride;
-    Element* layer = in.pool.as<Element>() + layer_ * in.pool.shape[1] * block_stride;
-    return {layer + kv_head * head_stride, block_stride, padded_dim()};
+  HeadCache cache_of(const Operands& in, int kv_head) const {
+    const int64_t head_bytes = in.pool.shape[3], block_stride = kv_heads_ * head_bytes;
+    char* layer = in.pool.as<char>() + layer_ * in.pool.shape[1] * block_stride;
+    return {layer + kv_head * head_bytes, block_stride, int(head_bytes / 2), padded_dim()};
   }
 
-  template <class Element>
-  void run(const ort::Context& context, const Operands& in, float* output) const {
+  template <class Kind>
+  void run(const Operands& in, float* output) const {
     const int64_t tokens = in.qkv.shape[0];
-    context.parallel_for(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
+    team_->for_each(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
       const int64_t first = task * kTokensPerWriteTask, end = std::min(tokens, first + kTokensPerWriteTask);
-      for (int64_t token = first; token < end; ++token) write_token<Element>(in, token, output);
+      const int32_t* slots = in.slots.as<int32_t>();
+      for (int64_t token = first; token < end; ++token) {
+        const int32_t block = slots[token] / kBlockSize;
+        if (token == first || block != slots[token - 1] / kBlockSize) prefetch_keys(in, block);
+        write_token<Kind>(in, token, output);
+      }
     });
 
     const std::vector<Task> tasks = plan(in);
-    std::atomic<bool> out_of_memory{false};
-    context.parallel_for(tasks.size(), [&](int64_t index) {
+    team_->for_each(tasks.size(), [&](int64_t index) {
       static thread_local Scratch scratch;
       const attention::Group rows = group_of(in, tasks[index], output);
-      if (float* memory = scratch.floats(rows.scratch_floats())) {
-        attention::attend(rows, cache_of<Element>(in, tasks[index].kv_head), memory);
-      } else {
-        out_of_memory = true;
-      }
+      attention::attend<Kind>(rows, cache_of(in, tasks[index].kv_head), scratch.floats(rows.scratch_floats()));
     });
-    if (out_of_memory) throw std::bad_alloc();
   }
 
   // Caches one token's keys and values, and leaves its scaled queries in the output for `attend`.
-  template <class Element>
+  template <class Kind>
   void write_token(const Operands& in, int64_t token, float* output) const {
     const int half = rotary_dim_ / 2;
     float cosines[kMaxHeadDim / 2], sines[kMaxHeadDim / 2];
@@ -154,18 +157,20 @@ class PagedAttention {
       rotate(qkv + head * head_dim_, query);
       for (int d = 0; d < head_dim_; ++d) query[d] *= scale_;
     }
-    const int32_t slot = in.slots.as<int32_t>()[token];
+    float key[kMaxHeadDim], value[kMaxHeadDim];
+    for (float* vector : {key, value}) std::fill(vector + head_dim_, vector + padded_dim(), 0.0f);
     for (int head = 0; head < kv_heads_; ++head) {
-      const HeadCache<Element> cache = cache_of<Element>(in, head);
-      Element* keys = cache.keys(slot / kBlockSize) + slot % kBlockSize;
-      Element* values = cache.values(slot / kBlockSize) + slot % kBlockSize * cache.padded_dim;
-      const float* value = qkv + (heads_ + kv_heads_ + head) * head_dim_;
-      float key[kMaxHeadDim];
       rotate(qkv + (heads_ + head) * head_dim_, key);
-      for (int d = 0; d < head_dim_; ++d) {
-        simd::narrow(key[d], keys[d * kBlockSize]);
-        simd::narrow(value[d], values[d]);
-      }
+      std::copy_n(qkv + (heads_ + kv_heads_ + head) * head_dim_, head_dim_, value);
+      Kind::write(cache_of(in, head), in.slots.as<int32_t>()[token], key, value);
+    }
+  }
+
+  // A key is spread over all the cache lines of its block, and stores would wait for them one after the other.
+  void prefetch_keys(const Operands& in, int32_t block) const {
+    for (int head = 0; head < kv_heads_; ++head) {
+      const HeadCache cache = cache_of(in, head);
+      for (int at = 0; at < cache.half_bytes; at += 64) simd::prefetch<simd::Fetch::kToWrite>(cache.keys(block) + at);
     }
   }
 
@@ -204,6 +209,7 @@ class PagedAttention {
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;
   bool alibi_;
   float scale_, rotary_gain_, soft_cap_;
+  std::shared_ptr<Team> team_ = Team::of_new_kernel();
 };
 
 }  // namespace

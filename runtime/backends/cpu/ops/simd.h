@@ -14,6 +14,9 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+// Rows are walked in chunks of so many elements, and groups that share a scale are a multiple of it long.
+constexpr int kChunk = 16;
+
 namespace simd {
 
 // kAccumulators is how many registers a tile may fill, leaving some for its operands.
@@ -30,6 +33,10 @@ constexpr int kLanes = 4, kAccumulators = 12;
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 4)));
+
+// Added to a float, this leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 struct Half {
   uint16_t bits;
@@ -40,6 +47,14 @@ ALWAYS_INLINE To read(const void* from) {
   To value;
   std::memcpy(&value, from, sizeof value);
   return value;
+}
+
+enum class Fetch { kNow, kSoon, kToWrite };
+
+template <Fetch Why>
+ALWAYS_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line, Why == Fetch::kToWrite, Why == Fetch::kSoon ? 2 : 3);
+  asm volatile("");  // or GCC drops every call to a function that only prefetches
 }
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -62,12 +77,17 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 // Each lane of a and b holds two 16-bit integers, whose two products are added to that lane of c.
 ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
+  c = Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
+#elif defined(__AVX512F__)
   c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
   c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #elif defined(__x86_64__)
   c += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  c += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
   c += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -138,22 +158,23 @@ ALWAYS_INLINE Ints lane_numbers() {
   return read<Ints>(kNumbers);
 }
 
-ALWAYS_INLINE float sum_of_lanes(Floats value) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
-  return total;
+// Combines all lanes, half with half.
+template <class Combine>
+ALWAYS_INLINE float fold(Floats value, Combine combine) {
+  UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
+    Floats swapped = {};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = value[lane ^ width];
+    value = combine(value, swapped);
+  }
+  return value[0];
 }
 
-ALWAYS_INLINE float max_of_lanes(Floats value) {
-  float largest = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = value[lane] > largest ? value[lane] : largest;
-  return largest;
-}
+ALWAYS_INLINE float sum_of_lanes(Floats value) { return fold(value, [](Floats a, Floats b) { return a + b; }); }
+ALWAYS_INLINE float max_of_lanes(Floats value) { return fold(value, [](Floats a, Floats b) { return max(a, b); }); }
 
 // e^x within about 2 ulp. Exactly 0 below -87, so that masked scores weigh nothing. NaN stays NaN.
 ALWAYS_INLINE Floats exp(Floats x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   x = min(splat(88.0f), x);
   const Floats shifted = multiply_add(x, splat(kLog2E), splat(kRounder));
   const Floats power = shifted - kRounder;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "panels.h"
+#include "team.h"
 
 namespace matmul {
 
@@ -18,19 +19,28 @@ constexpr int64_t kMinBandTiles = 96 / kTileRows, kMaxBandTiles = 192 / kTileRow
 // How far ahead of its reading one tile fetches weights.
 constexpr int kStreamAheadBytes = 2048;
 
-// Rows, spread evenly over tiles: 16 run faster as 8 + 8 than as 12 + 4.
-// A tile is stored as [chunk][row][16], which gives its rows constant offsets.
-struct PackedRows {
-  int64_t rows, tiles, padded_inputs;
-  float* data = nullptr;
+// A panel is taken in spans of inputs, so that what is unpacked of it stays in the cache while tiles use it.
+constexpr int64_t kSpan = 768;
 
-  PackedRows(int64_t rows, int64_t inputs)
-      : rows(rows), tiles(ceil_div(rows, kTileRows)), padded_inputs(round_up(inputs, kChunk)) {}
+// What a tile's first span adds to.
+alignas(64) inline constexpr float kNoSums[kTileRows * kPanelWidth] = {};
+
+struct Span {
+  const char* weights;
+  int64_t panel, begin, end;
+};
+
+// Rows, spread evenly over tiles: 16 run faster as 8 + 8 than as 12 + 4.
+struct Tiling {
+  explicit Tiling(int64_t rows) : rows(rows), tiles(ceil_div(rows, kTileRows)) {}
 
   int64_t first_row(int64_t tile) const { return tile * rows / tiles; }
   int height(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
-  float* tile_data(int64_t tile) const { return data + first_row(tile) * padded_inputs; }
+
+  const int64_t rows, tiles;
 };
+
+constexpr bool may_have_neighbours(int height) { return height >= kTileRows / 2; }
 
 // Fetches the weights that come next, a little with each chunk that is multiplied.
 template <int Planes>
@@ -40,9 +50,9 @@ struct Prefetcher {
 
   ALWAYS_INLINE void advance(int passes) {
     const char* end = next + bytes_per_chunk / passes;
-    const uintptr_t first_line = round_up(reinterpret_cast<uintptr_t>(next), 64);
+    const uintptr_t first_line = (reinterpret_cast<uintptr_t>(next) + 63) / 64 * 64;
     for (const char* line = reinterpret_cast<const char*>(first_line); line < end; line += 64) {
-      UNROLL for (int plane = 0; plane < Planes; ++plane) __builtin_prefetch(line + plane * plane_bytes, 0, 2);
+      UNROLL for (int plane = 0; plane < Planes; ++plane) prefetch<Fetch::kSoon>(line + plane * plane_bytes);
     }
     next = end;
   }
@@ -56,49 +66,51 @@ Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, 
   return {panels.rows<Format>(panel) + ahead, panels.plane_bytes<Format>(), bytes_per_chunk};
 }
 
-// Some tiles that follow one another, and their sums for one panel.
+// Some tiles that follow one another, and their sums for one panel. `Outputs` is told of each tile twice:
+// shortly before its sums are complete, and then when they are.
+template <class Outputs>
 class Band {
  public:
-  Band(const PackedRows& x, int64_t first_tile, int64_t end_tile)
-      : first_row(x.first_row(first_tile)), tiles(end_tile - first_tile) {
-    for (int tile = 0; tile <= tiles; ++tile) starts_[tile] = x.first_row(first_tile + tile) - first_row;
-    std::fill_n(sums, rows() * kPanelWidth, 0.0f);
+  Band(const Tiling& x, int64_t first_tile, int64_t end_tile, int64_t inputs, const Outputs& outputs)
+      : tiles(end_tile - first_tile), inputs_(inputs), outputs_(outputs) {
+    for (int tile = 0; tile <= tiles; ++tile) first_rows_[tile] = x.first_row(first_tile + tile);
   }
 
-  int rows() const { return starts_[tiles]; }
-
-  // Calls body(height, first row, sums), with the height as a compile-time constant.
-  template <class Body>
-  void for_each_tile(Body body) {
+  // Calls add(height, first row, sums) for each tile, with the height as a compile-time constant.
+  template <class Add>
+  void add_span(const Span& span, Add add) {
+    const bool is_last = span.end == inputs_;
     for (int tile = 0; tile < tiles; ++tile) {
-      with_constant<kTileRows>(starts_[tile + 1] - starts_[tile], [&](auto height) {
-        body(height, first_row + starts_[tile], sums + starts_[tile] * kPanelWidth);
-      });
+      const int64_t row = first_rows_[tile], height = first_rows_[tile + 1] - row;
+      float* sums = sums_ + (row - first_rows_[0]) * kPanelWidth;
+      if (is_last) outputs_.announce(row, height, span.panel);
+      with_constant<kTileRows>(height, [&](auto rows) { add(rows, row, sums); });
+      if (is_last) outputs_.finish(sums, row, height, span.panel);
     }
   }
 
-  const int64_t first_row;
   const int tiles;
-  alignas(64) float sums[kMaxBandTiles * kTileRows * kPanelWidth];
 
  private:
-  int starts_[kMaxBandTiles + 1] = {};
+  const int64_t inputs_;
+  const Outputs& outputs_;
+  int64_t first_rows_[kMaxBandTiles + 1];
+  alignas(64) float sums_[kMaxBandTiles * kTileRows * kPanelWidth];
 };
 
-// For every row and panel: announce(row, panel), sweep(band, panel), and then finish(sums, row, panel).
-template <class Announce, class Sweep, class Finish>
-void for_each_panel(const ort::Context& context, const PackedRows& x, const Panels& panels, Announce announce,
-                    Sweep sweep, Finish finish) {
-  const int64_t tile_bytes = kTileRows * x.padded_inputs * sizeof(float);
+// Calls sweep(band, x, panels, panel), of the kernel that suits Rows, for every band and panel.
+template <class Format, class Rows, class Outputs>
+void multiply(Team& team, int matrix, const Rows& x, const Panels& panels, const Outputs& outputs) {
+  const int64_t tile_bytes = kTileRows * x.row_bytes();
   const int64_t bands = ceil_div(x.tiles, std::clamp(kBandBytes / tile_bytes, kMinBandTiles, kMaxBandTiles));
 
-  context.parallel_for(bands * panels.count(), [&](int64_t task) {
+  // By value: another core would miss its cache at each link of a chain of references.
+  const auto sweep_band = [=](int64_t task) {
     const int64_t index = task / panels.count(), panel = task % panels.count();
-    Band band(x, index * x.tiles / bands, (index + 1) * x.tiles / bands);
-    for (int r = 0; r < band.rows(); ++r) announce(band.first_row + r, panel);
-    sweep(band, panel);
-    for (int r = 0; r < band.rows(); ++r) finish(band.sums + r * kPanelWidth, band.first_row + r, panel);
-  });
+    Band band(x, index * x.tiles / bands, (index + 1) * x.tiles / bands, panels.inputs(), outputs);
+    sweep(Format{}, band, x, panels, panel);
+  };
+  team.for_each(bands * panels.count(), sweep_band, matrix);
 }
 
 }  // namespace matmul

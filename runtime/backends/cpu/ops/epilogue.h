@@ -1,0 +1,109 @@
+// What Linear does with a panel's sums: residual + activation(sums + bias).
+//
+// When gated, a panel holds 16 gate outputs and then 16 up outputs.
+#pragma once
+
+#include <algorithm>
+
+#include "float_formats.h"
+#include "ort.h"
+
+namespace matmul {
+
+using namespace simd;
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+inline Activation parse_activation(const std::string& name) {
+  if (name == "none") return Activation::kNone;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "relu") return Activation::kRelu;
+  throw std::invalid_argument("unknown activation: " + name);
+}
+
+ALWAYS_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kSilu: return x * sigmoid(x);
+    case Activation::kGelu: return 0.5f * x * (1.0f + simd::erf(x * 0.70710678f));
+    case Activation::kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Activation::kRelu: return max(Floats{}, x);
+    default: return x;
+  }
+}
+
+class Epilogue {
+ public:
+  explicit Epilogue(const ort::Node& node)
+      : width_(node.integer("width")),
+        gated_(node.integer("gated")),
+        activation_(parse_activation(node.text("activation"))) {
+    const ort::Tensor bias = node.constant(5);
+    ort::require(!bias.present() || bias.is_vector(panels() * kPanelWidth), "the bias is misshapen");
+    bias_ = bias.as<float>();
+  }
+
+  int64_t width() const { return width_; }
+  int64_t panels() const { return ceil_div(width_, outputs_per_panel()); }
+
+  Epilogue writing_to(float* output, const float* residual) const {
+    Epilogue bound = *this;
+    bound.output_ = output;
+    bound.residual_ = residual;
+    return bound;
+  }
+
+  // Another core has usually used these cache lines last.
+  void announce(int64_t first_row, int rows, int64_t panel) const {
+    for (int r = 0; r < rows; ++r) {
+      for (int j = 0; j < outputs_per_panel(); j += 64 / sizeof(float)) {
+        const int64_t at = (first_row + r) * width_ + panel * outputs_per_panel() + j;
+        prefetch<Fetch::kToWrite>(output_ + at);
+        if (residual_) prefetch<Fetch::kSoon>(residual_ + at);
+      }
+    }
+  }
+
+  // Each stage takes the whole tile, so that one row's latency hides behind the next one's.
+  __attribute__((noinline)) void finish(float* __restrict sums, int64_t first_row, int rows, int64_t panel) const {
+    const int outputs = outputs_per_panel();
+    const auto update = [&](int columns, auto changed) {
+      for (int j = 0; j < columns; j += kLanes) {
+        for (int at = j; at < rows * kPanelWidth; at += kPanelWidth) store(sums + at, changed(at, j));
+      }
+    };
+    if (bias_) {
+      update(kPanelWidth, [&](int at, int j) { return load(sums + at) + load(bias_ + panel * kPanelWidth + j); });
+    }
+    if (gated_ || activation_ != Activation::kNone) {
+      update(outputs, [&](int at, int) {
+        const Floats activated = activate(activation_, load(sums + at));
+        return gated_ ? activated * load(sums + at + kHalfPanel) : activated;
+      });
+    }
+
+    const int64_t width = width_, start = first_row * width + panel * outputs;
+    const int columns = std::min<int64_t>(outputs, width - panel * outputs);
+    const float* residual = residual_ ? residual_ + start : nullptr;
+    float* output = output_ + start;
+    for (int r = 0; r < rows; ++r, sums += kPanelWidth) {
+      int j = 0;
+      for (; j + kLanes <= columns; j += kLanes) {
+        store(output + r * width + j, residual ? load(sums + j) + load(residual + r * width + j) : load(sums + j));
+      }
+      for (; j < columns; ++j) output[r * width + j] = residual ? sums[j] + residual[r * width + j] : sums[j];
+    }
+  }
+
+ private:
+  int outputs_per_panel() const { return gated_ ? kHalfPanel : kPanelWidth; }
+
+  int64_t width_;
+  bool gated_;
+  Activation activation_;
+  const float *bias_, *residual_ = nullptr;
+  float* output_ = nullptr;
+};
+
+}  // namespace matmul

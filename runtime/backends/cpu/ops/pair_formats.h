@@ -1,0 +1,94 @@
+// The encodings of a panel that integer_kernel.h multiplies. Each turns into 16-bit integers, with the weights
+// for an even input and for the next side by side.
+//
+// They are stored in units of 16 words, a word's low 16 bits for the even input and its high 16 for the next.
+// In the packed formats, word j serves outputs j and j + 16. A chunk's units are dealt out evenly over the planes.
+#pragma once
+
+#include "float_formats.h"
+
+constexpr int kUnitBytes = 64;
+
+struct PairSlice {
+  simd::Ints low, high;
+};
+
+template <int Planes, int UnitsInPlane, int Bias>
+struct PairFormat {
+  static constexpr int kPlanes = Planes, kRowBytes = UnitsInPlane * kUnitBytes / kChunk, kBias = Bias;
+  // What the integers of outputs 16 to 31 are too large by.
+  static constexpr int kHighFactor = 1;
+
+  static ALWAYS_INLINE simd::Halves unit(const char* chunk, int64_t plane_bytes, int index, int slice) {
+    const char* from = chunk + index / UnitsInPlane * plane_bytes + index % UnitsInPlane * kUnitBytes;
+    return simd::read<simd::Halves>(from + slice * sizeof(simd::Halves));
+  }
+};
+
+// Integers with kBias added. From the lowest up, 16 bits hold output j, output j + 16 and, with 4 bits to a
+// weight, the same again for the next pair of inputs.
+template <int Bits>
+struct BiasedFormat : PairFormat<Bits / 2, 2, 1 << (Bits - 1)> {
+  static constexpr int kHighFactor = Bits == 4 ? 16 : 1;  // which saves a shift
+
+  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t plane_bytes, int pair, int slice) {
+    const simd::Halves halves = BiasedFormat::unit(chunk, plane_bytes, pair * Bits / 8, slice);
+    if (Bits == 8) return {simd::Ints(halves & 0xFF), simd::Ints(halves >> 8)};
+    const simd::Halves nibbles = halves >> pair % 2 * 8;
+    return {simd::Ints(nibbles & 0x0F), simd::Ints(nibbles & 0xF0)};
+  }
+};
+
+// bfloat16 as 15-bit integers. Those have only eight significant bits, and so fit in twelve: a byte, and a
+// nibble with a sign and a left shift of 0 to 6. A chunk has eight units of bytes, output j's first, and then
+// four of nibbles, each in the same byte as its weight: the low one for an even pair, the high one for the next.
+struct Bf12Format : PairFormat<3, 4, 0> {
+  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t plane_bytes, int pair, int slice) {
+    const simd::Halves bytes = unit(chunk, plane_bytes, pair, slice);
+    const simd::Halves nibbles = unit(chunk, plane_bytes, 8 + pair / 2, slice) >> pair % 2 * 4 & 0x0F0F;
+#if defined(__AVX512F__)
+    const __m512i table = _mm512_maskz_broadcast_i32x4(0xFFFF, factors());
+    const auto product = [&](__mmask64 which) {
+      const __m512i factor = _mm512_maskz_shuffle_epi8(which, table, __m512i(nibbles));
+      return simd::Ints(_mm512_maddubs_epi16(__m512i(bytes), factor));
+    };
+    return {product(0x5555555555555555), product(0xAAAAAAAAAAAAAAAA)};
+#elif defined(__AVX2__)
+    const auto both = simd::Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(factors()), __m256i(nibbles)));
+    const auto product = [&](uint16_t which) {
+      return simd::Ints(_mm256_maddubs_epi16(__m256i(bytes), __m256i(both & which)));
+    };
+    return {product(0x00FF), product(0xFF00)};
+#else
+    const auto product = [](simd::Halves byte, simd::Halves nibble) {
+      const simd::Halves magnitude = byte << (nibble & 7);
+      return simd::Ints((nibble & 8) != 0 ? -magnitude : magnitude);
+    };
+    return {product(bytes & 0xFF, nibbles), product(bytes >> 8, nibbles >> 8)};
+#endif
+  }
+
+#if defined(__AVX2__)
+  static ALWAYS_INLINE __m128i factors() {
+    return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0);
+  }
+#endif
+};
+
+// Each pair has a unit for outputs 0 to 15, and one for the rest. float16 is stored so, and the other formats are
+// unpacked to this for several tiles to share.
+struct Int16Format : PairFormat<1, kChunk, 0> {
+  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t, int pair, int slice) {
+    return {simd::Ints(unit(chunk, 0, 2 * pair, slice)), simd::Ints(unit(chunk, 0, 2 * pair + 1, slice))};
+  }
+  static ALWAYS_INLINE void keep(char* chunk, int pair, int slice, PairSlice weights) {
+    char* to = chunk + 2 * pair * kUnitBytes + slice * sizeof weights.low;
+    std::memcpy(to, &weights.low, sizeof weights.low);
+    std::memcpy(to + kUnitBytes, &weights.high, sizeof weights.high);
+  }
+};
+
+template <class Format, class = void>
+constexpr bool kIsPaired = false;
+template <class Format>
+constexpr bool kIsPaired<Format, decltype(void(Format::kBias))> = true;

@@ -1,0 +1,66 @@
+// Rounds floats to 16-bit integers whose dot products cannot overflow.
+//
+// A run of floats is scaled so that its Euclidean length is just under 2^15. Its product with any vector of
+// length 2^16 or less then fits in 32 bits. A value is off by at most 1 / 65400 of its run's length, which for
+// a run of kLongestRun is usually finer than float16. A key or query is one run, however long.
+// Lengths above 1e19 give NaN, and values below 1e-22 are lost.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace simd {
+
+constexpr int64_t kLongestRun = 128;
+
+using Shorts = int16_t __attribute__((vector_size(kLanes * 2)));
+
+ALWAYS_INLINE Ints load_shorts(const int16_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi16_epi32(0xFFFF, read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi16_epi32(read<__m128i>(from)));
+#else
+  return __builtin_convertvector(read<Shorts>(from), Ints);
+#endif
+}
+
+ALWAYS_INLINE void store_low_halves(int16_t* to, Floats shifted) {
+#if defined(__AVX512F__)
+  const __m256i halves = _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(shifted));
+#else
+  const Shorts halves = __builtin_convertvector(Ints(shifted), Shorts);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Rounds a run of `length`, a whole number of chunks, from each of Rows rows that are `stride` floats apart.
+// Their codes are stored as [chunk][tile_height][16]. Several rows hide the wait for each one's scale.
+template <int Rows>
+ALWAYS_INLINE void round_runs(const float* from, int64_t stride, int64_t length, int16_t* to, float* scales,
+                              int64_t tile_height = Rows) {
+  constexpr float kScaledLength = 32700;
+  Floats squares[Rows], inverses[Rows];
+  UNROLL for (Floats& each : squares) each = splat(1e-36f);  // so that zeros get a scale too
+  for (int64_t k = 0; k < length; k += kLanes) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats values = load(from + r * stride + k);
+      squares[r] = multiply_add(values, values, squares[r]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    scales[r] = std::sqrt(sum_of_lanes(squares[r])) * (1 / kScaledLength);
+    inverses[r] = splat(1 / scales[r]);
+  }
+  for (int64_t chunk = 0; chunk < length; chunk += kChunk, to += tile_height * kChunk) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int k = 0; k < kChunk; k += kLanes) {
+        const Floats values = load(from + r * stride + chunk + k);
+        store_low_halves(to + r * kChunk + k, multiply_add(values, inverses[r], splat(kRounder)));
+      }
+    }
+  }
+}
+
+}  // namespace simd
