@@ -161,7 +161,9 @@ class CpuTarget(Target):
 
         def pieces() -> Iterator[Array]:
             for panels in _some_panels_at_a_time(matrix.values.view(np.uint8), rows):
-                if is_paired:
+                if scaling.rounds_inputs:
+                    yield _in_quads(panels)
+                elif is_paired:
                     yield _in_pairs(panels, is_nibbles)
                 elif is_nibbles:
                     yield (panels[:, :_HALF_PANEL] & 15 | panels[:, _HALF_PANEL:] << 4).swapaxes(1, 2)
@@ -184,8 +186,9 @@ class CpuTarget(Target):
             else writer.weight(f"{name}.input_order", scaling.input_order),
         ]
         group_size = -(-scaling.group_size // _GROUP_MULTIPLE) * _GROUP_MULTIPLE
+        layout = "-quads" if scaling.rounds_inputs else "-pairs" if is_paired else ""
         return inputs, {
-            "code": f"{matrix.code}-pairs" if is_paired else matrix.code,
+            "code": f"{matrix.code}{layout}",
             "group_size": group_size,
             "global_scale": scaling.global_scale * factor,
         }
@@ -213,6 +216,14 @@ def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
     else:
         units = (panels ^ 128).reshape(count, 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
     return units.reshape(count, inputs // _GROUP_MULTIPLE, -1, 128).transpose(2, 0, 1, 3)
+
+
+def _in_quads(panels: Array) -> Array:
+    """The same for QuadFormat."""
+    count, _, inputs = panels.shape
+    biased = panels & 15 ^ 8
+    words = (biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4).view(np.uint32)
+    return words.swapaxes(1, 2).reshape(count, inputs // _GROUP_MULTIPLE, 2, -1).transpose(2, 0, 1, 3)
 
 
 def _narrowest_exact(scales: Array) -> tuple[Array, float]:

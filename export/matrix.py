@@ -31,6 +31,8 @@ class Scaling:
     global_scale: float = 1.0
     input_order: Array | None = None
     """Column k of the codes belongs to input `input_order[k]`."""
+    rounds_inputs: bool = False
+    """Whether the layer may round each group of its inputs to 8 bits."""
 
 
 @dataclass(frozen=True)

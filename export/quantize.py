@@ -28,13 +28,23 @@ class Quantizer:
     quantizes_tables: bool
     byte_group_size: int | None = None
     """How many 8-bit weights share a scale. None is a whole row."""
+    rounds_inputs: bool = False
+    """Whether int4 layers round their inputs to 8 bits, which adds little to the error of their weights."""
 
     @classmethod
     def for_options(cls, options: ExportOptions, dtype: str) -> Quantizer | None:
         if options.quantize is None:
             return None
         if options.target == "cpu":
-            return cls(options.quantize, 32, "float16", quantizes_tables=True, byte_group_size=64)
+            rounds_inputs = options.quantize == "int4" and dtype != "float32"
+            return cls(
+                options.quantize,
+                32,
+                "float16",
+                quantizes_tables=True,
+                byte_group_size=64,
+                rounds_inputs=rounds_inputs,
+            )
         # TensorRT's smallest documented group, and it cannot look rows up in a quantised table.
         return cls(options.quantize, 64, dtype, quantizes_tables=False)
 
@@ -73,7 +83,8 @@ class Quantizer:
             rounded = _int4_codes(columns, scale, zero).astype(np.int8)
             codes[rows] = rounded.T.reshape(len(weights), -1)[:, : matrix.inputs]
             scales[rows], zeros[rows] = scale.reshape(-1, groups), zero.reshape(-1, groups)
-        return Matrix(matrix.name, codes, matrix.bias, Scaling(scales, size, zeros))
+        scaling = Scaling(scales, size, zeros, rounds_inputs=self.rounds_inputs and matrix.inputs % size == 0)
+        return Matrix(matrix.name, codes, matrix.bias, scaling)
 
     def _best_grid(self, name: str, columns: Array) -> tuple[Array, Array]:
         """The scale and zero with the least squared error, for each column."""

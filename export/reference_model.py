@@ -81,17 +81,36 @@ class ReferenceModel:
         }
         for module in tables.values():
             module.weight.data = _rounded(module.weight.data, quantizer.table)
-        for name, module in self._model.named_modules():
-            if (
-                any(part.isdigit() for part in name.split("."))
-                and getattr(getattr(module, "weight", None), "ndim", 0) == 2
-            ):
-                weight = module.weight.data.T if self._names.transposed else module.weight.data
-                weight.copy_(_rounded(weight, quantizer.layer))
+        for module in self._layers():
+            weight = module.weight.data.T if self._names.transposed else module.weight.data
+            weight.copy_(_rounded(weight, quantizer.layer))
+
+    def round_inputs(self, group_size: int) -> None:
+        """Each layer rounds its inputs to 8 bits, with a scale for each group."""
+
+        def rounded(_: Any, arguments: tuple[Any, ...]) -> Any:
+            (inputs,) = arguments
+            if inputs.shape[-1] % group_size:
+                return inputs
+            groups = inputs.float().unflatten(-1, (-1, group_size))
+            scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-15) / 127
+            return ((groups / scales).round() * scales).flatten(-2).to(inputs.dtype)
+
+        for module in self._layers():
+            module.register_forward_pre_hook(rounded)
 
     def set_dtype(self, dtype: str) -> None:
         for parameter in self._model.parameters():  # not the buffers: rotary frequencies stay float32
             parameter.data = parameter.data.to(getattr(torch, dtype))
+
+    def _layers(self) -> list[Any]:
+        """The linear layers inside the decoder's blocks."""
+        return [
+            module
+            for name, module in self._model.named_modules()
+            if any(part.isdigit() for part in name.split("."))
+            and getattr(getattr(module, "weight", None), "ndim", 0) == 2
+        ]
 
     def _plain_state(self, tensors: Tensors, packed: PackedReader | None) -> dict[str, Any]:
         state = {}

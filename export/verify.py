@@ -71,6 +71,8 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
     allowed = _FLOAT32_DIVERGENCE
     if manifest.dtype != "float32":
         reference.set_dtype(manifest.dtype)
+        if quantizer and quantizer.rounds_inputs:
+            reference.round_inputs(quantizer.int4_group_size)
         allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
     if not agreement.divergence <= allowed:  # also when it is NaN
         raise EngineboxError(

@@ -99,6 +99,13 @@ class Writer:
             {"code": "int16-pairs", "group_size": 128, "global_scale": 2.0**-13},
         )
 
+    def quads(self):
+        codes = self.random.integers(0, 16, (SIZE, 32), np.uint8)  # [inputs, outputs], with 8 added
+        words = (codes[:, :16] | codes[:, 16:] << 4).reshape(-1, 4, 16).swapaxes(1, 2)
+        packed = words.reshape(2, 2, 128).swapaxes(0, 1).reshape(2, 1, SIZE, 8)
+        operands = [self.tensor(packed), self.tensor(np.full((1, 1, 32), 0.125, np.float16)), ""]
+        return (codes.T - 8.0) / 16, operands, {"code": "int4-quads", "group_size": 32, "global_scale": 0.5}
+
     def integers(self, bits, in_pairs):
         codes = self.random.integers(-8, 8, (SIZE, 32), np.int8)  # [inputs, outputs]
         scales = self.random.uniform(0.05, 0.1, (2, 32)).astype(np.float16)
@@ -123,12 +130,12 @@ class Writer:
         )
 
 
-def write_bundle(folder, in_pairs):
+def write_bundle(folder, in_pairs, in_quads):
     writer = Writer()
     table, qkv, out = (
         writer.twelve_bits(),
         writer.plain(64, SIZE, ml_dtypes.bfloat16),
-        writer.integers(4, in_pairs),
+        writer.quads() if in_quads else writer.integers(4, in_pairs),
     )
     up, down, head = (
         writer.integers(8, in_pairs),
@@ -207,13 +214,13 @@ def dense_logprobs(ids, table, qkv, out, up, down, head):
     return log_softmax((x + (gate / (1 + np.exp(-gate)) * gated) @ down.T) @ head.T)
 
 
-@pytest.mark.parametrize("in_pairs", [False, True])
-def test_a_bundle_of_format_1_opens_and_means_what_it_did(tmp_path, in_pairs):
-    matrices = write_bundle(tmp_path, in_pairs)
+@pytest.mark.parametrize("in_pairs, in_quads, tolerance", [(0, 0, 1e-4), (1, 0, 2e-3), (1, 1, 0.2)])
+def test_a_bundle_of_format_1_opens_and_means_what_it_did(tmp_path, in_pairs, in_quads, tolerance):
+    matrices = write_bundle(tmp_path, in_pairs, in_quads)
     with LLM(tmp_path, threads=1) as llm:
         (result,) = llm.generate("THEQUICKBROWNFOXJUMPS", SamplingParams(max_tokens=4, echo=True, logprobs=0))
     ids = result.prompt_token_ids + result.choices[0].token_ids
     expected = dense_logprobs(ids, *matrices)[range(len(ids) - 1), ids[1:]]
     np.testing.assert_allclose(
-        [entry.logprob for entry in result.choices[0].logprobs[1:]], expected, atol=2e-3 if in_pairs else 1e-4
+        [entry.logprob for entry in result.choices[0].logprobs[1:]], expected, atol=tolerance
     )

@@ -88,12 +88,40 @@ def test_the_largest_int8_codes_do_not_overflow_in_any_group(compiled, group_siz
     np.testing.assert_array_equal(linear(x[:1]), linear(x)[:1])
 
 
-def test_a_row_of_zeros_gives_zeros_and_one_that_is_not_finite_spoils_only_itself(compiled):
+def in_quads(codes, zeros):
+    scales = random.uniform(1, 2, zeros.shape).astype(np.float32)
+    scaling = Scaling(scales, 32, zeros.astype(np.int8), rounds_inputs=True)
+    return Matrix("w", codes.astype(ml_dtypes.int4), scaling=scaling)
+
+
+@pytest.mark.parametrize("inputs", [32, 1568])
+def test_int4_weights_times_bytes_are_exact_and_alike_in_any_batch(compiled, inputs):
+    codes, zeros = random.integers(-8, 8, (75, inputs)), random.integers(-8, 8, (75, inputs // 32))
+    codes[0], codes[1] = 7, -8
+    matrix = in_quads(codes, zeros)
+    linear = compiled("linear", matrix, "int4-quads")
+    # Each group holds 127 times its scale, so rounding gives back these bytes.
+    exact = random.integers(-127, 128, (230, inputs // 32, 32))
+    exact[..., 5], exact[0], exact[1] = 127, 127, -127
+    noise = random.uniform(-0.4, 0.4, exact.shape) * (np.abs(exact) < 127)
+    scales = random.uniform(0.5, 2, (230, inputs // 32, 1))
+    x = ((exact + noise) * scales).reshape(230, -1)
+    expected = (exact * scales).reshape(230, -1) @ matrix.widened("float32").values.T
+    together = linear(x)
+    np.testing.assert_allclose(together, expected, rtol=1e-5, atol=1)
+    for rows in range(1, 27):
+        np.testing.assert_array_equal(linear(x[:rows]), together[:rows])
+
+
+@pytest.mark.parametrize("code", ["bf12-pairs", "int4-quads"])
+def test_a_row_of_zeros_gives_zeros_and_one_that_is_not_finite_spoils_only_itself(compiled, code):
     x = np.zeros((4, 160))
     x[1, 7], x[2, 150], x[3] = np.nan, np.inf, 1
-    products = compiled("linear", matrix_of(np.ones((32, 160)), ml_dtypes.bfloat16), "bf12-pairs")(x)
+    ones = np.ones((32, 160))
+    matrix = in_quads(ones, 0 * ones[:, :5]) if code == "int4-quads" else matrix_of(ones, ml_dtypes.bfloat16)
+    products = compiled("linear", matrix, code)(x)
     assert not products[0].any() and np.isnan(products[1:3]).all()
-    np.testing.assert_allclose(products[3], 160, rtol=1e-3)
+    np.testing.assert_allclose(products[3], matrix.widened("float32").values.sum(1), rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["scattered", "huge", "nan", "odd width"])

@@ -10,7 +10,9 @@ class Embedding {
   static constexpr ort::Input kInputs[] = {
       {ort::kInt32}, {ort::kAnyType}, {ort::kAnyType, true}, {ort::kAnyType, true}};
 
-  explicit Embedding(const ort::Node& node) : panels_(node) {}
+  explicit Embedding(const ort::Node& node) : panels_(node) {
+    ort::require(parse_code(node.text("code")) != Code::kInt4Quads, "an embedding cannot be stored in quads");
+  }
 
   void compute(const ort::Context& context) const {
     const ort::Tensor ids = context.input(0);
@@ -23,7 +25,9 @@ class Embedding {
     panels_.with_format([&](auto format) {
       team_->for_each(ids.shape[0], [&](int64_t row) {
         using Format = decltype(format);
-        if constexpr (kIsPaired<Format>) {
+        if constexpr (std::is_same_v<Format, QuadFormat>) {
+          return;  // refused when the node was read
+        } else if constexpr (kHasIntegerProducts<Format>) {
           look_up_pairs<Format>(ids.as<int32_t>()[row], output + row * panels_.inputs());
         } else {
           look_up<Format>(ids.as<int32_t>()[row], output + row * panels_.inputs());

@@ -110,12 +110,9 @@ struct IntegerCache {
   static float round_value(const float* value, int width, int16_t* codes) {
     constexpr float kLargestCode = 5792;
     static_assert(kLargestCode * kLargestCode * kSpan <= 0x1p32f);
-    Floats largest = splat(1e-15f), nan_unless_finite = {};
-    for (int d = 0; d < width; d += kLanes) {
-      largest = max(largest, max(load(value + d), -load(value + d)));
-      nan_unless_finite += load(value + d) * 0.0f;
-    }
-    const float scale = max_of_lanes(largest) / kLargestCode + sum_of_lanes(nan_unless_finite);
+    Floats nan_unless_finite = {};
+    for (int d = 0; d < width; d += kLanes) nan_unless_finite += load(value + d) * 0.0f;
+    const float scale = largest_magnitude(value, width) / kLargestCode + sum_of_lanes(nan_unless_finite);
     for (int d = 0; d < width; d += kLanes) {
       store_low_halves(codes + d, multiply_add(load(value + d), splat(1 / scale), splat(kRounder)));
     }

@@ -1,5 +1,6 @@
 // Linear(x, weight, scales?, zeros?, input_order?, bias?, norm_weight?, norm_bias?, residual?)
 //     = residual + activation(norm(x)[:, input_order] W' + bias)
+#include "byte_kernel.h"
 #include "epilogue.h"
 #include "float_kernel.h"
 #include "integer_kernel.h"
@@ -9,6 +10,12 @@
 namespace {
 
 thread_local Scratch all_rows, one_row;
+
+// The form of the rows chooses the kernel.
+template <class Format>
+using RowsFor = std::conditional_t<
+    std::is_same_v<Format, QuadFormat>, matmul::ByteRows,
+    std::conditional_t<kHasIntegerProducts<Format>, matmul::RoundedRows, matmul::PackedRows>>;
 
 class Linear {
  public:
@@ -33,8 +40,7 @@ class Linear {
     if (rows == 0) return;
     panels_.with_format([&](auto format) {
       using Format = decltype(format);
-      using Rows = std::conditional_t<kIsPaired<Format>, matmul::RoundedRows, matmul::PackedRows>;
-      matmul::multiply<Format>(*team_, matrix_, prepared<Rows>(x), panels_, outputs);
+      matmul::multiply<Format>(*team_, matrix_, prepared<RowsFor<Format>>(x), panels_, outputs);
     });
   }
 

@@ -1,5 +1,5 @@
-// The encodings of a panel that integer_kernel.h multiplies. Each turns into 16-bit integers, with the weights
-// for an even input and for the next side by side.
+// The encodings of a panel that are multiplied as integers. Those for integer_kernel.h turn into 16-bit ones,
+// with the weights for an even input and for the next side by side.
 //
 // They are stored in units of 16 words, a word's low 16 bits for the even input and its high 16 for the next.
 // In the packed formats, word j serves outputs j and j + 16. A chunk's units are dealt out evenly over the planes.
@@ -88,7 +88,18 @@ struct Int16Format : PairFormat<1, kChunk, 0> {
   }
 };
 
+// For byte_kernel.h: 4-bit integers with kBias added, four inputs to a word. Each byte has output j in its low
+// half and output j + 16 in its high half.
+struct QuadFormat : PairFormat<2, 2, 8> {
+  static constexpr int kGroupSize = 32;
+
+  static ALWAYS_INLINE PairSlice quad(const char* chunk, int64_t plane_bytes, int quad, int slice) {
+    const simd::Halves halves = unit(chunk, plane_bytes, quad, slice);
+    return {simd::Ints(halves & 0x0F0F), simd::Ints(halves >> 4 & 0x0F0F)};
+  }
+};
+
 template <class Format, class = void>
-constexpr bool kIsPaired = false;
+constexpr bool kHasIntegerProducts = false;
 template <class Format>
-constexpr bool kIsPaired<Format, decltype(void(Format::kBias))> = true;
+constexpr bool kHasIntegerProducts<Format, decltype(void(Format::kBias))> = true;

@@ -20,7 +20,7 @@ struct GroupScaling {
   }
 };
 
-enum class Code { kNone, kBf12Pairs, kInt8, kFp8, kInt4, kFp4, kInt16Pairs, kInt8Pairs, kInt4Pairs };
+enum class Code { kNone, kBf12Pairs, kInt8, kFp8, kInt4, kFp4, kInt16Pairs, kInt8Pairs, kInt4Pairs, kInt4Quads };
 
 inline Code parse_code(const std::string& name) {
   if (name == "none") return Code::kNone;
@@ -29,6 +29,7 @@ inline Code parse_code(const std::string& name) {
   if (name == "int16-pairs") return Code::kInt16Pairs;
   if (name == "int8-pairs") return Code::kInt8Pairs;
   if (name == "int4-pairs") return Code::kInt4Pairs;
+  if (name == "int4-quads") return Code::kInt4Quads;
   if (name == "fp8") return Code::kFp8;
   if (name == "int4") return Code::kInt4;
   if (name == "fp4") return Code::kFp4;
@@ -119,6 +120,7 @@ class Panels {
       case Code::kInt16Pairs: return body(Int16Format{});
       case Code::kInt8Pairs: return body(BiasedFormat<8>{});
       case Code::kInt4Pairs: return body(BiasedFormat<4>{});
+      case Code::kInt4Quads: return body(QuadFormat{});
       case Code::kFp8: return body(ByteFormat<true>{});
       case Code::kInt4: return body(NibbleFormat<false>{});
       case Code::kFp4: return body(NibbleFormat<true>{});
@@ -145,7 +147,9 @@ class Panels {
     ort::require(is_coded == (weight.type == ort::kUint8) && planes == Format::kPlanes &&
                      length == (is_coded ? Format::kRowBytes : kPanelWidth),
                  "the weight does not suit its code");
-    ort::require(!kIsPaired<Format> || inputs_ % kChunk == 0, "paired weights come in whole chunks");
+    ort::require(!kHasIntegerProducts<Format> || inputs_ % kChunk == 0, "paired weights come in whole chunks");
+    ort::require(code_ != Code::kInt4Quads || (group_size_ == QuadFormat::kGroupSize && inputs_ % group_size_ == 0),
+                 "quads come in whole groups of 32");
   }
 
   void take_scaling(const ort::Tensor& scales, const ort::Tensor& zeros) {

@@ -35,6 +35,23 @@ ALWAYS_INLINE void store_low_halves(int16_t* to, Floats shifted) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+ALWAYS_INLINE void store_low_bytes(int8_t* to, Floats shifted) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(shifted));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(Ints(shifted), Bytes);
+#endif
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Never zero, so that it can be divided by. It may overlook NaN.
+ALWAYS_INLINE float largest_magnitude(const float* values, int length) {
+  Floats largest = splat(1e-15f);
+  for (int k = 0; k < length; k += kLanes) largest = max(largest, max(load(values + k), -load(values + k)));
+  return max_of_lanes(largest);
+}
+
 // Rounds a run of `length`, a whole number of chunks, from each of Rows rows that are `stride` floats apart.
 // Their codes are stored as [chunk][tile_height][16]. Several rows hide the wait for each one's scale.
 template <int Rows>

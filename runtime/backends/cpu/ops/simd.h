@@ -97,6 +97,38 @@ ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
   return c;
 }
 
+// Sums, in each lane, of four unsigned nibbles times four signed bytes. It holds eight such sums.
+class QuadSums {
+ public:
+  ALWAYS_INLINE void add(Ints nibbles, Ints bytes) {
+#if defined(__AVX512VNNI__)
+    sums_ = Halves(_mm512_dpbusd_epi32(__m512i(sums_), __m512i(nibbles), __m512i(bytes)));
+#elif defined(__AVX512F__)
+    sums_ += Halves(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(bytes)));
+#elif defined(__AVX2__)
+    sums_ += Halves(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes)));
+#else
+    using Signed = int16_t __attribute__((vector_size(sizeof(Halves))));
+    sums_ += (Halves(nibbles) & 0xFF) * Halves(Signed(Halves(bytes) << 8) >> 8);
+    sums_ += (Halves(nibbles) >> 8) * Halves(Signed(bytes) >> 8);
+#endif
+#if defined(__x86_64__)
+    asm("" : "+v"(sums_));  // as in multiply_add_pairs
+#endif
+  }
+
+  ALWAYS_INLINE Ints totals() const {
+#if defined(__AVX512VNNI__)
+    return Ints(sums_);
+#else
+    return multiply_add_pairs(Ints(sums_), Ints(Halves{} + 1), Ints{});
+#endif
+  }
+
+ private:
+  Halves sums_ = {};
+};
+
 ALWAYS_INLINE Floats load(const Half* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from));
