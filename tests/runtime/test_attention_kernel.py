@@ -7,9 +7,9 @@ import pytest
 
 from enginebox.export.cpu_target import CpuTarget
 from enginebox.export.onnx_writer import OnnxWriter
-from enginebox.runtime.backends.cpu.backend import open_session
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
 from enginebox.runtime.backends.cpu.pool import pool_shape
+from enginebox.runtime.backends.cpu.session import Session
 from enginebox.runtime.manifest import BLOCK_SIZE, Geometry, blocks_for
 
 pytestmark = pytest.mark.parametrize("instruction_set", supported_instruction_sets())
@@ -63,7 +63,7 @@ def attend(tmp_path, instruction_set):
             target = CpuTarget(writer, None, is_float32=False)
             target.attention([*inputs, writer.constant(case.slopes, np.float32)], vars(case) | fixed)
         writer.save(tmp_path / "graph.onnx", "y", ["t", "width"])
-        session = open_session(str(tmp_path / "graph.onnx"), instruction_set, threads=2)
+        session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads=2)
 
         geometry = Geometry(1, case.num_heads, case.num_kv_heads, case.head_dim, 1, LENGTH, None)
         table = random.permutation(blocks_for(LENGTH)).astype(np.int32)
@@ -81,7 +81,7 @@ def attend(tmp_path, instruction_set):
                 "block_tables": table[None],
                 "kv_pool": pool,
             }
-            results += session.run(["y"], feed)
+            results.append(session.run(feed))
         return np.concatenate(results)
 
     return run

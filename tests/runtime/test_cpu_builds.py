@@ -8,9 +8,9 @@ import torch
 from enginebox.export import export, source_model
 from enginebox.export.cpu_target import CpuTarget
 from enginebox.runtime import LLM, EngineboxError, SamplingParams
-from enginebox.runtime.backends.cpu.backend import open_session
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
 from enginebox.runtime.backends.cpu.machine import usable_cores, usable_memory
+from enginebox.runtime.backends.cpu.session import Session
 
 from support.checkpoints import random_ids, save_checkpoint
 from support.oracle import assert_generates_as
@@ -80,7 +80,7 @@ def test_a_weight_code_that_the_operators_lack_is_refused_by_name(tiny_bundle, t
     graph = shutil.copytree(tiny_bundle, tmp_path / "bundle") / "model.onnx"
     graph.write_bytes(graph.read_bytes().replace(b"none", b"int3"))
     with pytest.raises(EngineboxError, match=r"int3.*Export the model again"):
-        open_session(str(graph), "baseline", threads=3)
+        Session(graph, graph.with_suffix(".weights"), "baseline", threads=3)
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(tiny_bundle, monkeypatch):

@@ -7,8 +7,8 @@ import pytest
 from enginebox.export.cpu_target import CpuTarget
 from enginebox.export.matrix import Matrix, Scaling
 from enginebox.export.onnx_writer import OnnxWriter
-from enginebox.runtime.backends.cpu.backend import open_session
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
+from enginebox.runtime.backends.cpu.session import Session
 
 pytestmark = pytest.mark.parametrize("instruction_set", supported_instruction_sets())
 
@@ -28,8 +28,8 @@ def compiled(tmp_path, instruction_set):
             getattr(CpuTarget(writer, None, is_float32=False), kind)(writer.input("x", *declared), matrix)
         writer.save(tmp_path / "graph.onnx", "y", ["rows", "width"])
         assert code.encode() in (tmp_path / "graph.onnx").read_bytes()
-        session = open_session(str(tmp_path / "graph.onnx"), instruction_set, threads=2)
-        return lambda x: session.run(["y"], {"x": np.asarray(x, declared[0])})[0]
+        session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads=2)
+        return lambda x: session.run({"x": np.asarray(x, declared[0])})
 
     return compile_
 

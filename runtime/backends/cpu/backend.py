@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from ...bundle import GRAPH, VISION_GRAPH, WEIGHTS, Bundle
+from ...bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
 from ...draws import NO_TOKEN, draw_token, log_total
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
-from ...step import INPUT_NAMES, KV_POOL_NAME, OUTPUT_NAME, PICTURE_ROWS_NAME, Step
-from .library import chosen_instruction_set, library_path, use_threads
+from ...step import INPUT_NAMES, KV_POOL_NAME, PICTURE_ROWS_NAME, Step
+from .library import chosen_instruction_set
 from .machine import usable_cores
 from .pool import pool_blocks, pool_dtype, pool_shape
+from .session import Session
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -60,12 +61,12 @@ class CpuBackend:
         self.description = (
             f"the CPU (ONNX Runtime {onnxruntime.__version__}, {instruction_set}, {threads} threads)"
         )
-        self._session = open_session(str(bundle.path / GRAPH), instruction_set, threads)
+        self._session = Session(bundle.path / GRAPH, bundle.path / WEIGHTS, instruction_set, threads)
         self._token_count = manifest.vocabulary.token_count
         self._vision_session = None
         if manifest.vision:
-            self._vision_session = open_session(
-                str(bundle.path / VISION_GRAPH), instruction_set, threads, rare=True
+            self._vision_session = Session(
+                bundle.path / VISION_GRAPH, bundle.path / VISION_WEIGHTS, instruction_set, threads, rare=True
             )
             self._no_picture_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
@@ -78,38 +79,14 @@ class CpuBackend:
             feed[PICTURE_ROWS_NAME] = (
                 self._no_picture_rows if step.picture_rows is None else step.picture_rows
             )
-        (logits,) = self._session.run([OUTPUT_NAME], feed)
-        return HostLogits(logits, self._token_count)
+        return HostLogits(self._session.run(feed), self._token_count)
 
     def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         assert self._vision_session is not None
-        return self._vision_session.run([PICTURE_ROWS_NAME], inputs)[0]
+        return self._vision_session.run(inputs)
 
     def close(self) -> None:
         del self._session, self._vision_session, self.pool
-
-
-def open_session(graph: str, instruction_set: str, threads: int, rare: bool = False) -> Any:
-    """A session that runs rarely holds on to no memory between its runs."""
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library(str(library_path(instruction_set)))
-    # Our operators have threads of their own (ops/team.h), which these must not spin against.
-    use_threads(instruction_set, threads)
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # Export has fused all there is to fuse, and shapes change at every step.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False
-    options.enable_cpu_mem_arena = not rare
-    options.log_severity_level = 3
-    try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        raise EngineboxError(
-            f"ONNX Runtime cannot load {graph} ({error}). Export the model again or, if threads could not "
-            "be started, lower --threads."
-        ) from None
 
 
 def _untouched_array(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
