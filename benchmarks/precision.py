@@ -36,7 +36,7 @@ def main() -> None:
     for dtype in ("auto", "float32"):
         with tempfile.TemporaryDirectory() as folder:
             bundle = Bundle.read(export(model, Path(folder, "bundle"), target="cpu", dtype=dtype))
-            logits[f"enginebox, `--dtype {dtype}`"] = bundle_logits(bundle, token_ids)
+            logits[f"enginebox with `--dtype {dtype}`"] = bundle_logits(bundle, token_ids)
 
     expected = logits.pop("transformers in float32")
     print("| | Same top token | Mean KL divergence |")
