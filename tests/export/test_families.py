@@ -22,12 +22,12 @@ def test_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_stay_16_bit_and_lose_nothing(tmp_path, dtype):
+def test_16_bit_weights_stay_16_bit_and_only_float32_is_closer(tmp_path, dtype):
     model = save_checkpoint(tmp_path / "checkpoint", dtype=dtype, hidden_size=192, tie_word_embeddings=True)
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle")
     stored = (tmp_path / "checkpoint/model.safetensors").stat().st_size
     assert (bundle / "model.weights").stat().st_size < 1.15 * stored
-    with LLM(bundle, kv_cache_dtype="float32") as llm:
+    with LLM(export(tmp_path / "checkpoint", tmp_path / "wide", dtype="float32")) as llm:
         assert_generates_as(llm, model, [random_ids(40)])
     with LLM(bundle) as llm:
-        assert_generates_as(llm, model, [random_ids(40)], tolerance=0.03)
+        assert_generates_as(llm, model, [random_ids(40)], tolerance=0.01)
