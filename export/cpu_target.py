@@ -206,13 +206,17 @@ def _plane_by_plane(pieces: Iterable[Array]) -> Iterator[Array]:
         yield from (piece[plane] for piece in kept)
 
 
+def _biased_nibbles(panels: Array) -> Array:
+    """Each code with 8 added, and outputs j and j + 16 in one byte."""
+    biased = panels & 15 ^ 8
+    return biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4
+
+
 def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
     """From [panels, 32, inputs] to the units of BiasedFormat, as [planes, panels, chunks, two units]."""
     count, _, inputs = panels.shape
     if is_nibbles:
-        biased = panels & 15 ^ 8
-        both_halves = biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4
-        units = both_halves.reshape(count, _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
+        units = _biased_nibbles(panels).reshape(count, _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
     else:
         units = (panels ^ 128).reshape(count, 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
     return units.reshape(count, inputs // _GROUP_MULTIPLE, -1, 128).transpose(2, 0, 1, 3)
@@ -221,8 +225,7 @@ def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
 def _in_quads(panels: Array) -> Array:
     """The same for QuadFormat."""
     count, _, inputs = panels.shape
-    biased = panels & 15 ^ 8
-    words = (biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4).view(np.uint32)
+    words = _biased_nibbles(panels).view(np.uint32)
     return words.swapaxes(1, 2).reshape(count, inputs // _GROUP_MULTIPLE, 2, -1).transpose(2, 0, 1, 3)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .matrix import row_bands
+from .matrix import in_groups, row_bands
 from .tensors import Array
 
 GROUP_SIZE = 128
@@ -39,7 +39,7 @@ class Format:
         scales = np.empty((len(values), -(-values.shape[1] // GROUP_SIZE)), np.float32)
         tiny_weights = 0
         for rows in row_bands(values):
-            magnitudes = _in_groups(np.abs(values[rows].astype(np.float32)))
+            magnitudes = in_groups(np.abs(values[rows].astype(np.float32)), GROUP_SIZE)
             largest = magnitudes.max(-1)
             if not largest.max() < _HIGHEST_WEIGHT:  # also when it is NaN
                 return None
@@ -54,7 +54,8 @@ class Format:
 
 def _in_sixteen_bits(panels: Array, scales: Array) -> Array:
     count, _, inputs = panels.shape
-    integers = np.rint(_in_groups(panels.astype(np.float32)) / scales[..., None]).astype(np.int16)
+    groups = in_groups(panels.astype(np.float32), GROUP_SIZE)
+    integers = np.rint(groups / scales[..., None]).astype(np.int16)
     pairs = integers.reshape(count, 32, -1).view(np.uint32)[..., : inputs // 2]
     return pairs.swapaxes(1, 2)[None]
 
@@ -64,7 +65,7 @@ def _in_twelve_bits(panels: Array, scales: Array) -> Array:
     bits = panels.view(np.uint16)
     lowest_weights = scales[..., None] * 2.0 ** (7 - _BINADES_BELOW_BYTE)
     lowest = (lowest_weights.view(np.uint32) >> 16).astype(np.uint16)
-    places = np.maximum(_in_groups(bits & 0x7FFF), lowest) - lowest
+    places = np.maximum(in_groups(bits & 0x7FFF, GROUP_SIZE), lowest) - lowest
     codes = _CODES.take(places).reshape(count, 32, -1)[..., :inputs] | bits >> 4 & 0x800
     low, high = codes[:, :16], codes[:, 16:]
     whole_bytes = (low & 0xFF | high << 8).view(np.uint32)
@@ -72,12 +73,6 @@ def _in_twelve_bits(panels: Array, scales: Array) -> Array:
     nibbles = nibbles[..., ::2] | nibbles[..., 1::2] << 4
     units = whole_bytes.reshape(count, 16, -1, 2, 4).transpose(3, 0, 2, 4, 1)
     return np.stack([*units, nibbles.reshape(count, 16, -1, 4).transpose(0, 2, 3, 1)])
-
-
-def _in_groups(values: Array) -> Array:
-    if missing := -values.shape[-1] % GROUP_SIZE:
-        values = np.concatenate([values, np.zeros((*values.shape[:-1], missing), values.dtype)], axis=-1)
-    return values.reshape(*values.shape[:-1], -1, GROUP_SIZE)
 
 
 def _codes() -> Array:

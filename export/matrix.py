@@ -84,6 +84,13 @@ def row_bands(values: Array) -> list[slice]:
     return [slice(start, start + height) for start in range(0, len(values), height)]
 
 
+def in_groups(values: Array, size: int) -> Array:
+    """Splits the last axis into [groups, size]. Zeros fill the last group."""
+    if missing := -values.shape[-1] % size:
+        values = np.concatenate([values, np.zeros((*values.shape[:-1], missing), values.dtype)], axis=-1)
+    return values.reshape(*values.shape[:-1], -1, size)
+
+
 def stacked(name: str, parts: Sequence[Matrix]) -> list[Matrix]:
     """One layer that gives all the parts' outputs in order or, if they are encoded differently, the parts."""
     if len(parts) == 1 or len(set(map(_encoding, parts))) > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..runtime.errors import EngineboxError
-from .matrix import CODE_TYPES, Matrix, Scaling, converted, row_bands
+from .matrix import CODE_TYPES, Matrix, Scaling, converted, in_groups, row_bands
 from .options import ExportOptions
 from .tensors import Array
 
@@ -62,7 +62,7 @@ class Quantizer:
         scales = np.empty((matrix.outputs, groups), np.float32)
         largest = _LARGEST_CODE[code]
         for rows in row_bands(matrix.values):
-            weights = _in_groups(matrix.name, matrix.values[rows], size)
+            weights = _finite_groups(matrix.name, matrix.values[rows], size)
             scales[rows] = self._stored(matrix.name, np.abs(weights).max(2) / largest)
             scaled = np.clip(weights / scales[rows, :, None], -largest, largest)
             scaled = scaled.reshape(len(weights), -1)[:, : matrix.inputs]
@@ -76,7 +76,7 @@ class Quantizer:
         scales = np.empty((matrix.outputs, groups), np.float32)
         zeros = np.empty((matrix.outputs, groups), np.int8)
         for rows in row_bands(matrix.values):
-            weights = _in_groups(matrix.name, matrix.values[rows], size)
+            weights = _finite_groups(matrix.name, matrix.values[rows], size)
             # One group to a column: NumPy reduces over the first axis far faster than over a short last one.
             columns = np.ascontiguousarray(weights.reshape(-1, size).T)
             scale, zero = self._best_grid(matrix.name, columns)
@@ -104,14 +104,13 @@ class Quantizer:
         return converted(name, np.maximum(scales, _SMALLEST_SCALE), self.scale_dtype).astype(np.float32)
 
 
-def _in_groups(name: str, values: Array, size: int) -> Array:
-    """[rows, groups, size] in float32. Zeros fill the last group."""
-    padded = np.pad(values.astype(np.float32), ((0, 0), (0, -values.shape[1] % size)))
-    if not np.isfinite(padded).all():
+def _finite_groups(name: str, values: Array, size: int) -> Array:
+    groups = in_groups(values.astype(np.float32), size)
+    if not np.isfinite(groups).all():
         raise EngineboxError(
             f"{name} holds NaN or infinite values. Download it again, or use another checkpoint."
         )
-    return padded.reshape(len(values), -1, size)
+    return groups
 
 
 def _int4_codes(columns: Array, scale: Array, zero: Array) -> Array:
