@@ -6,35 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import onnx
 
-from ..runtime.bundle import KERNELS, PLAN, VISION_GRAPH, VISION_PLAN
+from ..runtime.bundle import PLAN, VISION_GRAPH, VISION_PLAN
 from ..runtime.cache import recall, remember
-from ..runtime.manifest import BLOCK_SIZE, EngineInfo, Manifest, blocks_for
-from ..runtime.step import PICTURE_ROWS_NAME, input_shapes, vision_input_shapes
+from ..runtime.manifest import EngineInfo
 from ..trt_plugins import bindings
 from ..trt_plugins.errors import GpuError
-from ..trt_plugins.interface import (
-    KERNEL_INTERFACE_VERSION,
-    PLUGIN_NAME,
-    KernelShape,
-    LayerAttributes,
-    supports_fp4,
-    supports_fp8,
-)
+from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION
 from .engine_build import BuildOrder, BuildOutcome
-
-Profile = list[dict[str, tuple[int, ...]]]
-"""The inputs' shapes at least, typically and at most."""
-
-MAX_TOKENS = 8192
-MAX_SEQUENCES = 1024
-
-# (tokens, sequences) at least, typically and at most. The backend knows them by their place in this list.
-_PROFILES = (
-    ((1, 1), (32, 32), (MAX_SEQUENCES, MAX_SEQUENCES)),  # decode
-    ((1, 1), (2048, 64), (MAX_TOKENS, MAX_SEQUENCES)),  # mixed
-)
+from .engine_kernels import write_engine_kernels
+from .engine_profiles import MAX_SEQUENCES, MAX_TOKENS, Profile, decoder_profiles, vision_profile
 
 
 def main(order_file: str, outcome_file: str) -> None:
@@ -54,83 +35,18 @@ def _build(order: BuildOrder) -> EngineInfo:
     target = order.manifest.target
     trt = bindings.import_tensorrt(target)
     bindings.require("cuda.bindings.driver", target)
-    from ..trt_plugins.compiler import write_kernels
-
-    graph = onnx.load(order.graph, load_external_data=False).graph
-    _check_weight_types(graph, order)
-    write_kernels(_kernel_shape(graph, order.manifest.dtype), order.gpu_arch, Path(order.folder) / KERNELS)
+    write_engine_kernels(order)
     write_plan(trt, order)
     return EngineInfo(trt.__version__, order.gpu_arch, KERNEL_INTERFACE_VERSION, MAX_TOKENS, MAX_SEQUENCES)
-
-
-def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
-    """A graph that was written for a newer GPU may hold types that this one lacks."""
-    stored = {weight.data_type for weight in graph.initializer}
-    for name, data_type, is_supported in (
-        ("FP4", onnx.TensorProto.FLOAT4E2M1, supports_fp4),
-        ("FP8", onnx.TensorProto.FLOAT8E4M3FN, supports_fp8),
-    ):
-        if data_type in stored and not is_supported(order.gpu_arch):
-            raise GpuError(
-                f"The bundle's weights are {name}, which {order.gpu_arch} does not have. "
-                f"Export the checkpoint {order.manifest.source.name} again for this GPU."
-            )
-
-
-def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
-    """Read off the graph, so that a bundle alone is enough to rebuild its engine."""
-    layers = [
-        msgspec.convert(
-            {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}, LayerAttributes
-        )
-        for node in graph.node
-        if node.op_type == PLUGIN_NAME
-    ]
-    if len({(layer.rotary_dim, layer.soft_cap > 0) for layer in layers}) > 1:
-        raise GpuError(
-            "The GPU kernels need the same rotary size and use of a soft cap in every layer. Use --target cpu."
-        )
-    if any(layer.scale <= 0 for layer in layers):
-        raise GpuError("The GPU kernels need a positive attention scale. Use --target cpu.")
-    first = layers[0]
-    return KernelShape(
-        dtype=dtype,
-        block_size=BLOCK_SIZE,
-        num_heads=first.num_heads,
-        num_kv_heads=first.num_kv_heads,
-        head_dim=first.head_dim,
-        rotary_dim=first.rotary_dim,
-        alibi=bool(first.alibi),
-        windowed=any(layer.window for layer in layers),
-        soft_capped=first.soft_cap > 0,
-    )
 
 
 def write_plan(trt: Any, order: BuildOrder) -> None:
     """The decoder's, and the vision tower's if there is one."""
     folder, vision = Path(order.folder), order.manifest.vision
-    (folder / PLAN).write_bytes(_plan(trt, order, Path(order.graph), _decoder_profiles(order.manifest)))
+    (folder / PLAN).write_bytes(_plan(trt, order, Path(order.graph), decoder_profiles(order.manifest)))
     if vision:
-        profile = [
-            vision_input_shapes(vision, rows) for rows in (1, -(-vision.max_rows // 2), vision.max_rows)
-        ]
         graph = Path(order.graph).with_name(VISION_GRAPH)
-        (folder / VISION_PLAN).write_bytes(_plan(trt, order, graph, [profile]))
-
-
-def _decoder_profiles(manifest: Manifest) -> list[Profile]:
-    widest_table = blocks_for(manifest.geometry.max_positions)
-    profiles = []
-    for sizes, picture_rows in zip(_PROFILES, (1, MAX_TOKENS), strict=True):
-        profile = [
-            input_shapes(tokens, sequences, width, rows=sequences)
-            for (tokens, sequences), width in zip(sizes, (1, widest_table, widest_table), strict=True)
-        ]
-        if manifest.vision:
-            for shapes, rows in zip(profile, (1, 1, picture_rows), strict=True):
-                shapes[PICTURE_ROWS_NAME] = rows, manifest.vision.hidden_size
-        profiles.append(profile)
-    return profiles
+        (folder / VISION_PLAN).write_bytes(_plan(trt, order, graph, [vision_profile(vision)]))
 
 
 def _plan(trt: Any, order: BuildOrder, graph: Path, profiles: list[Profile]) -> Any:

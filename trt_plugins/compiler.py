@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from .cubins import HIDDEN_PARAMETERS
+from .assembler import TRITON_TYPES, Compiled, Tiling, compile_fitting
 from .errors import GpuError
-from .interface import (
-    MAX_SPLITS,
-    SHARED_MEMORY_BYTES,
-    KernelIndex,
-    KernelRecord,
-    KernelShape,
-    supports_fp8,
-)
+from .interface import MAX_SPLITS, KernelIndex, KernelShape, supports_fp8
 from .kernels import attention, cache, sampling
 
-_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "fp8": "fp8e4nv"}
 _PARAMETER_TYPES = {
     "*i32": "slots query_starts context_lens block_tables words pairs draws results",
     "*fp32": "position_terms partials log_totals logits",
@@ -32,30 +21,19 @@ _PARAMETER_TYPES = {
 }
 _MAX_HEAD_DIM = 256
 _MIN_DOT_SIZE = 16
-# Of sm100 and sm103. A kernel that asks for more still compiles.
-_TENSOR_MEMORY_COLUMNS = 512
-
-
-class Tiling(NamedTuple):
-    constants: dict[str, int]
-    warps: int
-    stages: int = 1
-
-
-class Compiled(NamedTuple):
-    record: KernelRecord
-    cubin: bytes
-    ptx: str
-    tensor_memory_columns: int
 
 
 def write_kernels(
-    shape: KernelShape, gpu_arch: str, folder: Path, cache_dtypes: list[str] | None = None
+    shape: KernelShape,
+    gpu_arch: str,
+    folder: Path,
+    cache_dtypes: list[str] | None = None,
+    others: dict[str, Compiled] | None = None,
 ) -> None:
-    """By default for every type of KV cache that the architecture allows."""
+    """By default for every type of KV cache that the architecture allows. `others` are stored beside them."""
     if cache_dtypes is None:
         cache_dtypes = [shape.dtype, "fp8"] if supports_fp8(gpu_arch) else [shape.dtype]
-    kernels = compile_kernels(shape, gpu_arch, cache_dtypes)
+    kernels = {**compile_kernels(shape, gpu_arch, cache_dtypes), **(others or {})}
     folder.mkdir(exist_ok=True)
     for name, kernel in kernels.items():
         (folder / f"{name}.cubin").write_bytes(kernel.cubin)
@@ -71,16 +49,9 @@ def compile_kernels(shape: KernelShape, gpu_arch: str, cache_dtypes: list[str]) 
 
     def build(function: Any, tilings: list[Tiling], cache_dtype: str = shape.dtype) -> Compiled:
         types = {name: kind for kind, names in _PARAMETER_TYPES.items() for name in names.split()}
-        types["qkv"] = types["output"] = "*" + _TRITON_TYPES[shape.dtype]
-        types["pool"] = "*" + _TRITON_TYPES[cache_dtype]
-        for tiling in tilings:
-            compiled = _compile(function, types, {**constants, **tiling.constants}, tiling, gpu_arch)
-            fits = compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]
-            if fits and compiled.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS:
-                return compiled
-        raise GpuError(
-            f"The {function.__name__} kernel does not fit in the shared memory of {gpu_arch}. Use --target cpu."
-        )
+        types["qkv"] = types["output"] = "*" + TRITON_TYPES[shape.dtype]
+        types["pool"] = "*" + TRITON_TYPES[cache_dtype]
+        return compile_fitting(function, types, constants, tilings, gpu_arch)
 
     decode_tilings = _decode_tilings(constants)
     merge_constants = {"KEYS": decode_tilings[0].constants["KEYS"], "MAX_SPLITS": MAX_SPLITS}
@@ -130,37 +101,3 @@ def _decode_tilings(constants: dict[str, int]) -> list[Tiling]:
     rows = max(_MIN_DOT_SIZE, constants["PADDED_GROUP"])
     keys = 32 if constants["PADDED_DIM"] > 128 else 64
     return [Tiling({"ROWS": rows, "KEYS": keys}, 4, stages) for stages in (3, 2, 1)]
-
-
-def _compile(
-    function: Any, types: dict[str, str], constants: dict[str, int], tiling: Tiling, gpu_arch: str
-) -> Compiled:
-    names = function.arg_names
-    used = {name: constants[name] for name in names if name.isupper()}
-    parameters = {name: types[name] for name in names if name not in used}
-    pointers = [name for name, kind in parameters.items() if kind.startswith("*")]
-    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    signature = {name: "constexpr" if name in used else types[name] for name in names}
-    kernel = triton.compile(
-        ASTSource(function, signature, used, aligned),
-        target=GPUTarget("cuda", int(gpu_arch[2:]), 32),
-        options={"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True},
-    )
-    metadata, ptx = kernel.metadata, kernel.asm["ptx"]
-    expected = [64 if name in pointers else int(kind[-2:]) for name, kind in parameters.items()]
-    expected += [64] * HIDDEN_PARAMETERS
-    if parameter_bits(ptx) != expected or metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise GpuError(
-            f"Triton {triton.__version__} passes kernel arguments in an unknown way. Install Triton 3.9."
-        )
-    return Compiled(
-        KernelRecord(metadata.name, metadata.num_warps, metadata.shared, parameters, used),
-        kernel.asm["cubin"],
-        ptx,
-        metadata.tmem_size or 0,
-    )
-
-
-def parameter_bits(ptx: str) -> list[int]:
-    declaration = ptx[ptx.index(".entry") :].split(")", 1)[0]
-    return [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declaration)]

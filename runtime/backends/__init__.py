@@ -42,10 +42,6 @@ def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
 
         return CpuBackend(bundle, options)
 
-    from .tensorrt.compatibility import matching_platform
+    from .tensorrt.loading import open_tensorrt
 
-    platform = matching_platform(bundle)  # first, as it says which package is missing
-
-    from .tensorrt.backend import TensorRtBackend
-
-    return TensorRtBackend(bundle, options, platform)
+    return open_tensorrt(bundle, options)

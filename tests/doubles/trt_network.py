@@ -16,7 +16,7 @@ from cuda.bindings import driver as cuda
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from enginebox.export.graph_evaluator import Gemm
+from enginebox.export.reference_operators import Gemm
 from enginebox.trt_plugins.driver import call
 
 from . import trt_types as trt

@@ -21,7 +21,7 @@ from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
 from .logits import DeviceLogits
-from .plan import DECODE_PROFILE, MIXED_PROFILE, LoadedPlan
+from .plan import LoadedPlan
 from .staging import InputStaging, Mirror
 from .vision import VisionEngine
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
+
+DECODE_PROFILE, MIXED_PROFILE = 0, 1
 
 
 class TensorRtBackend:
@@ -128,7 +130,7 @@ class TensorRtBackend:
         self._plan.set_shapes(context, shapes)
 
     def _warm_context(self, profile: int, size: int) -> int:
-        context = self._plan.add_context(profile)
+        context = self._plan.add_context(profile, is_captured=profile == DECODE_PROFILE)
         self._set_shapes(context, size, size, size)
         self._run_empty_rows(context, size, attention=None)
         return context

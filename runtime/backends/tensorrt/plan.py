@@ -12,8 +12,6 @@ from ....trt_plugins.paged_attention import PagedAttention
 from ...bundle import PLAN, Bundle
 from ...cache import recall, remember
 
-DECODE_PROFILE, MIXED_PROFILE = 0, 1
-
 
 class LoadedPlan:
     """Contexts are known by number. Only one runs at a time, so they share their activation memory."""
@@ -27,7 +25,6 @@ class LoadedPlan:
         self._addresses = addresses
         self._num_layers = bundle.manifest.geometry.num_layers
         self._is_rtx = bundle.manifest.target == "tensorrt-rtx"
-        self._is_decoder = name == PLAN
         self._contexts: list[Any] = []
         self._configs: list[Any] = []
         self._jit_cache: Any = None
@@ -45,9 +42,9 @@ class LoadedPlan:
         self._activation_bytes = self._engine.device_memory_size_v2
         self._activations = device.allocate(self._activation_bytes)
 
-    def add_context(self, profile: int) -> int:
+    def add_context(self, profile: int, is_captured: bool = False) -> int:
         check = self._check
-        config = self._runtime_config(profile)
+        config = self._runtime_config(is_captured)
         context = check(self._engine.create_execution_context(config), "make an execution context")
         self._contexts.append(context)
         self._configs.append(config)
@@ -89,7 +86,7 @@ class LoadedPlan:
                 self._jit_cache_name, self._check(self._jit_cache.serialize(), "save its compiled kernels")
             )
 
-    def _runtime_config(self, profile: int) -> Any:
+    def _runtime_config(self, is_captured: bool) -> Any:
         trt, check = self._trt, self._check
         config = check(self._engine.create_runtime_config(), "make a runtime configuration")
         config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
@@ -98,7 +95,6 @@ class LoadedPlan:
 
         # RTX compiles kernels as shapes turn up. A graph would keep the slow stand-ins that it runs meanwhile.
         strategies = trt.DynamicShapesKernelSpecializationStrategy
-        is_captured = self._is_decoder and profile == DECODE_PROFILE
         config.dynamic_shapes_kernel_specialization_strategy = (
             strategies.EAGER if is_captured else strategies.LAZY
         )
