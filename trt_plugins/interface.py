@@ -11,7 +11,7 @@ PLUGIN_NAMESPACE = "enginebox"
 PLUGIN_VERSION = "1"
 """As ONNX graphs name the operation. Stored graphs ask for this one, so it must stay registered."""
 
-KERNEL_INTERFACE_VERSION = "1"
+KERNEL_INTERFACE_VERSION = "2"
 """Raise this when stored cubins or plans no longer suit the code that launches them; they are then rebuilt."""
 
 _KERNEL_INDEX = "index.json"
