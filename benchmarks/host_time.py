@@ -20,13 +20,14 @@ from pathlib import Path
 
 import numpy as np
 
-from enginebox.runtime.admission import Admission
 from enginebox.runtime.child import python_command
+from enginebox.runtime.frontend.admission import Admission
 from enginebox.runtime.manifest import blocks_for
 from enginebox.runtime.options import Capacity, EngineOptions
 from enginebox.runtime.params import SamplingParams
-from enginebox.server import engine_process, engine_worker
-from enginebox.server.wire import frame
+from enginebox.server.engine import process as engine_process
+from enginebox.server.engine import worker as engine_worker
+from enginebox.server.engine.wire import frame
 
 _SETTINGS = "HOST_TIME_SETTINGS"
 _REQUEST_HEAD = "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"

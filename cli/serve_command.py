@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from ..runtime.errors import EngineboxError
-from ..server.engine_process import EngineProcess
-from ..server.listener import bind, tls_context
+from ..server.engine.process import EngineProcess
+from ..server.http.listener import bind, tls_context
 from ..server.options import ServerOptions
 from .bundles import named_bundle, runnable_bundle
 from .settings import Settings

@@ -7,19 +7,19 @@ import threading
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence, Union
 
-from .admission import Admission
 from .backends import open_backend
 from .bundle import Bundle
-from .chat import ChatEncoder
 from .engine import Engine
 from .errors import EngineboxError, RequestError
+from .frontend.admission import Admission
+from .frontend.chat import ChatEncoder
+from .frontend.output_collector import Completion, Transcript
 from .grammars import Grammar
 from .guides import Guides
 from .messages import Abort
 from .options import EngineOptions
 from .params import SamplingParams
 from .tokenizer import Tokenizer
-from .transcript import Completion, Transcript
 
 Prompt = Union[str, Sequence[int]]
 

@@ -7,18 +7,18 @@ from importlib import metadata
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp
 
-from .access import KeyCheck, allow_origins
-from .engine_client import EngineClient
+from .engine.client import EngineClient
 from .errors import error_response, install_error_handlers, json_response
 from .generation import GenerationResponse
-from .intake import Intake, refusal_of_pictures
-from .metrics import Metrics
+from .http.access import KeyCheck, allow_origins
+from .http.backpressure import Intake, refusal_of_pictures
 from .model import ServedModel
+from .monitoring.metrics import Metrics
+from .monitoring.request_log import RequestLog
+from .openai.replies import ReplyFormat
+from .openai.routes import add_model_routes
 from .options import ServerOptions
-from .page import page_response
-from .replies import ReplyFormat
-from .request_log import RequestLog
-from .routes import add_model_routes
+from .page.response import page_response
 
 
 def create_app(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..runtime.errors import RequestError
+from ..runtime.frontend.reply_parser import END_THINK, THINK, Expectation
+from ..runtime.frontend.tool_formats import ToolFormat
 from ..runtime.grammars import Grammar, literal
 from ..runtime.tokenizer import Tokenizer
-from .chat_schemas import ChatRequest, Function
-from .reply_parser import END_THINK, THINK, Expectation
-from .tool_formats import ToolFormat
+from .openai.chat_schemas import ChatRequest, Function
 
 _ANY_TEXT = "/(?s:.+)/?"
 _GAP = r"/[ \n]{1,2}/?"

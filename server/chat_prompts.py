@@ -9,13 +9,13 @@ from typing import Collection, NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 
-from ..runtime.chat import ChatEncoder
 from ..runtime.errors import RequestError
+from ..runtime.frontend.chat import ChatEncoder
+from ..runtime.frontend.tool_formats import ToolSupport
 from ..runtime.manifest import Vision
 from ..runtime.messages import Picture
-from .chat_schemas import Conversation, ImageUrl, Tool
 from .conversation import for_template
-from .tool_formats import ToolSupport
+from .openai.chat_schemas import Conversation, ImageUrl, Tool
 
 _PARALLEL_FETCHES = 16
 
@@ -65,7 +65,7 @@ class ChatPrompts:
         self, ids: list[int], urls: list[tuple[str, ImageUrl]], max_tokens: int
     ) -> ChatPrompt:
         # Only now, so that a server of text never loads Pillow.
-        from ..runtime.picture_prompts import with_pictures
+        from ..runtime.frontend.image_prompts import with_pictures
         from .picture_sources import picture_files
 
         assert self._vision is not None

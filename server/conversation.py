@@ -8,10 +8,10 @@ import re
 from collections import deque
 from typing import Any, Sequence
 
-from ..runtime.chat import PICTURE, text_part, with_text_after
-from .chat_schemas import ChatMessage, Tool, ToolCall
-from .replies import Json
-from .tool_formats import HERMES, ToolSupport, written_call
+from ..runtime.frontend.chat import PICTURE, text_part, with_text_after
+from ..runtime.frontend.tool_formats import HERMES, ToolSupport, written_call
+from .openai.chat_schemas import ChatMessage, Tool, ToolCall
+from .openai.replies import Json
 
 _TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, reply with:\n{example}"
 

@@ -9,13 +9,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..runtime.transcript import Transcript
-from .engine_client import EngineClient
+from ..runtime.frontend.output_collector import Transcript
+from .engine.client import EngineClient
 from .errors import error_body, error_response, json_response
-from .intake import mark_prepared
-from .metrics import Metrics
-from .replies import Json, ReplyFormat
-from .request_log import RequestRecord, log_fault, record_of
+from .http.backpressure import mark_prepared
+from .monitoring.metrics import Metrics
+from .monitoring.request_log import RequestRecord, log_fault, record_of
+from .openai.replies import Json, ReplyFormat
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -8,23 +8,23 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
-from ..runtime.admission import Admission
-from ..runtime.chat import ChatEncoder
 from ..runtime.errors import RequestError
+from ..runtime.frontend.admission import Admission
+from ..runtime.frontend.chat import ChatEncoder
+from ..runtime.frontend.output_collector import Transcript
+from ..runtime.frontend.reply_parser import END_THINK, THINK, Expectation
+from ..runtime.frontend.tool_formats import HERMES
 from ..runtime.grammars import Grammar
 from ..runtime.guides import Guides
 from ..runtime.options import Capacity
 from ..runtime.params import SamplingParams
 from ..runtime.tokenizer import Tokenizer
-from ..runtime.transcript import Transcript
 from .chat_grammar import chat_grammar
 from .chat_prompts import ChatPrompt, ChatPrompts
-from .chat_replies import ChatFormat
-from .chat_schemas import ChatRequest, TokenizeRequest
-from .replies import CompletionFormat, GenerateFormat, Json
-from .reply_parser import END_THINK, THINK, Expectation
-from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest, GenerationRequest
-from .tool_formats import HERMES
+from .openai.chat_replies import ChatFormat
+from .openai.chat_schemas import ChatRequest, TokenizeRequest
+from .openai.replies import CompletionFormat, GenerateFormat, Json
+from .openai.schemas import CompletionRequest, DetokenizeRequest, GenerateRequest, GenerationRequest
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _MAX_CHOICES_PER_REQUEST = 2048

@@ -13,8 +13,8 @@ from typing import Collection, Iterator, Sequence
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from ..runtime.errors import RequestError
-from ..runtime.pictures import PictureFile
-from .chat_schemas import ImageUrl
+from ..runtime.frontend.images import PictureFile
+from .openai.chat_schemas import ImageUrl
 
 MAX_FETCHED_BYTES = 32 << 20
 FETCH_SECONDS = 10.0

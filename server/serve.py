@@ -12,21 +12,21 @@ import ssl
 import uvicorn
 import uvloop
 
-from ..runtime.admission import Admission
 from ..runtime.bundle import Bundle
-from ..runtime.chat import ChatEncoder
 from ..runtime.errors import EngineboxError
+from ..runtime.frontend.admission import Admission
+from ..runtime.frontend.chat import ChatEncoder
 from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
 from ..runtime.tokenizer import Tokenizer
 from .app import create_app
-from .connection import connection_type
-from .engine_client import EngineClient
-from .engine_process import EngineProcess
-from .lifecycle import DrainingServer
-from .listener import BACKLOG, listen, url_of
-from .metrics import Metrics
+from .engine.client import EngineClient
+from .engine.process import EngineProcess
+from .http.connection import connection_type
+from .http.lifecycle import DrainingServer
+from .http.listener import BACKLOG, listen, url_of
 from .model import ServedModel
+from .monitoring.metrics import Metrics
 from .options import ServerOptions
 from .threads import limit_threads
 

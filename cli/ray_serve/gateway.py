@@ -12,8 +12,8 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from ...server.body_limits import Refusal, check_size
 from ...server.errors import error_body, error_response
+from ...server.http.body_limits import Refusal, check_size
 from .affinity import prefix_digests
 from .messages import HOP_HEADERS, Call, Head
 from .metrics import join_metrics

@@ -12,7 +12,7 @@ import tempfile
 from ...runtime.child import python_command
 from ...runtime.errors import EngineboxError
 from ...runtime.logs import configure_logging
-from ...server.listener import bind, url_of
+from ...server.http.listener import bind, url_of
 from .. import serve_command
 from ..settings import Settings
 

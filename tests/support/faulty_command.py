@@ -29,9 +29,10 @@ def before(owner, method, check):
 
 def plant_in_server():
     from enginebox.runtime.child import python_command
+    from enginebox.runtime.frontend.output_collector import Transcript
     from enginebox.runtime.tokenizer import Tokenizer
-    from enginebox.runtime.transcript import Transcript
-    from enginebox.server import engine_process, intake
+    from enginebox.server.engine import process
+    from enginebox.server.http import backpressure
 
     from support.faults import BREAKS_DETOKENISING, BREAKS_TOKENISING, BREAKS_WRITING, SLOW_TO_TOKENISE
 
@@ -51,11 +52,11 @@ def plant_in_server():
         if transcript.job.seed == BREAKS_WRITING:
             raise ValueError("planted in writing")
 
-    intake._PICTURE_BUDGET_BYTES = 1
+    backpressure._PICTURE_BUDGET_BYTES = 1
     before(Tokenizer, "encode", encode)
     before(Transcript, "feed", feed)
     before(Transcript, "take", take)
-    engine_process.python_command = lambda _, *rest: python_command("support.faulty_command", *rest)
+    process.python_command = lambda _, *rest: python_command("support.faulty_command", *rest)
 
 
 def main(*arguments):
@@ -63,7 +64,7 @@ def main(*arguments):
     from enginebox.runtime.backends.cpu.backend import CpuBackend
     from enginebox.runtime.engine import Engine
     from enginebox.runtime.errors import DeviceError
-    from enginebox.server import engine_worker
+    from enginebox.server.engine import worker
 
     from support.faults import BREAKS_ADDING, BREAKS_STEPS
 
@@ -82,7 +83,7 @@ def main(*arguments):
 
     before(CpuBackend, "run", run)
     before(Engine, "add", add)
-    engine_worker.main(*arguments)
+    worker.main(*arguments)
 
 
 if __name__ == "__main__":

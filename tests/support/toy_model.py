@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from enginebox.runtime.admission import Admission
 from enginebox.runtime.backends.cpu.backend import HostLogits
 from enginebox.runtime.bundle import Bundle
 from enginebox.runtime.engine import Engine
+from enginebox.runtime.frontend.admission import Admission
 from enginebox.runtime.manifest import BLOCK_SIZE, GenerationDefaults, Geometry, Manifest, Source, Vocabulary
 from enginebox.runtime.options import Capacity, EngineOptions
 

@@ -13,7 +13,7 @@ import mistral_common
 from enginebox.export.config import read_config
 from enginebox.export.tokenizer import export_tokenizer
 from enginebox.runtime.bundle import Bundle
-from enginebox.runtime.chat import ChatEncoder
+from enginebox.runtime.frontend.chat import ChatEncoder
 from enginebox.runtime.tokenizer import Tokenizer
 
 _DATA = Path(mistral_common.__file__).parent / "data"

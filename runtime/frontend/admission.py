@@ -1,0 +1,140 @@
+"""Turns a prompt and its parameters into a job, or refuses them. An admitted job can always finish."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import random
+from numbers import Integral
+from typing import Iterable, Sequence, TypeVar
+
+from ..errors import RequestError
+from ..manifest import BLOCK_SIZE, Manifest
+from ..messages import Job, Picture
+from ..options import Capacity
+from ..params import SamplingParams
+from ..sequence import shared_prompt_blocks
+
+_Value = TypeVar("_Value")
+
+
+class Admission:
+    def __init__(self, manifest: Manifest, capacity: Capacity, seed: int | None = None) -> None:
+        self._manifest = manifest
+        self._capacity = capacity
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+
+    def admit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        prompt_field: str = "prompt",
+        default_max_tokens: int | None = None,
+        grammar: str | None = None,
+        pictures: Sequence[Picture] = (),
+    ) -> Job:
+        self._check_width(params)
+        if grammar:
+            _check_for_grammar(params)
+        max_tokens = self._max_tokens(len(prompt), params, prompt_field, default_max_tokens)
+        token_count = self._manifest.vocabulary.token_count
+        self.check_prompt_ids(prompt, prompt_field)
+        _check_ids(params.logit_bias, token_count, "logit_bias")
+        _check_ids(params.stop_token_ids, token_count, "stop_token_ids")
+
+        defaults = self._manifest.generation
+        eos_token_ids = [] if params.ignore_eos else defaults.eos_token_ids
+        stop_token_ids = sorted({*eos_token_ids, *map(int, params.stop_token_ids)})
+        if len(stop_token_ids) + params.width > token_count and (params.use_beam_search or params.min_tokens):
+            raise RequestError("stop_token_ids leaves too few tokens to go on with.", "stop_token_ids")
+        top_k = int(_given(params.top_k, defaults.top_k))
+        return Job(
+            id=next(self._ids),
+            prompt=[int(token) for token in prompt],
+            n=int(params.n),
+            max_tokens=max_tokens,
+            min_tokens=int(params.min_tokens),
+            temperature=float(_given(params.temperature, defaults.temperature)),
+            top_k=top_k if 0 < top_k < token_count else 0,
+            top_p=float(_given(params.top_p, defaults.top_p)),
+            min_p=float(_given(params.min_p, defaults.min_p)),
+            repetition_penalty=float(_given(params.repetition_penalty, defaults.repetition_penalty)),
+            presence_penalty=float(params.presence_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            logit_bias={int(token): float(bias) for token, bias in params.logit_bias.items()},
+            seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64,
+            stop_token_ids=stop_token_ids,
+            logprobs=None if params.logprobs is None else int(params.logprobs),
+            scores_prompt=params.echo and params.logprobs is not None,
+            beam_width=int(params.width) if params.use_beam_search else 0,
+            length_penalty=float(params.length_penalty),
+            grammar=grammar,
+            cache_salt=hashlib.sha256(ascii(params.cache_salt).encode()).digest(),
+            pictures=tuple(pictures),
+        )
+
+    def check_prompt_ids(self, ids: Sequence[int], field: str) -> None:
+        _check_ids(ids, self._manifest.geometry.vocab_size, field)
+
+    def _check_width(self, params: SamplingParams) -> None:
+        # A request's choices take their next token in the same step.
+        limits = {
+            "--max-num-seqs": self._capacity.max_num_seqs,
+            "--max-num-batched-tokens": self._capacity.max_num_batched_tokens,
+        }
+        field = "n" if params.width == params.n else "best_of"
+        for name, limit in limits.items():
+            if params.width > limit:
+                raise RequestError(f"{field} is {params.width}, but {name} is {limit}. Ask for fewer.", field)
+
+    def _max_tokens(self, length: int, params: SamplingParams, field: str, default: int | None) -> int:
+        if length == 0:
+            raise RequestError(f"{field} is empty: the model needs at least one token to go on from.", field)
+        capacity = self._capacity
+        context_room = capacity.max_model_len - length
+        shared = shared_prompt_blocks(length)
+        blocks_each = shared + (capacity.num_blocks - shared) // params.width
+        pool_room = blocks_each * BLOCK_SIZE - length + 1  # the last token is never cached
+
+        needed = _given(params.max_tokens, max(params.min_tokens, 1))
+        asked = f"{field} has {length} tokens and the reply needs room for {needed} more"
+        if needed > context_room:
+            raise RequestError(
+                f"This model's maximum context length is {capacity.max_model_len} tokens, but {asked}. "
+                f"Shorten {field} or lower max_tokens.",
+                field if context_room < 1 else "max_tokens",
+                "context_length_exceeded",
+            )
+        if max(needed, 1) > pool_room:
+            raise RequestError(
+                f"The KV cache holds {capacity.num_blocks * BLOCK_SIZE} tokens, but {asked}, with n = "
+                f"{params.width}. Ask for less, or start with a larger --kv-cache-tokens.",
+                field if pool_room < 1 else "max_tokens",
+                "context_length_exceeded",
+            )
+        if params.min_tokens > needed:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, above max_tokens ({needed}).", "min_tokens"
+            )
+        if params.max_tokens is not None:
+            return int(params.max_tokens)
+        return min(context_room, pool_room, max(default, needed) if default else context_room)
+
+
+def _given(value: _Value | None, default: _Value) -> _Value:
+    return default if value is None else value
+
+
+def _check_for_grammar(params: SamplingParams) -> None:
+    for name in ("use_beam_search", "ignore_eos", "min_tokens"):
+        if getattr(params, name):
+            raise RequestError(
+                f"{name} cannot be used with structured output or constrained tool calls. Leave it out.", name
+            )
+
+
+def _check_ids(ids: Iterable[int], count: int, field: str) -> None:
+    for token in ids:
+        if not (isinstance(token, (int, Integral)) and 0 <= token < count):
+            raise RequestError(f"{field} holds {token!r}, but token ids run from 0 to {count - 1}.", field)

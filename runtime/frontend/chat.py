@@ -1,0 +1,158 @@
+"""Turns a conversation into prompt ids."""
+
+from __future__ import annotations
+
+import functools
+import json
+import secrets
+from typing import Any, Mapping, Sequence
+
+from ..bundle import Bundle
+from ..control_tokens import ControlTokenGuard
+from ..errors import RequestError
+from ..manifest import PICTURE_TOKEN
+from ..tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+"""Its content is text, or a list of parts: {"type": "text", "text": ...} and PICTURE."""
+
+PICTURE = {"type": "image"}
+
+_SET_BY_US = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+
+
+class ChatEncoder:
+    def __init__(
+        self,
+        bundle: Bundle,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        template: str | None = None,
+        allow_control_tokens: bool = False,
+    ) -> None:
+        from ..chat_template import ChatTemplate  # the engine's process has no use for Jinja
+
+        self.source = bundle.chat_template() if template is None else template
+        self._template = None if self.source is None else ChatTemplate(self.source)
+        self._special_tokens = bundle.manifest.vocabulary.special_tokens
+        self._tokenizer = tokenizer
+        self._max_model_len = max_model_len
+        self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
+        self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        template_variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        continue_final_message: bool = False,
+        max_tokens: int | None = None,
+    ) -> list[int]:
+        """Refuses text that could not possibly fit in `max_tokens`, by default the context."""
+        for name in _SET_BY_US:
+            if name in (template_variables or ()):
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}. Send it as a field of the request.",
+                    "chat_template_kwargs",
+                )
+        limit = max_tokens or self._max_model_len
+        variables = {**(template_variables or {}), "messages": messages, "tools": tools or None}
+        self._tokenizer.check_could_fit(_characters(variables), limit, "messages")
+        if self._guard:
+            variables = self._guard.masked(variables)
+        variables["messages"] = [self._for_template(message) for message in variables["messages"]]
+        variables["add_generation_prompt"] = add_generation_prompt
+        text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
+        self._tokenizer.check_could_fit(len(text), limit, "messages")
+        # The template writes BOS itself if the model wants one.
+        if self._guard:
+            return self._guard.encode(text, "messages")
+        return self._tokenizer.encode(text, add_special_tokens=False, field="messages")
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise RequestError(
+                "This model has no chat template. Send it a plain prompt, or start with --chat-template FILE.",
+                "messages",
+            )
+        return self._template.render(
+            {"documents": None, **self._special_tokens, **variables, "parse_json": self._parse_json}
+        )
+
+    def _for_template(self, message: Message) -> Message:
+        """Parts are joined for a template that knows only text."""
+        parts = message.get("content")
+        if not isinstance(parts, list):
+            return message
+        has_picture = PICTURE in parts
+        if (len(parts) > 1 or has_picture) and self._takes_parts(message["role"], has_picture):
+            return message
+        text = ""
+        for before, part in zip([PICTURE, *parts], parts):
+            text += "\n" if PICTURE not in (before, part) else ""
+            text += PICTURE_TOKEN if part == PICTURE else part["text"]
+        return {**message, "content": text}
+
+    def _probe_parts(self, role: str, with_picture: bool) -> bool:
+        def rendered(content: Any) -> str | None:
+            user = {"role": "user", "content": "Go."}
+            message = {"role": role, "content": content}
+            messages = {"system": [message, user], "user": [message]}.get(role, [user, message])
+            try:
+                return self.render({"messages": messages, "tools": None, "add_generation_prompt": False})
+            except RequestError:
+                return None
+
+        first, second = text_part("First."), text_part("Second.")
+        if rendered("First.") not in (None, rendered([first])):
+            return False
+        # Some templates read only the first part.
+        whole = rendered([PICTURE, first, PICTURE, second] if with_picture else [first, second]) or ""
+        return (
+            "First." in whole and "Second." in whole and (not with_picture or whole.count(PICTURE_TOKEN) == 2)
+        )
+
+    def _parse_json(self, text: str) -> Any:
+        """For our own template of Mistral's format, which nests a tool's result as a value if it is JSON."""
+        try:
+            value = json.loads(text)
+        except ValueError:
+            return text
+        return self._guard.masked(value) if self._guard else value  # an escape can hide a control token
+
+    def _render_unfinished(self, variables: Mapping[str, Any]) -> str:
+        *earlier, last = variables["messages"]
+        end = secrets.token_hex(12)
+        last = {**last, "content": with_text_after(last.get("content") or "", "", end)}
+        text, found, _ = self.render({**variables, "messages": [*earlier, last]}).partition(end)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the last message, so continue_final_message cannot work.",
+                "continue_final_message",
+            )
+        return text
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:
+    if isinstance(content, str):
+        return _appended(content, separator, text)
+    if not content or content[-1] == PICTURE:
+        return [*content, text_part(text)]
+    return [*content[:-1], text_part(_appended(content[-1]["text"], separator, text))]
+
+
+def _appended(earlier: str, separator: str, text: str) -> str:
+    return earlier + separator + text if earlier else text
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, (list, tuple)):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,1 @@
+"""The engine's child process, and the server's link to it."""

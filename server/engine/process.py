@@ -1,0 +1,54 @@
+"""Starts and stops the engine's process."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+
+import msgspec
+
+from ...runtime.bundle import Bundle
+from ...runtime.child import python_command
+from ...runtime.errors import EngineboxError
+from ...runtime.options import EngineOptions
+from .wire import FrameReader, Notice, Ready
+
+_EXIT_SECONDS = 2
+
+
+class EngineProcess:
+    """It loads the model while the caller goes on; `wait_until_ready` joins the two."""
+
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            arguments = str(theirs.fileno()), str(bundle.path), msgspec.json.encode(options).decode()
+            command = python_command(f"{__package__}.worker", *arguments)
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+        self.pid = self._process.pid
+
+    def wait_until_ready(self) -> Ready:
+        reader = FrameReader(Notice)
+        while data := self.connection.recv(1 << 16):
+            for notice in reader.feed(data):
+                if isinstance(notice, Ready):
+                    return notice
+                raise EngineboxError(notice.message)
+        raise EngineboxError(self.cause_of_death())
+
+    def cause_of_death(self) -> str:
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "The engine process closed its connection."
+        if status == -9:
+            return "The engine process was killed. If memory ran out, lower --kv-cache-tokens."
+        return f"The engine process ended with status {status}."
+
+    def __enter__(self) -> EngineProcess:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # It holds nothing that must be saved.
+        with self.connection, self._process:
+            self._process.kill()

@@ -1,0 +1,128 @@
+"""The engine's process. It has its own interpreter, so that HTTP and detokenising never delay a step."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import selectors
+import socket
+import time
+from typing import Any
+
+import msgspec
+
+from ...runtime.backends import Backend, open_backend
+from ...runtime.bundle import Bundle
+from ...runtime.engine import Engine
+from ...runtime.errors import DeviceError, EngineboxError
+from ...runtime.frontend.admission import Admission
+from ...runtime.logs import configure_logging, describe_fault
+from ...runtime.manifest import Manifest
+from ...runtime.messages import Abort, Event, Failed, Job
+from ...runtime.options import EngineOptions
+from ...runtime.params import SamplingParams
+from .wire import Command, Fatal, FrameReader, Ready, Report, frame
+
+logger = logging.getLogger(__name__)
+
+_READ_BYTES = 1 << 18
+
+
+class Link:
+    """The socket to the server. Sending never waits: what does not fit now goes out later."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._reader = FrameReader(Command)
+        self._unsent = bytearray()
+
+    def send(self, message: Any) -> None:
+        self._unsent += frame(message)
+        self._flush()
+
+    def send_last(self, message: Any) -> None:
+        self._connection.setblocking(True)
+        self._connection.sendall(self._unsent + frame(message))
+
+    def receive(self, wait: bool) -> list[Command]:
+        commands = self._read()
+        while wait and not commands:
+            with selectors.DefaultSelector() as selector:
+                selector.register(
+                    self._connection, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+                )
+                selector.select()
+            self._flush()
+            commands = self._read()
+        return commands
+
+    def _flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self._unsent:
+                del self._unsent[: self._connection.send(self._unsent)]
+
+    def _read(self) -> list[Command]:
+        commands = []
+        with contextlib.suppress(BlockingIOError):
+            while data := self._connection.recv(_READ_BYTES):
+                commands += self._reader.feed(data)
+            raise ConnectionResetError
+        return commands
+
+
+def main(descriptor: str, bundle_path: str, options_json: str) -> None:
+    configure_logging()
+    link = Link(socket.socket(fileno=int(descriptor)))
+    options = msgspec.json.decode(options_json, type=EngineOptions)
+    with contextlib.suppress(ConnectionError):  # the server has gone, which is how this process ends
+        try:
+            bundle = Bundle.read(bundle_path)  # the server has checked its files
+            run(link, open_backend(bundle, options), bundle, options)
+        except ConnectionError:
+            raise
+        except EngineboxError as error:
+            link.send_last(Fatal(str(error)))
+        except Exception as error:
+            logger.exception("The engine failed")
+            link.send_last(Fatal(f"The engine failed: {type(error).__name__}: {error}"))
+
+
+def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
+    engine = Engine(backend, bundle, options)
+    _warm_up(engine, backend, bundle.manifest)
+    gc.freeze()  # what exists now lasts, so the collector need not walk it between steps
+    link.send(Ready(backend.capacity, backend.description))
+    while True:
+        events: list[Event] = []
+        for command in link.receive(wait=not engine.busy):
+            if isinstance(command, Job):
+                events += _add(engine, command)
+            else:
+                engine.abort(command)
+        began = time.monotonic()
+        events += engine.step()
+        link.send(Report(events, engine.load(), time.monotonic() - began))
+
+
+def _add(engine: Engine, job: Job) -> list[Event]:
+    try:
+        engine.add(job)
+    except DeviceError:
+        raise
+    except Exception as error:  # whatever it was, it must end this request only
+        logger.error("A job could not be added: %s", describe_fault(error))
+        engine.abort(Abort(job.id))
+        return [Failed(job.id, f"The engine could not take this request: {error}")]
+    return []
+
+
+def _warm_up(engine: Engine, backend: Backend, manifest: Manifest) -> None:
+    """Pages the weights in, and shows any fault before the server says that it is ready."""
+    if backend.capacity.max_model_len > 1:
+        engine.add(Admission(manifest, backend.capacity).admit([0], SamplingParams(max_tokens=1)))
+    while engine.busy:
+        for event in engine.step():
+            if isinstance(event, Failed):
+                raise EngineboxError(f"The model cannot run: {event.message}")

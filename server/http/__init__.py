@@ -1,0 +1,1 @@
+"""HTTP handling that every protocol shares: access, limits, backpressure and shutdown."""

@@ -1,0 +1,56 @@
+"""Who may call: the API key, and the web origins."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..errors import error_response
+from ..monitoring.request_log import PROBE_PATHS, header
+from ..page.response import page_response
+
+
+class KeyCheck:
+    """All is guarded that is not named as open, so a new route cannot be forgotten."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._digest = _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        allowed = scope["path"] in PROBE_PATHS or self._has_key(scope)
+        await (self._app if allowed else _refusal(scope))(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = header(scope, b"authorization").partition(b" ")
+        return hmac.compare_digest(_digest(key.strip()), self._digest) and scheme.lower() == b"bearer"
+
+
+def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all one length, so comparing them does not give away the key's."""
+    return hashlib.sha256(key).digest()
+
+
+def _refusal(scope: Scope) -> Response:
+    if scope["path"] == "/" and b"text/html" in header(scope, b"accept"):
+        # A browser cannot send the key until it has a page that asks for it. The page holds no data.
+        response = page_response(401)
+    else:
+        message = "The API key is missing or wrong. Send it in the header `Authorization: Bearer KEY`."
+        response = error_response(401, message, code="invalid_api_key")
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response

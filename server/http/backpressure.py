@@ -1,0 +1,127 @@
+"""Lets work in, or turns it away before it costs anything: when the server is full, or is stopping."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..engine.client import EngineClient
+from ..errors import error_response
+from ..monitoring.metrics import Metrics
+from ..monitoring.request_log import header
+from .body_limits import BodyMeter, Refusal, check_size
+
+# Tokenising takes some 200 times a text's size in memory, so bodies above this take turns.
+_LARGE_BODY_BYTES = 1 << 16
+# What the large bodies of all open requests may come to.
+_BODY_BUDGET_BYTES = 256 << 20
+# A picture of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
+_PICTURE_BUDGET_BYTES = 1 << 30
+_RETRY_AFTER = {"Retry-After": "1"}
+
+
+def mark_prepared(scope: Scope) -> None:
+    """The request's jobs are now with the engine, and are counted there."""
+    scope["enginebox.preparing"].close()
+
+
+def refusal_of_pictures(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
+    held = engine.open_picture_bytes if size else 0
+    if held == 0 or held + size <= _PICTURE_BUDGET_BYTES:
+        return None
+    metrics.refusals["queue_full"] += 1
+    message = "The server holds too many pictures. Try again shortly."
+    return error_response(429, message, code="queue_full", headers=_RETRY_AFTER)
+
+
+class Intake:
+    def __init__(
+        self, app: ASGIApp, engine: EngineClient, metrics: Metrics, max_queued_requests: int
+    ) -> None:
+        self.draining = False
+        self.open_requests = 0
+        self._app = app
+        self._engine = engine
+        self._metrics = metrics
+        self._max_queued = max_queued_requests
+        self._preparing = 0
+        self._body_bytes = 0
+        self._large_turn = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            await self._app(scope, receive, send)
+            return
+        self.open_requests += 1
+        try:
+            with contextlib.ExitStack() as held:
+                await self._serve(scope, receive, send, held)
+        except Refusal as refusal:
+            self._metrics.refusals[refusal.code] += 1
+            headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
+            if self.draining:
+                headers["Connection"] = "close"  # so that the retry reaches another replica
+            response = error_response(refusal.status, str(refusal), code=refusal.code, headers=headers)
+            await response(scope, receive, send)
+        finally:
+            self.open_requests -= 1
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, held: contextlib.ExitStack) -> None:
+        if self.draining:
+            raise Refusal(503, "The server is shutting down. Try again.", "shutting_down")
+        check_size(int(header(scope, b"content-length") or 0))
+        self._check_room()
+        body = await self._read_body(receive, held)
+        if body is None:
+            return
+        # Only now does it take a place, or slow senders could fill the queue.
+        self._check_room()
+        preparing = scope["enginebox.preparing"] = held.enter_context(contextlib.ExitStack())
+        self._preparing += 1
+        preparing.callback(self._end_preparing)
+        if len(body) > _LARGE_BODY_BYTES:
+            await self._large_turn.acquire()
+            preparing.callback(self._large_turn.release)
+        await self._app(scope, _replaying(body, receive), send)
+
+    def _check_room(self) -> None:
+        if self._preparing + self._engine.open_jobs >= self._engine.seats + self._max_queued:
+            raise Refusal(429, "The server's queue is full. Try again shortly.", "queue_full")
+
+    async def _read_body(self, receive: Receive, held: contextlib.ExitStack) -> bytes | None:
+        """None if the client has left."""
+        meter = BodyMeter()
+        pieces = []
+        charged = 0
+        held.callback(lambda: self._refund(charged))
+        while (message := await receive())["type"] == "http.request":
+            meter.feed(message["body"])
+            pieces.append(message["body"])
+            if meter.size > _LARGE_BODY_BYTES:
+                self._body_bytes += meter.size - charged
+                charged = meter.size
+                if self._body_bytes > _BODY_BUDGET_BYTES:
+                    raise Refusal(
+                        429, "The server holds too many large requests. Try again shortly.", "queue_full"
+                    )
+            if not message["more_body"]:
+                return b"".join(pieces)
+        return None
+
+    def _end_preparing(self) -> None:
+        self._preparing -= 1
+
+    def _refund(self, size: int) -> None:
+        self._body_bytes -= size
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

@@ -1,0 +1,220 @@
+"""Request bodies that hold a conversation. Their annotations too must work on Python 3.8."""
+
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from ...runtime.errors import RequestError
+from .schemas import GenerationRequest, Strict
+
+MAX_TOOLS = 128
+MAX_PICTURES = 32
+
+
+class ImageUrl(Strict):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_url(cls, body: Any) -> Any:
+        return {"url": body} if isinstance(body, str) else body
+
+
+class ContentPart(Strict):
+    type: Literal["text", "refusal", "image_url"]
+    image_url: Optional[ImageUrl] = None
+    text: Optional[str] = None
+    refusal: Optional[str] = None
+    cache_control: Optional[Dict[str, Any]] = None
+    """A hint that some clients send. It cannot change the result."""
+
+    @model_validator(mode="after")
+    def _check_content(self) -> "ContentPart":
+        if {"text", "refusal", "image_url"} & self.model_fields_set != {self.type}:
+            raise ValueError(
+                f"a part of type {self.type} must have the field {self.type}, and no other content"
+            )
+        return self
+
+
+class CalledFunction(Strict):
+    name: str
+    arguments: str = ""
+    parsed_arguments: Any = None
+    """The openai client adds this to the replies that programs then send back."""
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: Optional[int] = None
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: List[ContentPart] = Field(default_factory=list, fail_fast=True)
+    name: Optional[str] = None
+    tool_call_id: Optional[str] = None
+    tool_calls: List[ToolCall] = Field(default_factory=list, fail_fast=True)
+    reasoning_content: Optional[str] = None
+    reasoning: Optional[str] = None
+    """vLLM's newer name for it."""
+    refusal: Optional[str] = None
+    parsed: Any = None
+    """The openai client adds this to the replies that programs then send back."""
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "annotations": ([],),
+        "provider_specific_fields": ({},),
+    }
+
+    @field_validator("content", mode="before", json_schema_input_type=Union[str, List[ContentPart]])
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _check_role(self) -> "ChatMessage":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only an assistant message can have tool_calls")
+        if self.role != "user" and any(part.image_url for part in self.content):
+            raise ValueError("only a user message can hold a picture")
+        return self
+
+
+class Function(Strict):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: Optional[str] = None
+    parameters: Optional[Dict[str, Any]] = None
+    strict: bool = False
+
+    @field_validator("parameters")
+    @classmethod
+    def _check_is_object(cls, schema: Dict[str, Any]) -> Dict[str, Any]:
+        if schema.get("type", "object") != "object":
+            raise ValueError("must be the schema of an object")
+        return schema
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+    _sent: Dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, body: Any, validate: Any) -> Any:
+        tool = validate(body)
+        tool._sent = body
+        return tool
+
+    def as_sent(self) -> Dict[str, Any]:
+        """With its keys in the client's order, since templates write them out as they come."""
+        function = {key: value for key, value in self._sent["function"].items() if value is not None}
+        return {
+            key: function if key == "function" else self.type
+            for key in self._sent
+            if key in Tool.model_fields
+        }
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedToolChoice(Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+ToolChoice = Union[Literal["auto", "required", "none"], NamedToolChoice]
+
+
+class Conversation(Strict):
+    messages: List[ChatMessage] = Field(min_length=1, fail_fast=True)
+    tools: List[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: Optional[bool] = None
+    """By default true, unless the last message is continued."""
+    continue_final_message: bool = False
+    chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
+
+    def picture_urls(self) -> List[Tuple[str, ImageUrl]]:
+        """Each with its place in the request."""
+        urls = [
+            (f"messages[{number}].content[{index}].image_url", part.image_url)
+            for number, message in enumerate(self.messages)
+            for index, part in enumerate(message.content)
+            if part.image_url
+        ]
+        if len(urls) > MAX_PICTURES:
+            raise RequestError(
+                f"messages has {len(urls)} pictures, and the limit is {MAX_PICTURES}.", "messages"
+            )
+        return urls
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    max_tokens: Optional[int] = Field(None, ge=1)
+    max_completion_tokens: Optional[int] = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Optional[int] = Field(None, ge=0, le=20)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        **GenerationRequest.neutral_values,
+        "add_special_tokens": (False,),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+
+    @field_validator("tool_choice", mode="plain", json_schema_input_type=ToolChoice)
+    @classmethod
+    def _check_tool_choice(cls, choice: Any) -> Any:
+        if isinstance(choice, dict):
+            return NamedToolChoice.model_validate(choice)
+        if choice not in ("auto", "required", "none"):
+            raise ValueError('must be "auto", "required", "none" or an object that names a function')
+        return choice
+
+    def callable_functions(self) -> List[Function]:
+        functions = [tool.function for tool in self.tools]
+        names = [function.name for function in functions]
+        if len(set(names)) < len(names):
+            raise RequestError(f"tools has two functions named {max(names, key=names.count)}.", "tools")
+        if self.tool_choice == "required" and not functions:
+            raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else functions
+        name = self.tool_choice.function.name
+        if name not in names:
+            raise RequestError(f"tool_choice names {name}, which is not among the tools.", "tool_choice")
+        return [functions[names.index(name)]]
+
+
+class TokenizeRequest(Conversation):
+    model: Optional[str] = None
+    prompt: Optional[str] = None
+    messages: List[ChatMessage] = Field(default_factory=list, fail_fast=True)
+    add_special_tokens: Optional[bool] = None
+    """By default true for a prompt. A chat template writes its own."""
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _check_one_input(self) -> "TokenizeRequest":
+        if (self.prompt is None) == (not self.messages):
+            raise ValueError("must have either prompt or messages")
+        if self.messages and self.add_special_tokens:
+            raise ValueError("add_special_tokens is for a prompt, since the chat template writes its own")
+        if self.prompt is not None and (
+            self.tools or self.chat_template_kwargs or self.continue_final_message
+        ):
+            raise ValueError("tools, chat_template_kwargs and continue_final_message need messages")
+        return self

@@ -1,0 +1,181 @@
+"""Request bodies. pydantic evaluates these annotations, so they are spelt as Python 3.8 can."""
+
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from ...runtime.errors import RequestError
+from ...runtime.grammars import Grammar
+
+
+class Strict(BaseModel):
+    """A field that is not declared is refused by name, unless it asks for nothing."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {}
+    """Undeclared fields that clients send anyway, with the values that would change nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {
+            name: value
+            for name, value in body.items()
+            if value is not None and value not in cls.neutral_values.get(name, ())
+        }
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"continuous_usage_stats": (False,)}
+
+
+class NamedSchema(Strict):
+    name: Optional[str] = None
+    description: Optional[str] = None
+    json_schema: Dict[str, Any] = Field(default_factory=dict, alias="schema")
+    strict: bool = False
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Optional[NamedSchema] = None
+
+    @model_validator(mode="after")
+    def _check_schema_is_given(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given if the type is json_schema, and only then")
+        return self
+
+
+class StructuredOutputs(Strict):
+    json_schema: Union[Dict[str, Any], str, None] = Field(None, alias="json")
+    json_object: bool = False
+    regex: Optional[str] = None
+    choice: Optional[List[str]] = Field(None, fail_fast=True)
+    grammar: Optional[str] = None
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (False,),
+        "disable_fallback": (False, True),
+    }
+
+
+class GenerationRequest(Strict):
+    model: Optional[str] = None
+    max_tokens: Optional[int] = None
+    temperature: Optional[float] = None
+    top_p: Optional[float] = None
+    n: int = 1
+    seed: Optional[int] = None
+    stop: Union[str, List[str]] = Field(default_factory=list)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Dict[int, float] = Field(default_factory=dict)
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
+
+    # vLLM's extensions.
+    top_k: Optional[int] = None
+    min_p: Optional[float] = None
+    repetition_penalty: Optional[float] = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: List[int] = Field(default_factory=list, fail_fast=True)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    cache_salt: Optional[str] = None
+    use_beam_search: bool = False
+    best_of: Optional[int] = None
+    length_penalty: float = 1.0
+    structured_outputs: Optional[StructuredOutputs] = None
+
+    # Accepted, because they cannot change the result.
+    request_id: Optional[str] = None
+    user: Optional[str] = None
+    metadata: Optional[Dict[str, Any]] = None
+    store: Optional[bool] = None
+    service_tier: Optional[str] = None
+    prompt_cache_key: Optional[str] = None
+    prompt_cache_retention: Optional[str] = None
+    safety_identifier: Optional[str] = None
+    prediction: Optional[Dict[str, Any]] = None
+
+    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+        "bad_words": ([],),
+        "early_stopping": (False,),
+        "priority": (0,),
+        "spaces_between_special_tokens": (False,),
+        "suffix": ("",),
+    }
+
+    @field_validator("stop", mode="plain", json_schema_input_type=Union[str, List[str]])
+    @classmethod
+    def _check_stop(cls, stop: Any) -> Any:
+        if isinstance(stop, str) or _is_list_of(stop, str):
+            return stop or []
+        raise ValueError("must be a string or a list of strings")
+
+    def demanded_output(self, grammar: Grammar) -> Optional[str]:
+        """Adds to `grammar` what the request demands of the text, if anything."""
+        if self.response_format.type == "text":
+            demand = self.structured_outputs
+            return grammar.structured(demand.model_dump(by_alias=True)) if demand else None
+        if self.structured_outputs:
+            raise RequestError("Send response_format or structured_outputs, not both.", "structured_outputs")
+        grammar.request_field = "response_format"
+        named = self.response_format.json_schema
+        return grammar.json(named.json_schema if named else {"type": "object"})
+
+
+Prompts = Union[str, List[str], List[int], List[List[int]]]
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: List[Union[str, List[int]]]
+    logprobs: Optional[int] = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="plain", json_schema_input_type=Prompts)
+    @classmethod
+    def _as_list_of_prompts(cls, prompt: Any) -> Any:
+        if isinstance(prompt, str) or _is_list_of(prompt, int):
+            return [prompt]
+        if _is_list_of(prompt, str) or (
+            isinstance(prompt, list) and all(_is_list_of(ids, int) for ids in prompt)
+        ):
+            return prompt
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+
+
+class GenerateRequest(GenerationRequest):
+    """vLLM's plain route."""
+
+    prompt: str
+    add_special_tokens: bool = True
+
+    @field_validator("stream", "return_token_ids")
+    @classmethod
+    def _check_is_off(cls, value: bool) -> bool:
+        if value:
+            raise ValueError("/generate replies with whole texts only. Use /v1/completions")
+        return value
+
+
+class DetokenizeRequest(Strict):
+    model: Optional[str] = None
+    tokens: List[StrictInt] = Field(fail_fast=True)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)

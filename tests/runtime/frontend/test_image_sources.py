@@ -1,0 +1,109 @@
+"""Pictures are fetched only from listed hosts, within limits. The hosts here are the test's own, on loopback."""
+
+import contextlib
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import pytest
+
+from enginebox.export import export
+from enginebox.runtime import RequestError
+from enginebox.server import picture_sources
+from enginebox.server.openai.chat_schemas import ImageUrl
+
+from support.command import serving
+from support.pictures import file_of, noise, save_mistral3, user
+
+PICTURE = file_of(noise(30, 20))
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        route, _, argument = self.path.partition("?")
+        with contextlib.suppress(OSError):
+            if route == "/drip":
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + (b"\r\n" if argument == "body" else b"Slow: "))
+                while not time.sleep(0.05):
+                    self.wfile.write(b"x")
+            self.send_response({"/to": 302, "/loop": 307, "/missing": 404}.get(route, 200))
+            self.send_header("Location", unquote(argument) or "/loop")
+            self.end_headers()
+            while self.wfile.write(PICTURE) and route == "/endless":
+                pass
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hosts():
+    """The first is listed, and the second is not."""
+    servers = [ThreadingHTTPServer(("127.0.0.1", 0), Host) for _ in range(2)]
+    for server in servers:
+        server.asked, server.name = [], f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield servers
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def fetch(url, listed):
+    return picture_sources.picture_files([("picture", ImageUrl(url=url))], [listed.name])[0].content
+
+
+def test_a_listed_host_is_fetched_through_redirects(hosts):
+    assert fetch(f"http://{hosts[0].name}/to?/a picture.png", hosts[0]) == PICTURE
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://{other}/a",
+        "http://{listed}/to?http://{other}/a",
+        "http://{listed}/to?//{other}/a",
+        "http://{listed}@{other}/a",
+    ],
+)
+def test_no_request_reaches_a_host_that_is_not_listed(hosts, url):
+    listed, other = hosts
+    with pytest.raises(RequestError, match=r"--allowed-media-domains|no user name"):
+        fetch(url.format(listed=listed.name, other=other.name), listed)
+    assert other.asked == []
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [("/missing", "404"), ("/loop", "redirects"), ("/endless", "bytes"), ("/to?file:///a.png", "http")],
+)
+def test_a_fetch_that_goes_wrong_says_how(hosts, monkeypatch, path, said):
+    monkeypatch.setattr(picture_sources, "MAX_FETCHED_BYTES", 100_000)
+    with pytest.raises(RequestError, match=said):
+        fetch(f"http://{hosts[0].name}{path}", hosts[0])
+
+
+@pytest.mark.parametrize("part", ["head", "body"])
+def test_a_host_that_drips_is_cut_off(hosts, monkeypatch, part):
+    monkeypatch.setattr(picture_sources, "FETCH_SECONDS", 0.5)
+    with pytest.raises(RequestError, match=r"within 0\.5 seconds"):
+        fetch(f"http://{hosts[0].name}/drip?{part}", hosts[0])
+
+
+def test_the_server_fetches_only_once_the_operator_lists_the_host(hosts, tmp_path):
+    save_mistral3(tmp_path)
+    bundle = export(tmp_path, tmp_path / "bundle")
+    remote = [{"type": "image_url", "image_url": {"url": f"http://{hosts[0].name}/a.png"}}]
+    ask = {"max_tokens": 2, "logprobs": True}
+    with serving(bundle) as server:
+        assert (
+            server.post("/v1/chat/completions", messages=[{"role": "user", "content": remote}]).status_code
+            == 400
+        )
+        assert hosts[0].asked == []
+    with serving(bundle, "--allowed-media-domains", "127.0.0.1") as server:
+        assert (
+            server.chat(remote, **ask)["choices"] == server.chat(user(PICTURE)["content"], **ask)["choices"]
+        )
