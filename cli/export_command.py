@@ -10,7 +10,7 @@ from ..export import export
 from ..export.options import require_export_libraries
 from ..runtime.bundle import Bundle
 from ..runtime.errors import EngineboxError
-from .bundles import named_bundle, refuse_export_settings
+from .bundle_settings import named_bundle, refuse_export_settings
 from .settings import Settings
 from .targets import export_options
 

@@ -8,7 +8,7 @@ from ..export.checkpoint import locate_config
 from ..export.options import require_export_libraries
 from ..runtime.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ..runtime.manifest import EngineInfo, Geometry
-from .bundles import named_bundle, refuse_export_settings
+from .bundle_settings import named_bundle, refuse_export_settings
 from .settings import Settings
 from .targets import export_options, forecast_arch
 

@@ -11,7 +11,8 @@ from ..runtime.errors import EngineboxError
 from ..server.engine.process import EngineProcess
 from ..server.http.listener import bind, tls_context
 from ..server.options import ServerOptions
-from .bundles import named_bundle, runnable_bundle
+from .bundle_settings import named_bundle
+from .bundles import runnable_bundle
 from .settings import Settings
 
 

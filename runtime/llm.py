@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence, Union
 
 from .backends import open_backend
-from .bundle import Bundle
 from .engine import Engine
 from .errors import EngineboxError, RequestError
 from .frontend.admission import Admission
@@ -19,6 +18,7 @@ from .guides import Guides
 from .messages import Abort
 from .options import EngineOptions
 from .params import SamplingParams
+from .resolve import resolve_bundle
 from .tokenizer import Tokenizer
 
 Prompt = Union[str, Sequence[int]]
@@ -48,7 +48,7 @@ class LLM:
         **options: Any,
     ):
         engine_options = EngineOptions(**options)
-        opened = Bundle.open(bundle)
+        opened = resolve_bundle(bundle)
         self._tokenizer = Tokenizer(opened)
         self._max_model_len = engine_options.context_length(opened.manifest.geometry)
         self._chat = ChatEncoder(

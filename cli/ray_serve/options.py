@@ -10,7 +10,7 @@ import pydantic
 
 from ...runtime.bundle import Bundle
 from ...runtime.errors import EngineboxError
-from ..bundles import named_bundle
+from ..bundle_settings import named_bundle
 from ..settings import Settings
 from ..sources import load_settings
 

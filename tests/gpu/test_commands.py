@@ -2,14 +2,13 @@
 
 import json
 import re
-import shutil
 
 import pytest
 
 pytest.importorskip("triton")
 
 from enginebox.export.rebuild import rebuild_engine
-from enginebox.runtime import LLM, EngineboxError
+from enginebox.runtime import LLM
 from enginebox.runtime.bundle import Bundle
 from enginebox.runtime.cache import cache_root
 
@@ -43,11 +42,9 @@ def test_a_checkpoint_is_served_on_the_gpu_by_default(machine):
 def test_an_engine_for_another_machine_is_rebuilt_once(plug_in):
     made = plug_in().model()
     plug_in(arch="sm80", version="11.9.0.1")
-    with pytest.raises(EngineboxError, match=r"11\.4\.0\.106, sm89.*11\.9\.0\.1, sm80.*enginebox export"):
-        LLM(made.bundle)
     with serving(made.bundle, *SMALL) as server:
         assert_answers(server, made.model)
-        assert "Rebuilding it" in server.log
+        assert re.search(r"11\.4\.0\.106, sm89.*11\.9\.0\.1, sm80.*Rebuilding it", server.log)
     # The second start finds the new engine, and gets as far as refusing an option.
     second = run("serve", made.bundle, "--port", 0, "--kv-cache-dtype", "fp8")
     assert_refused(second, "Using the cached bundle", "fp8 needs sm89", "sm80")
@@ -61,15 +58,6 @@ def test_rebuilding_keeps_the_timing_cache_and_survives_a_damaged_one(plug_in, t
         rebuild_engine(bundle, tmp_path / name, "tensorrt", None, keep_graph=True)
         assert timings.read_bytes() == after
     assert Bundle.open(tmp_path / "second").manifest.files.keys() == bundle.manifest.files.keys()
-
-
-def test_another_plugin_version_is_refused_with_both(plug_in, tmp_path):
-    bundle = shutil.copytree(plug_in().model().bundle, tmp_path / "bundle")
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["engine"]["plugin_version"] = "0"
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(EngineboxError, match=r"plugin version 0, but here .* plugin version [1-9]"):
-        LLM(bundle)
 
 
 @pytest.mark.parametrize(
