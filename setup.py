@@ -58,8 +58,9 @@ setup(
     ext_modules=[
         Extension(
             f"enginebox.runtime.backends.cpu.ops_{name}",
-            sources=sorted(str(path) for path in OPS.glob("*.cc")),
-            depends=sorted(str(path) for path in OPS.glob("*.h")),
+            sources=sorted(str(path) for path in OPS.rglob("*.cc")),
+            depends=sorted(str(path) for path in OPS.rglob("*.h")),
+            include_dirs=[str(OPS)],
             extra_compile_args=COMMON_FLAGS + flags,
             extra_link_args=["-pthread"],
             language="c++",

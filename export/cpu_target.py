@@ -1,6 +1,6 @@
 """Linear layers for ONNX Runtime: one `Linear` node each, with the weight packed in panels.
 
-runtime/backends/cpu/ops/panels.h reads this layout.
+runtime/backends/cpu/ops/matmul/panels.h reads this layout.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Stores 16-bit float weights as integers, which the CPU multiplies twice as fast.
 
 Each group of weights has a power of two as its scale, so only those that are small for their group are rounded.
-runtime/backends/cpu/ops/pair_formats.h has the layouts.
+runtime/backends/cpu/ops/matmul/integer_formats.h has the layouts.
 """
 
 from __future__ import annotations

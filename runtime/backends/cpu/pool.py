@@ -15,7 +15,7 @@ _DEFAULT_POOL_BYTES = 2 << 30
 
 
 def pool_shape(geometry: Geometry, dtype: str, num_blocks: int) -> tuple[int, int, int, int]:
-    """The last axis holds a head's keys and values, as ops/integer_cache.h or ops/float_cache.h lays them out."""
+    """The last axis holds a head's keys and values, as the caches in ops/attention/ lay them out."""
     padded_dim = blocks_for(geometry.head_dim) * BLOCK_SIZE
     scale = 2 if dtype == "int16" else 0  # a float32 for each key and value
     return geometry.num_layers, num_blocks, geometry.num_kv_heads, 2 * BLOCK_SIZE * (padded_dim + scale)

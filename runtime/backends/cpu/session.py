@@ -28,7 +28,7 @@ class Session:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.register_custom_ops_library(str(library_path(instruction_set)))
-        # Our operators have threads of their own (ops/team.h), which these must not spin against.
+        # Our operators have threads of their own (ops/common/thread_pool.h), which these must not spin against.
         use_threads(instruction_set, threads)
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,6 +1,6 @@
 // The library's entry points.
-#include "ort.h"
-#include "team.h"
+#include "common/ort.h"
+#include "common/thread_pool.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 

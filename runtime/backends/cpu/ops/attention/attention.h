@@ -6,7 +6,7 @@
 
 #include <limits>
 
-#include "attention_tiles.h"
+#include "attention/tiles.h"
 
 namespace attention {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <new>
 
-#include "simd.h"
+#include "common/simd.h"
 
 class Scratch {
  public:

@@ -1,7 +1,7 @@
 // The encodings of a panel that float_kernel.h multiplies.
 #pragma once
 
-#include "simd.h"
+#include "common/simd.h"
 
 constexpr int kPanelWidth = 32;
 constexpr int kHalfPanel = kPanelWidth / 2;

@@ -1,6 +1,6 @@
 // Embedding(ids, weight, scales?, zeros?): rows of a matrix packed in panels, so a tied LM head is stored once.
-#include "panels.h"
-#include "team.h"
+#include "matmul/panels.h"
+#include "common/thread_pool.h"
 
 namespace {
 

@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "lookahead.h"
+#include "common/weight_prefetcher.h"
 
 class Team {
  public:

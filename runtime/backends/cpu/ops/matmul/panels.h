@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "float_formats.h"
-#include "lookahead.h"
-#include "ort.h"
-#include "pair_formats.h"
+#include "matmul/float_formats.h"
+#include "common/weight_prefetcher.h"
+#include "common/ort.h"
+#include "matmul/integer_formats.h"
 
 // Turns one group's codes into weights: (code - zero) * scale.
 struct GroupScaling {

@@ -5,7 +5,7 @@
 // In the packed formats, word j serves outputs j and j + 16. A chunk's units are dealt out evenly over the planes.
 #pragma once
 
-#include "float_formats.h"
+#include "matmul/float_formats.h"
 
 constexpr int kUnitBytes = 64;
 

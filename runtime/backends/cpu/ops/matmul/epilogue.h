@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "float_formats.h"
-#include "ort.h"
+#include "matmul/float_formats.h"
+#include "common/ort.h"
 
 namespace matmul {
 

@@ -4,8 +4,8 @@
 // on its batch.
 #pragma once
 
-#include "panels.h"
-#include "team.h"
+#include "matmul/panels.h"
+#include "common/thread_pool.h"
 
 namespace matmul {
 

@@ -1,7 +1,7 @@
 // Multiplies float32 rows by weights that are widened to float32.
 #pragma once
 
-#include "tiles.h"
+#include "matmul/tiles.h"
 
 namespace matmul {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "common/simd.h"
 
 // Weights as [planes][panels][panel_bytes], and their scales, if any, as [panels][panel_scale_bytes].
 struct MatrixBytes {

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "common/thread_pool.h"
 
 #include <pthread.h>
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "float_formats.h"
-#include "ort.h"
+#include "matmul/float_formats.h"
+#include "common/ort.h"
 
 namespace matmul {
 

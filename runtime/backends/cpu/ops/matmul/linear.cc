@@ -1,11 +1,11 @@
 // Linear(x, weight, scales?, zeros?, input_order?, bias?, norm_weight?, norm_bias?, residual?)
 //     = residual + activation(norm(x)[:, input_order] W' + bias)
-#include "byte_kernel.h"
-#include "epilogue.h"
-#include "float_kernel.h"
-#include "integer_kernel.h"
-#include "prologue.h"
-#include "scratch.h"
+#include "matmul/byte_kernel.h"
+#include "matmul/epilogue.h"
+#include "matmul/float_kernel.h"
+#include "matmul/integer_kernel.h"
+#include "matmul/prologue.h"
+#include "common/scratch.h"
 
 namespace {
 

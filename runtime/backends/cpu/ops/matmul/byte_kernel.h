@@ -2,8 +2,8 @@
 // Each group's inputs have a scale of their own, so one is off by at most 1 / 254 of their largest.
 #pragma once
 
-#include "rounding.h"
-#include "tiles.h"
+#include "common/rounding.h"
+#include "matmul/tiles.h"
 
 namespace matmul {
 

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <utility>
 
-#include "rounding.h"
-#include "tiles.h"
+#include "common/rounding.h"
+#include "matmul/tiles.h"
 
 namespace matmul {
 

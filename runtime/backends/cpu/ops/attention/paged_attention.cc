@@ -5,12 +5,12 @@
 #include <cmath>
 #include <vector>
 
-#include "attention.h"
-#include "float_cache.h"
-#include "integer_cache.h"
-#include "ort.h"
-#include "scratch.h"
-#include "team.h"
+#include "attention/attention.h"
+#include "attention/float_cache.h"
+#include "attention/integer_cache.h"
+#include "common/ort.h"
+#include "common/scratch.h"
+#include "common/thread_pool.h"
 
 using attention::HeadCache;
 using attention::kBlockSize;

@@ -4,8 +4,8 @@
 // by their 16 scales. What is summed over is side by side.
 #pragma once
 
-#include "attention_tiles.h"
-#include "rounding.h"
+#include "attention/tiles.h"
+#include "common/rounding.h"
 
 namespace attention {
 

@@ -8,7 +8,7 @@
 
 #include <cmath>
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace simd {
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "attention_tiles.h"
+#include "attention/tiles.h"
 
 namespace attention {
 
