@@ -27,6 +27,8 @@ RUN /opt/pip/bin/pip --python /opt/enginebox/bin/python install --no-deps /wheel
 
 
 FROM ${TENSORRT_BASE} AS tensorrt-packages
+# By the driver of the machines that will run the image: tensorrt needs 580 or later, and tensorrt-cu12 535 or later.
+# Or tensorrt-rtx and tensorrt-rtx-cu12; docs/tensorrt.md compares them.
 ARG TENSORRT_EXTRA=tensorrt
 COPY pyproject.toml /source/
 COPY scripts/requirements.py deploy/install-requirements /source/scripts/

@@ -11,7 +11,7 @@ from ..runtime.backends.cpu.library import chosen_instruction_set
 from ..runtime.backends.cpu.machine import usable_cores, usable_memory
 from ..runtime.cache import cache_root
 from ..runtime.errors import EngineboxError
-from ..trt_plugins import bindings, probe
+from ..trt_plugins import bindings, extras, probe
 from ..trt_plugins.errors import GpuError
 from .forecast import print_table, size_text
 from .settings import Settings
@@ -69,7 +69,13 @@ def _export() -> str:
 
 def _driver() -> str:
     gpu = probe.find_gpu()
-    return f"runs CUDA up to {gpu.cuda}" if gpu else "none in use"
+    if gpu is None:
+        return "none in use"
+    try:
+        probe.check_usable(gpu)
+    except GpuError:
+        return f"runs CUDA up to {gpu.cuda}"  # the last line says what is wrong
+    return f"runs CUDA up to {gpu.cuda}; the extra for it is {extras.extra_for('tensorrt', gpu)}"
 
 
 def _gpu() -> str:
@@ -78,8 +84,7 @@ def _gpu() -> str:
 
 
 def _tensorrt(target: str) -> str:
-    return (
-        bindings.import_tensorrt(target).__version__
-        if target in bindings.installed_targets()
-        else "not installed"
-    )
+    if target not in bindings.installed_targets():
+        return "not installed"
+    cuda_major = extras.cuda_major(target)
+    return f"{bindings.import_tensorrt(target).__version__}, for CUDA {cuda_major}"

@@ -7,9 +7,10 @@ from ..runtime.backends.tensorrt import sizing
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
+from ..trt_plugins.probe import gpu_at_hand
 from .forecast import ModelFacts, describe_model, print_table, size_text
 from .settings import Settings
-from .targets import forecast_arch, gpu_at_hand
+from .targets import forecast_arch
 
 _COMMON_CARDS_GIB = (8, 16, 24, 48, 80)
 # A rough allowance: TensorRT reports its activation memory only once the engine exists.
@@ -61,9 +62,7 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
         "Host memory to build": f"about {size_text(_BUILD_MEMORY_FACTOR * facts.weight_bytes)}",
     }
     if engine:
-        rows["Engine"] = (
-            f"TensorRT {engine.tensorrt_version}, {engine.gpu_arch}, plugin version {engine.plugin_version}"
-        )
+        rows["Engine"] = engine.platform
 
     cards = {gpu.name: gpu.memory_bytes} if gpu else {f"{size} GiB": size << 30 for size in _COMMON_CARDS_GIB}
     used = facts.weight_bytes + _ACTIVATION_BYTES + 4 * options.max_num_seqs * facts.geometry.vocab_size

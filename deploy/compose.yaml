@@ -1,5 +1,6 @@
 # docker compose -f deploy/compose.yaml up --build cpu
 # docker compose -f deploy/compose.yaml up --build gpu
+# On a driver older than 580, set TENSORRT_EXTRA=tensorrt-cu12 first.
 name: enginebox
 
 x-server: &server
@@ -29,7 +30,10 @@ services:
   gpu:
     <<: *server
     profiles: [gpu]
-    build: {context: .., target: tensorrt}
+    build:
+      context: ..
+      target: tensorrt
+      args: {TENSORRT_EXTRA: "${TENSORRT_EXTRA:-tensorrt}"}
     image: enginebox:tensorrt
     volumes:
       - ../configs/gpu.yaml:/etc/enginebox.yaml:ro

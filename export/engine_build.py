@@ -1,7 +1,7 @@
 """Has a TensorRT engine built, in a process of its own.
 
-TensorRT aborts on some faults instead of raising, and peaks at about three times the weights in host memory.
-A child turns the first into a message and gives the second back.
+TensorRT aborts on some faults instead of raising, and holds copies of the weights in host memory.
+A child turns the first into a message and gives the memory back.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..runtime.child import python_command
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import EngineInfo, Manifest
 from ..runtime.progress import progress_bar
-from ..trt_plugins import bindings, probe
+from ..trt_plugins import bindings, extras, probe
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import SHARED_MEMORY_BYTES
 from .options import spelled_arch
@@ -43,33 +43,45 @@ class BuildOutcome(msgspec.Struct):
 
 def resolve_gpu_arch(target: str, asked: str | None) -> str:
     """The architecture to build for. Checks, before any long work, that it can be done here."""
-    arch = asked and spelled_arch(asked)
     try:
-        if target == "tensorrt":
-            way_out = "TensorRT-RTX builds without one: --target tensorrt-rtx --gpu-arch sm89."
-            present = probe.require_gpu("Building with mainline TensorRT", way_out).arch
-            if arch not in (None, present):
-                raise GpuError(
-                    f"Mainline TensorRT builds for the GPU at hand, {present}, not for --gpu-arch {asked}."
-                )
-            arch = present
-        elif not arch:
-            arch = probe.require_gpu("Finding the architecture", "Name one, as in --gpu-arch sm89.").arch
+        gpu = _gpu_to_build_for(target, asked)
+        arch = gpu.arch if gpu else spelled_arch(asked or "")
+        _check_architecture(target, arch)
+        _check_packages(target, gpu)
     except GpuError as error:
         raise EngineboxError(str(error)) from None
+    return arch
 
+
+def _gpu_to_build_for(target: str, asked: str | None) -> probe.GpuInfo | None:
+    """None if the engine may be for another machine, so that this one's driver does not matter."""
+    if target == "tensorrt-rtx":
+        if asked:
+            return None
+        return probe.require_gpu("Finding the architecture", "Name one, as in --gpu-arch sm89.")
+    way_out = "TensorRT-RTX builds without one: --target tensorrt-rtx --gpu-arch sm89."
+    gpu = probe.require_gpu("Building with mainline TensorRT", way_out)
+    if asked and spelled_arch(asked) != gpu.arch:
+        raise GpuError(
+            f"Mainline TensorRT builds for the GPU at hand, {gpu.arch}, not for --gpu-arch {asked}."
+        )
+    return gpu
+
+
+def _check_architecture(target: str, arch: str) -> None:
     supported = bindings.RTX_ARCHITECTURES if target == "tensorrt-rtx" else tuple(SHARED_MEMORY_BYTES)
     if arch not in supported:
         other = " Build for it with --target tensorrt." if arch in SHARED_MEMORY_BYTES else ""
-        raise EngineboxError(
-            f"For {target}, --gpu-arch must be one of {', '.join(supported)}, not {arch}.{other}"
-        )
+        raise GpuError(f"For {target}, --gpu-arch must be one of {', '.join(supported)}, not {arch}.{other}")
+
+
+def _check_packages(target: str, gpu: probe.GpuInfo | None) -> None:
     for module in (bindings.MODULES[target], "triton", "cuda", "onnx"):
         if importlib.util.find_spec(module) is None:
-            raise EngineboxError(
-                f"Building an engine needs the {module} package. {bindings.install_hint(target)}"
-            )
-    return arch
+            raise GpuError(f"Building an engine needs the {module} package. {extras.install_hint(target)}")
+    extras.cuda_major(target)  # refuses a mix of wheels
+    if gpu:
+        extras.check_driver_runs(target, gpu)
 
 
 def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) -> Manifest:
@@ -91,6 +103,8 @@ def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) 
 
 def builder_environment(target: str, scratch: Path) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if extras.cuda_major(target) == 12:
+        environment |= cuda_12_assembler()
     libraries = importlib.util.find_spec("tensorrt_rtx_libs") if target == "tensorrt-rtx" else None
     if libraries and libraries.origin:
         # On meeting a plugin, the RTX parser opens this name, which its wheel does not ship.
@@ -99,6 +113,17 @@ def builder_environment(target: str, scratch: Path) -> dict[str, str]:
             filter(None, [str(scratch), os.getenv("LD_LIBRARY_PATH")])
         )
     return environment
+
+
+def cuda_12_assembler() -> dict[str, str]:
+    """Variables that have Triton assemble with the ptxas 12.9 that it ships, for every architecture.
+
+    From sm90 on it would take its CUDA 13 one, whose cubins need driver 580. Triton keys its cache by the version.
+    """
+    triton = importlib.util.find_spec("triton")
+    assert triton and triton.origin
+    ptxas = str(Path(triton.origin).parent / "backends/nvidia/bin/ptxas")
+    return {"TRITON_PTXAS_PATH": ptxas, "TRITON_PTXAS_BLACKWELL_PATH": ptxas}
 
 
 def _run_showing_time(command: list[str], environment: dict[str, str], log_file: Path) -> int:
@@ -119,8 +144,8 @@ def _run_showing_time(command: list[str], environment: dict[str, str], log_file:
 def _crash_message(status: int, log: str) -> str:
     if status == -signal.SIGKILL:
         return (
-            "The engine build was killed, most likely for lack of host memory: it needs about three times "
-            "the size of the weights. `enginebox inspect` gives the figure."
+            "The engine build was killed, most likely for lack of host memory. Stop other programs, or add "
+            "swap. `enginebox inspect` says how much it needs."
         )
     said = log.strip()[-_LOG_TAIL_CHARS:]
     return f"The engine build crashed with status {status}. `enginebox doctor` checks the setup. It said:\n{said}"

@@ -10,12 +10,14 @@ import msgspec
 from ..runtime.bundle import PLAN, VISION_GRAPH, VISION_PLAN
 from ..runtime.cache import recall, remember
 from ..runtime.manifest import EngineInfo
-from ..trt_plugins import bindings
+from ..trt_plugins import bindings, extras
 from ..trt_plugins.errors import GpuError
-from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION
+from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION, supports_fp4, supports_fp8
 from .engine_build import BuildOrder, BuildOutcome
 from .engine_kernels import write_engine_kernels
 from .engine_profiles import MAX_SEQUENCES, MAX_TOKENS, Profile, decoder_profiles, vision_profile
+
+_DUAL_GEMM_KNOB = "peep:match_dual_gemm"
 
 
 def main(order_file: str, outcome_file: str) -> None:
@@ -37,19 +39,26 @@ def _build(order: BuildOrder) -> EngineInfo:
     bindings.require("cuda.bindings.driver", target)
     write_engine_kernels(order)
     write_plan(trt, order)
-    return EngineInfo(trt.__version__, order.gpu_arch, KERNEL_INTERFACE_VERSION, MAX_TOKENS, MAX_SEQUENCES)
+    return EngineInfo(
+        tensorrt_version=trt.__version__,
+        gpu_arch=order.gpu_arch,
+        plugin_version=KERNEL_INTERFACE_VERSION,
+        max_tokens=MAX_TOKENS,
+        max_sequences=MAX_SEQUENCES,
+        cuda_major=extras.cuda_major(target),
+    )
 
 
 def write_plan(trt: Any, order: BuildOrder) -> None:
     """The decoder's, and the vision tower's if there is one."""
     folder, vision = Path(order.folder), order.manifest.vision
-    (folder / PLAN).write_bytes(_plan(trt, order, Path(order.graph), decoder_profiles(order.manifest)))
+    _build_plan(trt, order, Path(order.graph), decoder_profiles(order.manifest), folder / PLAN)
     if vision:
         graph = Path(order.graph).with_name(VISION_GRAPH)
-        (folder / VISION_PLAN).write_bytes(_plan(trt, order, graph, [vision_profile(vision)]))
+        _build_plan(trt, order, graph, [vision_profile(vision)], folder / VISION_PLAN)
 
 
-def _plan(trt: Any, order: BuildOrder, graph: Path, profiles: list[Profile]) -> Any:
+def _build_plan(trt: Any, order: BuildOrder, graph: Path, profiles: list[Profile], plan: Path) -> None:
     from ..trt_plugins.checks import checker_for
 
     check = checker_for(trt)
@@ -71,14 +80,45 @@ def _plan(trt: Any, order: BuildOrder, graph: Path, profiles: list[Profile]) -> 
         config.num_compute_capabilities = 1
         capability = getattr(trt.ComputeCapability, order.gpu_arch.upper())
         check(config.set_compute_capability(capability, 0), f"target {order.gpu_arch}")
-        plan = check(builder.build_serialized_network(network, config), "build the engine")
+        check(_build_into(plan, trt, builder, network, config), "build the engine")
     else:
+        _avoid_dual_gemm(config, order)
         # Only mainline times its kernels while building; RTX compiles them when the engine is loaded.
-        cache_name = f"timings/{trt.__version__}-{order.gpu_arch}"
+        cache_name = f"timings/{trt.__version__}-{order.gpu_arch}-cu{extras.cuda_major('tensorrt')}"
         timings = _attach_timing_cache(config, recall(cache_name), check)
-        plan = check(builder.build_serialized_network(network, config), "build the engine")
+        check(_build_into(plan, trt, builder, network, config), "build the engine")
         remember(cache_name, timings.serialize())
-    return plan
+
+
+def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any) -> bool:
+    """As a stream, which saves a copy of the weights in host memory."""
+    failures: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):  # type: ignore[misc]
+        def write(self, data: bytes) -> int:
+            try:
+                return file.write(data)
+            except OSError as error:  # TensorRT would swallow it
+                failures.append(error)
+                return -1
+
+    with plan.open("wb") as file:
+        is_built = builder.build_serialized_network_to_stream(network, config, Writer())
+    if failures:
+        raise failures[0]
+    return is_built
+
+
+def _avoid_dual_gemm(config: Any, order: BuildOrder) -> None:
+    """Keeps two products of one input, such as gate and up, out of one fused kernel.
+
+    NVIDIA's TensorRT-Edge-LLM does so with TensorRT 11 from sm100 on. The kernel is also reported not to compile
+    for FP8 with one scale to a tensor. TensorRT refuses a knob that it does not list, and RTX lists none.
+    """
+    may_have_fp8 = supports_fp8(order.gpu_arch) and order.manifest.quantization
+    is_at_risk = supports_fp4(order.gpu_arch) or may_have_fp8
+    if is_at_risk and _DUAL_GEMM_KNOB in getattr(config, "all_build_routes", ""):  # 11.0 has no routes
+        config.build_route = f"-{_DUAL_GEMM_KNOB}=off"
 
 
 def _add_profiles(builder: Any, config: Any, profiles: list[Profile]) -> None:

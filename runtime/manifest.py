@@ -84,6 +84,15 @@ class EngineInfo(Struct, frozen=True):
     plugin_version: str
     max_tokens: int
     max_sequences: int
+    cuda_major: int = 13
+
+    @property
+    def platform(self) -> str:
+        """All that must be the same on the machine that runs it."""
+        return (
+            f"TensorRT {self.tensorrt_version}, {self.gpu_arch}, CUDA {self.cuda_major} "
+            f"and plugin version {self.plugin_version}"
+        )
 
 
 class FileRecord(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Imports one of the two TensorRTs. They share an API, and a target's name is also its extra's."""
+"""Imports one of the two TensorRTs. They share an API."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ import importlib.util
 from typing import Any
 
 from .errors import GpuError
+from .extras import install_hint
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 RTX_ARCHITECTURES = ("sm80", "sm86", "sm89", "sm120", "sm121")
-
-
-def install_hint(target: str) -> str:
-    return f"Install the extra (`pip install '.[{target}]'` in enginebox's folder), or use --target cpu."
 
 
 def installed_targets() -> list[str]:

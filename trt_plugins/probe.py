@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .errors import GpuError
 from .interface import SHARED_MEMORY_BYTES
 
-_NEEDED_CUDA = 13000
+_NEEDED_CUDA = 12020  # driver 535's
 _NO_DEVICE_ERRORS = (34, 100)  # a stub library, or a driver without a card
 _MAJOR_VERSION, _MINOR_VERSION = 75, 76
 
@@ -24,6 +24,10 @@ class GpuInfo:
     @property
     def cuda(self) -> str:
         return f"{self.cuda_version // 1000}.{self.cuda_version % 1000 // 10}"
+
+    @property
+    def cuda_major(self) -> int:
+        return self.cuda_version // 1000
 
 
 def find_gpu() -> GpuInfo | None:
@@ -56,6 +60,14 @@ def find_gpu() -> GpuInfo | None:
     return GpuInfo(name.value.decode(), f"sm{major.value}{minor.value}", memory.value, version.value)
 
 
+def gpu_at_hand() -> GpuInfo | None:
+    """For advice and forecasts, to which a broken driver is the same as none."""
+    try:
+        return find_gpu()
+    except GpuError:
+        return None
+
+
 def require_gpu(purpose: str, way_out: str) -> GpuInfo:
     gpu = find_gpu()
     if gpu is None:
@@ -67,8 +79,8 @@ def require_gpu(purpose: str, way_out: str) -> GpuInfo:
 def check_usable(gpu: GpuInfo) -> None:
     if gpu.cuda_version < _NEEDED_CUDA:
         raise GpuError(
-            f"The NVIDIA driver runs CUDA {gpu.cuda}, and TensorRT needs CUDA 13. "
-            "Install driver 580 or later, or use --target cpu."
+            f"The NVIDIA driver runs CUDA {gpu.cuda}, and TensorRT needs CUDA 12.2. "
+            "Install driver 535 or later, or use --target cpu."
         )
     if gpu.arch not in SHARED_MEMORY_BYTES:
         raise GpuError(

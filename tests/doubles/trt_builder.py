@@ -119,6 +119,9 @@ class IBuilderConfig(Strict):
 
 
 class MainlineBuilderConfig(IBuilderConfig):
+    settable = (*IBuilderConfig.settable, "build_route")
+    all_build_routes = '{"peep:match_dual_gemm": {}}'
+
     def create_timing_cache(self, serialized_timing_cache):
         content = bytes(serialized_timing_cache)
         return None if content.strip(b"t") else ITimingCache(content)
@@ -139,6 +142,10 @@ class RtxBuilderConfig(IBuilderConfig):
         return index < self.num_compute_capabilities
 
 
+class IStreamWriter:
+    pass
+
+
 class Builder(Strict):
     def __init__(self, logger):
         self._logger = logger
@@ -153,10 +160,12 @@ class Builder(Strict):
     def create_optimization_profile(self):
         return IOptimizationProfile()
 
-    def build_serialized_network(self, network, config):
+    def build_serialized_network_to_stream(self, network, config, writer):
+        assert isinstance(writer, IStreamWriter)
         with logging_failure(self._logger):
-            return memoryview(pickle.dumps(self._plan(network, config)))
-        return None
+            plan = pickle.dumps(self._plan(network, config))
+            return writer.write(plan) == len(plan)
+        return False
 
     def _plan(self, network, config):
         graph, is_rtx = network._graph, self._library.is_rtx

@@ -48,6 +48,7 @@ def _fill(module):
         setattr(module, root.__name__, type(root.__name__, (root,), {"_library": library}))
 
     module.ICudaEngine = trt_runtime.ICudaEngine
+    module.IStreamWriter = trt_builder.IStreamWriter
     module.IOptimizationProfile = trt_builder.IOptimizationProfile
     if is_rtx:
         module.IBuilderConfig = trt_builder.RtxBuilderConfig

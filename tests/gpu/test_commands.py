@@ -52,7 +52,7 @@ def test_an_engine_for_another_machine_is_rebuilt_once(plug_in):
 
 def test_rebuilding_keeps_the_timing_cache_and_survives_a_damaged_one(plug_in, tmp_path):
     bundle = Bundle.open(plug_in().model().bundle)
-    timings = cache_root() / "timings/11.4.0.106-sm89"
+    timings = cache_root() / "timings/11.4.0.106-sm89-cu13"
     for name, before, after in (("first", b"damaged", b"t"), ("second", b"tt", b"ttt")):
         timings.write_bytes(before)
         rebuild_engine(bundle, tmp_path / name, "tensorrt", None, keep_graph=True)

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
-from ....trt_plugins import bindings, probe
+import msgspec
+
+from ....trt_plugins import bindings, extras, probe
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.interface import KERNEL_INTERFACE_VERSION
 from ...bundle import Bundle
 from ...errors import EngineboxError
 from ...manifest import EngineInfo
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Platform:
     trt: Any
     gpu: probe.GpuInfo
+    cuda_major: int
+    """Of the installed TensorRT, which may be older than the driver's."""
 
     @classmethod
     def for_bundle(cls, bundle: Bundle, target: str) -> Platform:
@@ -27,18 +34,24 @@ class Platform:
         way_out = "Run it where there is one, or use the model's checkpoint with --target cpu."
         try:
             gpu = probe.require_gpu(purpose, way_out)
+            if target in bindings.installed_targets():
+                extras.check_driver_runs(target, gpu)
             bindings.require("cuda.bindings.driver", target)
-            return cls(bindings.import_tensorrt(target), gpu)
+            return cls(bindings.import_tensorrt(target), gpu, extras.cuda_major(target))
         except GpuError as error:
             raise EngineboxError(str(error)) from None
 
     def mismatch(self, engine: EngineInfo) -> str | None:
-        built = engine.tensorrt_version, engine.gpu_arch, engine.plugin_version
-        here = self.trt.__version__, self.gpu.arch, KERNEL_INTERFACE_VERSION
-        if built == here:
+        here = msgspec.structs.replace(
+            engine,
+            tensorrt_version=self.trt.__version__,
+            gpu_arch=self.gpu.arch,
+            cuda_major=self.cuda_major,
+            plugin_version=KERNEL_INTERFACE_VERSION,
+        )
+        if here == engine:
             return None
-        describe = "TensorRT {}, {} and plugin version {}".format
-        return f"The engine was built for {describe(*built)}, but here are {describe(*here)}."
+        return f"The engine was built for {engine.platform}, but here are {here.platform}."
 
 
 def engine_info(bundle: Bundle) -> EngineInfo:
@@ -56,4 +69,10 @@ def matching_platform(bundle: Bundle) -> Platform:
     mismatch = platform.mismatch(engine_info(bundle))
     if mismatch:
         raise EngineboxError(f"{mismatch} {rebuild_hint(bundle)}")
+    if not extras.is_confirmed(bundle.manifest.target, platform.gpu):
+        logger.warning(
+            "TensorRT-RTX asks for CUDA 12.9 (driver 575), and this driver runs CUDA %s. If the engine fails, "
+            "install the tensorrt-cu12 extra and pass --target tensorrt.",
+            platform.gpu.cuda,
+        )
     return platform
