@@ -6,7 +6,7 @@
 
 #include <limits>
 
-#include "attention/tiles.h"
+#include "attention/products.h"
 
 namespace attention {
 
@@ -27,7 +27,7 @@ class Softmax {
     }
     const Floats peak = splat(peak_);
     Floats total = total_;
-    _Pragma("GCC unroll 4") for (int j = 0; j < length; j += kLanes) {
+    UNROLL_BY_4 for (int j = 0; j < length; j += kLanes) {
       const Floats weight = simd::exp(load(scores + j) - peak);
       total += weight;
       store(scores + j, weight);
@@ -59,15 +59,15 @@ class Softmax {
   float peak_ = std::numeric_limits<float>::lowest();
 };
 
-// Kind is FloatCache or IntegerCache.
-template <class Kind>
+// Cache is FloatCache or IntegerCache.
+template <class Cache>
 void attend(const Group& group, const HeadCache& cache, float* scratch) {
   const int width = cache.padded_dim;
   const auto queries_of = [&](int tile) { return scratch + 2 * tile * kTileRows * width; };
   const auto sums_of = [&](int tile) { return queries_of(tile) + kTileRows * width; };
   Prefetcher prefetcher(group, cache);
   for (int t = 0; t < group.count; ++t) {
-    Kind::keep_queries(group, group.tiles[t], queries_of(t));
+    Cache::prepare_queries(group, group.tiles[t], queries_of(t));
     std::fill_n(sums_of(t), group.tiles[t].height * width, 0.0f);
   }
 
@@ -83,13 +83,13 @@ void attend(const Group& group, const HeadCache& cache, float* scratch) {
     };
     for_each_tile([&](int t, const Work& work) {
       const Tile& tile = group.tiles[t];
-      with_constant<kTileRows>(tile.height, [&](auto rows) { Kind::template score<rows()>(work); });
+      with_constant<kTileRows>(tile.height, [&](auto rows) { score_keys<Cache, rows()>(work); });
       for (int r = 0; r < tile.height; ++r) {
         softmaxes[t][r].weigh(work, tile.rows[r], work.scores + r * kScoreStride, work.sums + r * width);
       }
     });
     for_each_tile([&](int t, const Work& work) {
-      with_constant<kTileRows>(group.tiles[t].height, [&](auto rows) { Kind::template mix<rows()>(work); });
+      with_constant<kTileRows>(group.tiles[t].height, [&](auto rows) { add_values<Cache, rows()>(work); });
     });
   }
 

@@ -71,8 +71,8 @@ class PagedAttention {
   int heads_per_kv() const { return heads_ / kv_heads_; }
   int padded_dim() const { return simd::round_up(head_dim_, kBlockSize); }
 
-  template <class Kind>
-  bool holds(const Operands& in) const { return in.pool.shape[3] == 2 * Kind::half_bytes(padded_dim()); }
+  template <class Cache>
+  bool holds(const Operands& in) const { return in.pool.shape[3] == 2 * Cache::half_bytes(padded_dim()); }
 
   void check_shapes(const Operands& in) const {
     const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
@@ -112,7 +112,7 @@ class PagedAttention {
     return {layer + kv_head * head_bytes, block_stride, int(head_bytes / 2), padded_dim()};
   }
 
-  template <class Kind>
+  template <class Cache>
   void run(const Operands& in, float* output) const {
     const int64_t tokens = in.qkv.shape[0];
     team_->for_each(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
@@ -121,7 +121,7 @@ class PagedAttention {
       for (int64_t token = first; token < end; ++token) {
         const int32_t block = slots[token] / kBlockSize;
         if (token == first || block != slots[token - 1] / kBlockSize) prefetch_keys(in, block);
-        write_token<Kind>(in, token, output);
+        write_token<Cache>(in, token, output);
       }
     });
 
@@ -129,12 +129,12 @@ class PagedAttention {
     team_->for_each(tasks.size(), [&](int64_t index) {
       static thread_local Scratch scratch;
       const attention::Group rows = group_of(in, tasks[index], output);
-      attention::attend<Kind>(rows, cache_of(in, tasks[index].kv_head), scratch.floats(rows.scratch_floats()));
+      attention::attend<Cache>(rows, cache_of(in, tasks[index].kv_head), scratch.floats(rows.scratch_floats()));
     });
   }
 
   // Caches one token's keys and values, and leaves its scaled queries in the output for `attend`.
-  template <class Kind>
+  template <class Cache>
   void write_token(const Operands& in, int64_t token, float* output) const {
     const int half = rotary_dim_ / 2;
     float cosines[kMaxHeadDim / 2], sines[kMaxHeadDim / 2];
@@ -162,7 +162,7 @@ class PagedAttention {
     for (int head = 0; head < kv_heads_; ++head) {
       rotate(qkv + (heads_ + head) * head_dim_, key);
       std::copy_n(qkv + (heads_ + kv_heads_ + head) * head_dim_, head_dim_, value);
-      Kind::write(cache_of(in, head), in.slots.as<int32_t>()[token], key, value);
+      Cache::write(cache_of(in, head), in.slots.as<int32_t>()[token], key, value);
     }
   }
 

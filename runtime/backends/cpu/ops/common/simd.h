@@ -12,7 +12,13 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+// A hot loop in a function of its own has all the registers to itself.
+#define NEVER_INLINE __attribute__((noinline))
+// An array stays in registers only if every loop over it is unrolled in full.
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 // Rows are walked in chunks of so many elements, and groups that share a scale are a multiple of it long.
 constexpr int kChunk = 16;
@@ -58,6 +64,8 @@ ALWAYS_INLINE void prefetch(const void* line) {
 }
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+// Every lane gets the same 32 bits: two 16-bit integers, or four bytes.
+ALWAYS_INLINE Ints splat_word(const void* from) { return Ints{} + read<int32_t>(from); }
 ALWAYS_INLINE Floats load(const float* from) { return read<Floats>(from); }
 ALWAYS_INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
 ALWAYS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -73,6 +81,15 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Hides a partial sum from the optimiser, which would otherwise regroup a long sum of integers and run out of registers.
+template <class Vector>
+ALWAYS_INLINE Vector summed_in_order(Vector sum) {
+#if defined(__x86_64__)
+  asm("" : "+v"(sum));
+#endif
+  return sum;
 }
 
 // Each lane of a and b holds two 16-bit integers, whose two products are added to that lane of c.
@@ -91,13 +108,21 @@ ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
 #else
   c += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
-#if defined(__x86_64__)
-  asm("" : "+v"(c));  // or the compiler regroups a long sum, and runs out of registers
-#endif
-  return c;
+  return summed_in_order(c);
 }
 
-// Sums, in each lane, of four unsigned nibbles times four signed bytes. It holds eight such sums.
+// A running sum, in each lane, of two 16-bit weights times two 16-bit inputs.
+class PairSums {
+ public:
+  ALWAYS_INLINE void add(Ints weights, Ints inputs) { sums_ = multiply_add_pairs(inputs, weights, sums_); }
+  ALWAYS_INLINE Ints totals() const { return sums_; }
+
+ private:
+  Ints sums_ = {};
+};
+
+// A running sum, in each lane, of four unsigned 4-bit weights times four signed bytes. Without VNNI it is kept in 16 bits,
+// which is enough for eight calls of `add`.
 class QuadSums {
  public:
   ALWAYS_INLINE void add(Ints nibbles, Ints bytes) {
@@ -112,9 +137,7 @@ class QuadSums {
     sums_ += (Halves(nibbles) & 0xFF) * Halves(Signed(Halves(bytes) << 8) >> 8);
     sums_ += (Halves(nibbles) >> 8) * Halves(Signed(bytes) >> 8);
 #endif
-#if defined(__x86_64__)
-    asm("" : "+v"(sums_));  // as in multiply_add_pairs
-#endif
+    sums_ = summed_in_order(sums_);
   }
 
   ALWAYS_INLINE Ints totals() const {

@@ -51,12 +51,12 @@ class Embedding {
     const int64_t panel = id / kPanelWidth, slice = id % kHalfPanel / simd::kLanes, lane = id % simd::kLanes;
     const bool is_low = id % kPanelWidth < kHalfPanel;
     for (int64_t k = 0, group = 0; k < panels_.inputs(); ++group) {
-      const GroupScaling scaling = panels_.pair_scaling<Format>(panel, group, slice);
+      const GroupScaling scaling = panels_.integer_scaling<Format>(panel, group, slice);
       const float scale = (is_low ? scaling.scale.low : scaling.scale.high)[lane];
       const float offset = (is_low ? scaling.offset.low : scaling.offset.high)[lane];
       for (const int64_t end = std::min(panels_.inputs(), k + panels_.group_size()); k < end; k += 2) {
         const char* chunk = panels_.rows<Format>(panel) + k / kChunk * kChunk * Format::kRowBytes;
-        const PairSlice pairs = Format::pair(chunk, panels_.plane_bytes<Format>(), k % kChunk / 2, slice);
+        const IntegerSlice pairs = Format::unpack(chunk, panels_.plane_bytes<Format>(), k % kChunk / 2, slice);
         const int32_t pair = (is_low ? pairs.low : pairs.high)[lane];
         output[k] = int16_t(pair) * scale + offset;
         output[k + 1] = (pair >> 16) * scale + offset;

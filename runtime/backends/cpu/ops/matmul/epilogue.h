@@ -66,7 +66,7 @@ class Epilogue {
   }
 
   // Each stage takes the whole tile, so that one row's latency hides behind the next one's.
-  __attribute__((noinline)) void finish(float* __restrict sums, int64_t first_row, int rows, int64_t panel) const {
+  NEVER_INLINE void finish(float* __restrict sums, int64_t first_row, int rows, int64_t panel) const {
     const int outputs = outputs_per_panel();
     const auto update = [&](int columns, auto changed) {
       for (int j = 0; j < columns; j += kLanes) {

@@ -25,10 +25,9 @@ struct PackedRows : Tiling {
 
 // Adds a span's products to a tile's sums. A span that is still scaled must begin with a group.
 template <class Format, int Rows, int Planes>
-__attribute__((noinline)) void accumulate(const float* tile, const Panels& panels, const Span& span,
+NEVER_INLINE void accumulate(const float* tile, const Panels& panels, const Span& span,
                                           Prefetcher<Planes>& shared_prefetcher, float* sums) {
-  constexpr int kFitting = kAccumulators / (2 * Rows + (Format::kScaled ? 4 : 0));
-  constexpr int kAtOnce = std::min(kSlices, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
+  constexpr int kAtOnce = slices_at_once(kAccumulators / (2 * Rows + (Format::kScaled ? 4 : 0)));
   auto prefetcher = shared_prefetcher;
   const float* before = span.begin == 0 ? kNoSums : sums;
 
@@ -43,7 +42,7 @@ __attribute__((noinline)) void accumulate(const float* tile, const Panels& panel
     GroupScaling scaling[kAtOnce] = {};
     const char* weights = span.weights;
     const float* x = tile + span.begin * Rows;
-    const auto add_input = [&](int k) __attribute__((always_inline)) {
+    const auto add_input = [&](int k) INLINE_LAMBDA {
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
         Slice slice = Format::widen(weights + k * Format::kRowBytes, first + s);
         if (Format::kScaled) slice = scaling[s].apply(slice);
@@ -61,9 +60,9 @@ __attribute__((noinline)) void accumulate(const float* tile, const Panels& panel
       }
       prefetcher.advance(kSlices / kAtOnce);
       if (start + kChunk <= span.end) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < kChunk; ++k) add_input(k);
+        UNROLL_BY_4 for (int k = 0; k < kChunk; ++k) add_input(k);
       } else {
-        _Pragma("GCC unroll 1") for (int k = 0; k < span.end - start; ++k) add_input(k);
+        NO_UNROLL for (int k = 0; k < span.end - start; ++k) add_input(k);
       }
       weights += kChunk * Format::kRowBytes;
       x += kChunk * Rows;

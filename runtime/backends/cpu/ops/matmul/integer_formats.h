@@ -9,13 +9,14 @@
 
 constexpr int kUnitBytes = 64;
 
-struct PairSlice {
+struct IntegerSlice {
   simd::Ints low, high;
 };
 
-template <int Planes, int UnitsInPlane, int Bias>
-struct PairFormat {
+template <int Planes, int UnitsInPlane, int Bias, int InputsInWord = 2>
+struct IntegerFormat {
   static constexpr int kPlanes = Planes, kRowBytes = UnitsInPlane * kUnitBytes / kChunk, kBias = Bias;
+  static constexpr int kInputsInWord = InputsInWord;
   // What the integers of outputs 16 to 31 are too large by.
   static constexpr int kHighFactor = 1;
 
@@ -28,10 +29,10 @@ struct PairFormat {
 // Integers with kBias added. From the lowest up, 16 bits hold output j, output j + 16 and, with 4 bits to a
 // weight, the same again for the next pair of inputs.
 template <int Bits>
-struct BiasedFormat : PairFormat<Bits / 2, 2, 1 << (Bits - 1)> {
+struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   static constexpr int kHighFactor = Bits == 4 ? 16 : 1;  // which saves a shift
 
-  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t plane_bytes, int pair, int slice) {
+  static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int pair, int slice) {
     const simd::Halves halves = BiasedFormat::unit(chunk, plane_bytes, pair * Bits / 8, slice);
     if (Bits == 8) return {simd::Ints(halves & 0xFF), simd::Ints(halves >> 8)};
     const simd::Halves nibbles = halves >> pair % 2 * 8;
@@ -42,8 +43,8 @@ struct BiasedFormat : PairFormat<Bits / 2, 2, 1 << (Bits - 1)> {
 // bfloat16 as 15-bit integers. Those have only eight significant bits, and so fit in twelve: a byte, and a
 // nibble with a sign and a left shift of 0 to 6. A chunk has eight units of bytes, output j's first, and then
 // four of nibbles, each in the same byte as its weight: the low one for an even pair, the high one for the next.
-struct Bf12Format : PairFormat<3, 4, 0> {
-  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t plane_bytes, int pair, int slice) {
+struct Bf12Format : IntegerFormat<3, 4, 0> {
+  static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int pair, int slice) {
     const simd::Halves bytes = unit(chunk, plane_bytes, pair, slice);
     const simd::Halves nibbles = unit(chunk, plane_bytes, 8 + pair / 2, slice) >> pair % 2 * 4 & 0x0F0F;
 #if defined(__AVX512F__)
@@ -77,23 +78,23 @@ struct Bf12Format : PairFormat<3, 4, 0> {
 
 // Each pair has a unit for outputs 0 to 15, and one for the rest. float16 is stored so, and the other formats are
 // unpacked to this for several tiles to share.
-struct Int16Format : PairFormat<1, kChunk, 0> {
-  static ALWAYS_INLINE PairSlice pair(const char* chunk, int64_t, int pair, int slice) {
+struct Int16Format : IntegerFormat<1, kChunk, 0> {
+  static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t, int pair, int slice) {
     return {simd::Ints(unit(chunk, 0, 2 * pair, slice)), simd::Ints(unit(chunk, 0, 2 * pair + 1, slice))};
   }
-  static ALWAYS_INLINE void keep(char* chunk, int pair, int slice, PairSlice weights) {
+  static ALWAYS_INLINE void keep(char* chunk, int pair, int slice, IntegerSlice weights) {
     char* to = chunk + 2 * pair * kUnitBytes + slice * sizeof weights.low;
     std::memcpy(to, &weights.low, sizeof weights.low);
     std::memcpy(to + kUnitBytes, &weights.high, sizeof weights.high);
   }
 };
 
-// For byte_kernel.h: 4-bit integers with kBias added, four inputs to a word. Each byte has output j in its low
+// For 8-bit inputs: 4-bit integers with kBias added, four inputs to a word. Each byte has output j in its low
 // half and output j + 16 in its high half.
-struct QuadFormat : PairFormat<2, 2, 8> {
+struct QuadFormat : IntegerFormat<2, 2, 8, 4> {
   static constexpr int kGroupSize = 32;
 
-  static ALWAYS_INLINE PairSlice quad(const char* chunk, int64_t plane_bytes, int quad, int slice) {
+  static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int quad, int slice) {
     const simd::Halves halves = unit(chunk, plane_bytes, quad, slice);
     return {simd::Ints(halves & 0x0F0F), simd::Ints(halves >> 4 & 0x0F0F)};
   }

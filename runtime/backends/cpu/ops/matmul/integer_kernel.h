@@ -1,132 +1,141 @@
-// Multiplies integer weights by rows that are rounded to 16-bit integers, twice as many to an instruction as floats.
-// Each run of inputs has a scale of its own, and export keeps a run of weights short enough for rounding.h.
+// Multiplies integer weights (integer_formats.h) by rows that are rounded to integers (rounded_rows.h).
+//
+// One instruction multiplies a 32-bit word of a row, which holds two 16-bit codes or four 8-bit ones, by the matching
+// weights of every output in a vector. The kernel is the same for both widths.
 #pragma once
 
-#include <numeric>
 #include <utility>
 
-#include "common/rounding.h"
-#include "matmul/tiles.h"
+#include "matmul/rounded_rows.h"
 
 namespace matmul {
 
-static_assert(kSpan % kLongestRun == 0);
+static_assert(kSpan % kLongestRun == 0, "a span holds whole runs");
 
-struct RunFactors {
-  float scale, sum;  // of the rounded inputs
-};
+// Whether a band's first tile leaves these weights in Int16Format for the other tiles, which then need not unpack them.
+// Beside the first tile's products, those stores cost nothing.
+template <class Format>
+constexpr bool kIsUnpackedOnce = Format::kInputsInWord == 2 && !std::is_same_v<Format, Int16Format>;
 
-// A tile's codes are stored as [chunk][row][16], and its factors as [run][row]. The last run may be short.
-struct RoundedRows : Tiling {
-  RoundedRows(int64_t rows, const Panels& panels)
-      : Tiling(rows),
-        inputs(panels.inputs()),
-        run(panels.group_size() >= inputs ? kLongestRun : std::gcd(panels.group_size(), kLongestRun)),
-        runs(ceil_div(inputs, run)),
-        needs_sums(panels.has_offsets()) {}
+// The integer products of one run of inputs, for Rows rows and kAtOnce slices of a panel. They live in registers.
+template <class Format, int Rows>
+class RunProducts {
+  static constexpr bool kHasQuads = Format::kInputsInWord == 4;
+  static constexpr int kSlicesThatFit = kAccumulators / (2 * Rows + 2);
 
-  int64_t row_bytes() const { return inputs * sizeof(int16_t) + runs * sizeof(RunFactors); }
-  int16_t* codes(int64_t first_row) const { return reinterpret_cast<int16_t*>(memory) + first_row * inputs; }
-  RunFactors* factors(int64_t first_row) const { return reinterpret_cast<RunFactors*>(codes(rows)) + first_row * runs; }
+ public:
+  static constexpr int kAtOnce = slices_at_once(kHasQuads ? std::min(kSlicesThatFit, 2) : kSlicesThatFit);
 
-  void put(int64_t tile, int r, const float* row) const {
-    const int64_t step = height(tile);
-    int16_t* to = codes(first_row(tile)) + r * kChunk;
-    RunFactors* factor = factors(first_row(tile)) + r;
-    for (int64_t start = 0; start < inputs; start += run, factor += step) {
-      const int64_t length = std::min(run, inputs - start);
-      round_runs<1>(row + start, 0, length, to + start * step, &factor->scale, step);
-      if (needs_sums) factor->sum = factor->scale * sum_of_codes(to + start * step, length, step);
+  // Adds one chunk of inputs. weights_of(word, s) gives the weights for a word of them, in slice s of those at hand.
+  template <class Code, class WeightsOf>
+  ALWAYS_INLINE void add_chunk(const Code* codes, WeightsOf weights_of) {
+    static_assert(sizeof(Code) * Format::kInputsInWord == sizeof(int32_t));
+    UNROLL for (int word = 0; word < kChunk / Format::kInputsInWord; ++word) {
+      UNROLL for (int s = 0; s < kAtOnce; ++s) {
+        const IntegerSlice weights = weights_of(word, s);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Ints inputs = splat_word(codes + r * kChunk + word * Format::kInputsInWord);
+          low_[r][s][word % kChains].add(weights.low, inputs);
+          high_[r][s][word % kChains].add(weights.high, inputs);
+        }
+      }
     }
   }
 
-  const int64_t inputs, run, runs;
-  const bool needs_sums;
-  float* memory = nullptr;
+  // Stores `before` plus the products of slice s, scaled back to floats, in `sums`. Both point at that slice.
+  template <bool HasOffsets>
+  ALWAYS_INLINE void add_scaled(int s, const GroupScaling& scaling, const RunFactors* factors, const float* before,
+                                float* sums) const {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto add = [&](int at, const Sums* chains, Floats scale, Floats offset) {
+        Ints products = chains[0].totals();
+        if constexpr (kChains == 2) products += chains[1].totals();
+        Floats total = load(before + at);
+        if constexpr (HasOffsets) total = multiply_add(offset, splat(factors[r].sum), total);
+        store(sums + at, multiply_add(to_floats(products) * factors[r].scale, scale, total));
+      };
+      add(r * kPanelWidth, low_[r][s], scaling.scale.low, scaling.offset.low);
+      add(r * kPanelWidth + kHalfPanel, high_[r][s], scaling.scale.high, scaling.offset.high);
+    }
+  }
 
  private:
-  static ALWAYS_INLINE float sum_of_codes(const int16_t* codes, int64_t length, int64_t step) {
-    Floats sum = {};  // of integers below 2^24, so exact
-    for (int64_t chunk = 0; chunk < length; chunk += kChunk) {
-      UNROLL for (int k = 0; k < kChunk; k += kLanes) sum += to_floats(load_shorts(codes + chunk * step + k));
-    }
-    return sum_of_lanes(sum);
-  }
+  using Sums = std::conditional_t<kHasQuads, QuadSums, PairSums>;
+  // With few sums, each addition would wait for the one before. So a long run's words take turns between two sums, which
+  // changes nothing: integers add up alike in any order.
+  static constexpr int kChains = !kHasQuads && Rows * kAtOnce <= 2 ? 2 : 1;
+
+  Sums low_[Rows][kAtOnce][kChains], high_[Rows][kAtOnce][kChains];
 };
 
-// Adds a span's products to a tile's sums. A band's first tile reads the Stored weights, and leaves them unpacked
-// for the others: beside its products, those stores cost nothing.
-template <class Stored, class Format, int Rows>
-__attribute__((noinline)) void accumulate(const RoundedRows& x, int64_t first_row, const Panels& panels,
-                                          const Span& span, Prefetcher<Stored::kPlanes>& shared_prefetcher,
-                                          char* unpacked, float* sums) {
-  constexpr bool kUnpacks = !std::is_same_v<Format, Int16Format> && may_have_neighbours(Rows);
-  constexpr int kFitting = kAccumulators / (2 * Rows + 2);
-  constexpr int kAtOnce = std::min(kSlices, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
-  // Few sums would each wait for their last product. Integers add up alike in any order.
-  constexpr int kChains = Rows * kAtOnce <= 2 ? 2 : 1;
+// Adds a span's products to the sums of the tile that starts at `first_row`. The span's weights are in Format, which is
+// either the one that the matrix is Stored in, or Int16Format if an earlier tile has unpacked them.
+template <class Stored, class Format, int Rows, class Inputs>
+NEVER_INLINE void accumulate(const RoundedRows<Inputs>& x, int64_t first_row, const Panels& panels, const Span& span,
+                             Prefetcher<Stored::kPlanes>& shared_prefetcher, char* unpacked, float* sums) {
+  using Products = RunProducts<Format, Rows>;
+  constexpr int kAtOnce = Products::kAtOnce;
+  constexpr bool kUnpacks = kIsUnpackedOnce<Format> && may_have_neighbours(Rows);
+  // Copies can stay in registers. What is behind a reference would be read again after every store.
   auto prefetcher = shared_prefetcher;
-  const int64_t run = x.run, group_size = panels.group_size(), plane = panels.plane_bytes<Stored>();
+  const int64_t panel = span.panel, end = span.end;
+  const int64_t run = Inputs::kFixedRun ? Inputs::kFixedRun : x.run;
+  const int64_t group_size = panels.group_size(), plane_bytes = panels.plane_bytes<Stored>();
 
-  for (int first = 0; first < kSlices; first += kAtOnce) {
+  for (int first_slice = 0; first_slice < kSlices; first_slice += kAtOnce) {
     const char* weights = span.weights;
     char* kept = unpacked;
-    const int16_t* codes = x.codes(first_row) + span.begin * Rows;
+    const auto* codes = x.codes(first_row) + span.begin * Rows;
     const RunFactors* factors = x.factors(first_row) + (span.begin ? span.begin / run * Rows : 0);
     int64_t group = span.begin ? span.begin / group_size : 0;
-    for (int64_t start = span.begin; start < span.end; start += run, factors += Rows) {
-      Ints low[Rows][kAtOnce][kChains] = {}, high[Rows][kAtOnce][kChains] = {};
-      for (int64_t left = std::min(run, span.end - start); left > 0; left -= kChunk) {
+
+    for (int64_t start = span.begin; start < end; start += run, factors += Rows) {
+      Products products;
+      const auto add_chunk = [&]() INLINE_LAMBDA {
         prefetcher.advance(kSlices / kAtOnce);
-        UNROLL for (int pair = 0; pair < kChunk / 2; ++pair) {
-          UNROLL for (int s = 0; s < kAtOnce; ++s) {
-            const PairSlice slice = Format::pair(weights, plane, pair, first + s);
-            if (kUnpacks) Int16Format::keep(kept, pair, first + s, slice);
-            UNROLL for (int r = 0; r < Rows; ++r) {
-              const Ints inputs = Ints{} + read<int32_t>(codes + r * kChunk + 2 * pair);
-              const int chain = pair % kChains;
-              low[r][s][chain] = multiply_add_pairs(inputs, slice.low, low[r][s][chain]);
-              high[r][s][chain] = multiply_add_pairs(inputs, slice.high, high[r][s][chain]);
-            }
-          }
-        }
+        products.add_chunk(codes, [&](int word, int s) INLINE_LAMBDA {
+          const IntegerSlice slice = Format::unpack(weights, plane_bytes, word, first_slice + s);
+          if constexpr (kUnpacks) Int16Format::keep(kept, word, first_slice + s, slice);
+          return slice;
+        });
         codes += kChunk * Rows;
         weights += kChunk * Format::kRowBytes;
-        if (kUnpacks) kept += kChunk * Int16Format::kRowBytes;
+        if constexpr (kUnpacks) kept += kChunk * Int16Format::kRowBytes;
+      };
+      if constexpr (Inputs::kFixedRun != 0) {
+        UNROLL for (int chunk = 0; chunk < Inputs::kFixedRun / kChunk; ++chunk) add_chunk();
+      } else {
+        for (int64_t left = std::min(run, end - start); left > 0; left -= kChunk) add_chunk();
       }
+
       const float* before = start == 0 ? kNoSums : sums;
-      group += start == (group + 1) * group_size;
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
-        const GroupScaling scaling = panels.pair_scaling<Stored>(span.panel, group, first + s);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const auto add = [&](int at, const Ints* chains, Floats scale, Floats offset) {
-            const Ints products = kChains == 2 ? chains[0] + chains[kChains - 1] : chains[0];
-            Floats total = load(before + at);
-            if (Stored::kBias) total = multiply_add(offset, splat(factors[r].sum), total);
-            store(sums + at, multiply_add(to_floats(products) * factors[r].scale, scale, total));
-          };
-          const int at = r * kPanelWidth + (first + s) * kLanes;
-          add(at, low[r][s], scaling.scale.low, scaling.offset.low);
-          add(at + kHalfPanel, high[r][s], scaling.scale.high, scaling.offset.high);
-        }
+        const int slice = first_slice + s;
+        const GroupScaling scaling = panels.integer_scaling<Stored>(panel, group, slice);
+        products.template add_scaled<Stored::kBias != 0>(s, scaling, factors, before + slice * kLanes, sums + slice * kLanes);
       }
+      const bool ends_group = Inputs::kFixedRun != 0 || start + run == (group + 1) * group_size;
+      group += ends_group;
     }
   }
   shared_prefetcher = prefetcher;
 }
 
-template <class Format, class Band>
-void sweep(Format, Band& band, const RoundedRows& x, const Panels& panels, int64_t panel) {
-  auto prefetcher = prefetcher_for<Format>(panels, panel, band.tiles, std::min(kSpan, x.inputs));
+// Multiplies a band by one panel.
+template <class Format, class Band, class Inputs>
+void sweep(Format, Band& band, const RoundedRows<Inputs>& x, const Panels& panels, int64_t panel) {
+  // Quads are small enough for a whole panel to stay in the cache.
+  const int64_t span_length = Format::kInputsInWord == 4 ? x.inputs : std::min(kSpan, x.inputs);
+  auto prefetcher = prefetcher_for<Format>(panels, panel, band.tiles, span_length);
   panels.prefetch_scaling(panel + 1);
-  alignas(64) char unpacked[kSpan * Int16Format::kRowBytes];
-  for (int64_t begin = 0; begin < x.inputs; begin += kSpan) {
-    const int64_t end = std::min(x.inputs, begin + kSpan);
+  alignas(64) char unpacked[kIsUnpackedOnce<Format> ? kSpan * Int16Format::kRowBytes : 1];
+  for (int64_t begin = 0; begin < x.inputs; begin += span_length) {
+    const int64_t end = std::min(x.inputs, begin + span_length);
     const Span stored{panels.rows<Format>(panel) + begin * Format::kRowBytes, panel, begin, end};
-    bool is_first = true;
+    bool is_first_tile = true;
     band.add_span(stored, [&](auto height, int64_t row, float* sums) {
-      if constexpr (!std::is_same_v<Format, Int16Format> && may_have_neighbours(height())) {
-        if (!std::exchange(is_first, false)) {
+      if constexpr (kIsUnpackedOnce<Format> && may_have_neighbours(height())) {
+        if (!std::exchange(is_first_tile, false)) {
           const Span span{unpacked, panel, begin, end};
           return accumulate<Format, Int16Format, height()>(x, row, panels, span, prefetcher, nullptr, sums);
         }

@@ -1,6 +1,5 @@
 // Linear(x, weight, scales?, zeros?, input_order?, bias?, norm_weight?, norm_bias?, residual?)
 //     = residual + activation(norm(x)[:, input_order] W' + bias)
-#include "matmul/byte_kernel.h"
 #include "matmul/epilogue.h"
 #include "matmul/float_kernel.h"
 #include "matmul/integer_kernel.h"
@@ -14,8 +13,8 @@ thread_local Scratch all_rows, one_row;
 // The form of the rows chooses the kernel.
 template <class Format>
 using RowsFor = std::conditional_t<
-    std::is_same_v<Format, QuadFormat>, matmul::ByteRows,
-    std::conditional_t<kHasIntegerProducts<Format>, matmul::RoundedRows, matmul::PackedRows>>;
+    std::is_same_v<Format, QuadFormat>, matmul::RoundedRows<matmul::Int8Inputs>,
+    std::conditional_t<kHasIntegerProducts<Format>, matmul::RoundedRows<matmul::Int16Inputs>, matmul::PackedRows>>;
 
 class Linear {
  public:

@@ -74,9 +74,9 @@ class Panels {
     return {scale, {(-bias - zero.low) * scale.low, (-bias - zero.high) * scale.high}};
   }
 
-  // The same for the integers that Format::pair gives.
+  // The same for the integers that Format::unpack gives.
   template <class Format>
-  ALWAYS_INLINE GroupScaling pair_scaling(int64_t panel, int64_t group, int slice) const {
+  ALWAYS_INLINE GroupScaling integer_scaling(int64_t panel, int64_t group, int slice) const {
     GroupScaling result = scaling(panel, group, slice, Format::kBias);
     result.scale.high *= 1.0f / Format::kHighFactor;
     return result;

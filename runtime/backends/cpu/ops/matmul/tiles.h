@@ -40,6 +40,9 @@ struct Tiling {
   const int64_t rows, tiles;
 };
 
+// How many slices of a panel a kernel takes in one pass, given how many fit in registers. It must divide kSlices.
+constexpr int slices_at_once(int fitting) { return std::min(kSlices, fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1); }
+
 constexpr bool may_have_neighbours(int height) { return height >= kTileRows / 2; }
 
 // Fetches the weights that come next, a little with each chunk that is multiplied.
