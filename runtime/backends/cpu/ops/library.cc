@@ -1,4 +1,8 @@
-// The library's entry points.
+// The entry points of the CPU operators' library, which ONNX Runtime loads.
+//
+//   common/      SIMD, rounding to integers, the thread pool, and ONNX Runtime's C API
+//   matmul/      Linear and Embedding
+//   attention/   PagedAttention
 #include "common/ort.h"
 #include "common/thread_pool.h"
 
@@ -26,7 +30,7 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
 }
 
 // To be called before each session is made, from the same thread.
-EXPORTED void enginebox_use_threads(int threads) { Team::size_next(threads); }
+EXPORTED void enginebox_use_threads(int threads) { ThreadPool::set_next_size(threads); }
 
 // Which builds this processor can run, fastest first. Ask the baseline build: it runs anywhere.
 EXPORTED const char* enginebox_instruction_sets() {

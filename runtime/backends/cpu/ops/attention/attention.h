@@ -1,7 +1,8 @@
 // Attention of a few query rows over one KV head of one sequence, read in place through its block table.
 //
-// Spans start at fixed positions, every sum runs in position order and masked positions add exact zeros, so a
-// row's result does not depend on which rows share its tile.
+// As in FlashAttention, positions are taken a span at a time with an online softmax, so the scores of a whole sequence are
+// never stored. Spans start at fixed positions, every sum runs in position order and masked positions add exact zeros, so
+// a row's result does not depend on which rows share its tile.
 #pragma once
 
 #include <limits>
@@ -10,10 +11,11 @@
 
 namespace attention {
 
-// One row's softmax, a span at a time. Weights are relative to the largest score so far.
+// One row's online softmax. Its weights are exp(score - the largest score so far), and are not yet divided by their total.
 class Softmax {
  public:
-  // Turns the row's scores into weights. If their measure changes, so do the row's sums.
+  // Turns a span's scores into weights, in place. If one is the largest so far, the total and the row's weighted sums of
+  // earlier values are scaled down to match.
   ALWAYS_INLINE void weigh(const Work& work, const Row& row, float* __restrict scores, float* __restrict sums) {
     const int length = round_up(work.end - work.begin, kBlockSize);
     adjust(row, work.group.soft_cap, work.begin, length, scores);
@@ -38,6 +40,7 @@ class Softmax {
   float total() const { return sum_of_lanes(total_); }
 
  private:
+  // Applies the soft cap, ALiBi, and the causal and sliding-window masks.
   static ALWAYS_INLINE void adjust(const Row& row, float soft_cap, int begin, int length, float* scores) {
     constexpr float kMasked = -std::numeric_limits<float>::infinity();
     for (int j = 0; soft_cap > 0 && j < length; j += kLanes) {
@@ -59,7 +62,7 @@ class Softmax {
   float peak_ = std::numeric_limits<float>::lowest();
 };
 
-// Cache is FloatCache or IntegerCache.
+// Replaces each row's query with its result. Cache is FloatCache or IntegerCache.
 template <class Cache>
 void attend(const Group& group, const HeadCache& cache, float* scratch) {
   const int width = cache.padded_dim;

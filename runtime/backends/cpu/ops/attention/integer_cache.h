@@ -111,7 +111,7 @@ struct IntegerCache {
     return reinterpret_cast<float*>(half + cache.half_bytes) - kBlockSize;
   }
 
-  // Returns the scale. A sum runs over one column of up to kSpan values, which must have a Euclidean length of at most
+  // Returns the scale. A sum runs over one column of up to kSpan values, which must have a Euclidean norm of at most
   // 2^16 (common/rounding.h). Those values are written one by one, so only a limit on every code can ensure that.
   static float round_value(const float* value, int width, int16_t* codes) {
     constexpr float kLargestCode = 5792;

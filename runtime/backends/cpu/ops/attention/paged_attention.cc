@@ -115,7 +115,7 @@ class PagedAttention {
   template <class Cache>
   void run(const Operands& in, float* output) const {
     const int64_t tokens = in.qkv.shape[0];
-    team_->for_each(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
+    threads_->for_each(simd::ceil_div(tokens, kTokensPerWriteTask), [&](int64_t task) {
       const int64_t first = task * kTokensPerWriteTask, end = std::min(tokens, first + kTokensPerWriteTask);
       const int32_t* slots = in.slots.as<int32_t>();
       for (int64_t token = first; token < end; ++token) {
@@ -125,8 +125,8 @@ class PagedAttention {
       }
     });
 
-    const std::vector<Task> tasks = plan(in);
-    team_->for_each(tasks.size(), [&](int64_t index) {
+    const std::vector<Task> tasks = tasks_of(in);
+    threads_->for_each(tasks.size(), [&](int64_t index) {
       static thread_local Scratch scratch;
       const attention::Group rows = group_of(in, tasks[index], output);
       attention::attend<Cache>(rows, cache_of(in, tasks[index].kv_head), scratch.floats(rows.scratch_floats()));
@@ -166,7 +166,8 @@ class PagedAttention {
     }
   }
 
-  // A key is spread over all the cache lines of its block, and stores would wait for them one after the other.
+  // Keys are stored transposed, so writing one touches every cache line of its block's keys. Without a prefetch the stores
+  // would wait for those lines one after the other.
   void prefetch_keys(const Operands& in, int32_t block) const {
     for (int head = 0; head < kv_heads_; ++head) {
       const HeadCache cache = cache_of(in, head);
@@ -174,7 +175,7 @@ class PagedAttention {
     }
   }
 
-  std::vector<Task> plan(const Operands& in) const {
+  std::vector<Task> tasks_of(const Operands& in) const {
     const int32_t* starts = in.query_starts.as<int32_t>();
     std::vector<Task> tasks;
     for (int sequence = 0; sequence < in.context_lens.shape[0]; ++sequence) {
@@ -209,7 +210,7 @@ class PagedAttention {
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;
   bool alibi_;
   float scale_, rotary_gain_, soft_cap_;
-  std::shared_ptr<Team> team_ = Team::of_new_kernel();
+  std::shared_ptr<ThreadPool> threads_ = ThreadPool::for_new_kernel();
 };
 
 }  // namespace

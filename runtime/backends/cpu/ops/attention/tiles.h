@@ -1,4 +1,9 @@
-// How query rows are cut into tiles, and how those find their keys and values.
+// How attention's work is cut up, and how each piece finds its keys and values.
+//
+//   row     one query head of one token
+//   tile    up to 6 rows that share a KV head, and whose sums fit in registers
+//   group   up to 4 tiles, which are one task for the thread pool
+//   span    128 positions of the sequence, or 8 KV blocks
 #pragma once
 
 #include <algorithm>
@@ -15,12 +20,12 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kAccumulators / kTileRows;
 constexpr int kTileWidth = kTileVectors * kLanes;
 constexpr int kGroupTiles = 4;
-// Positions whose keys, or values, stay in the L1 cache while a group's tiles use them.
+// A span's keys, or its values, stay in the L1 cache while a group's tiles use them.
 constexpr int kSpan = 128;
-// Between two rows of scores, which are written in whole tile widths.
+// From one row's scores to the next row's. Scores are written in whole tile widths, so they may run past the span.
 constexpr int kScoreStride = kSpan + kTileWidth;
 
-// One KV head's part of every block: its keys and then, in as many bytes, its values.
+// One KV head's part of one layer's blocks. In each block it has `half_bytes` of keys, and then as many of values.
 struct HeadCache {
   char* first_block;
   int64_t block_stride;
@@ -44,7 +49,7 @@ struct Tile {
   int end() const { return rows[height - 1].position + 1; }
 };
 
-// Tiles of rising positions that go through the cache together, so that it is fetched once for all.
+// Tiles, in order of position, that go through the KV cache together, so that it is read from memory once for all of them.
 struct Group {
   Tile tiles[kGroupTiles];
   int count;
@@ -58,7 +63,8 @@ struct Group {
   int64_t scratch_floats() const { return count * 2 * kTileRows * padded_dim(); }
 };
 
-// Fetches the group's blocks a span ahead of their use. They are scattered, so the processor cannot foresee them.
+// Prefetches the group's blocks a span ahead of their use. They are scattered over the pool, so the hardware prefetcher
+// cannot predict them.
 class Prefetcher {
  public:
   Prefetcher(const Group& group, const HeadCache& cache)
@@ -69,7 +75,7 @@ class Prefetcher {
     advance(kSpan / kBlockSize * block_lines_);
   }
 
-  // What to fetch in each of `turns` over the keys, or the values, of so many positions.
+  // How many cache lines to prefetch, to keep pace, in each of `turns` passes over the keys or values of so many positions.
   int lines_for(int positions, int turns) const { return ceil_div(positions * block_lines_, 2 * kBlockSize * turns); }
 
   ALWAYS_INLINE void advance(int lines) {
@@ -97,7 +103,7 @@ struct Work {
   Prefetcher& prefetcher;
   int begin, end;
   float* scores;         // from `begin` on
-  const float* queries;  // as the cache's kind keeps them
+  const float* queries;  // as Cache::prepare_queries left them
   float* sums;           // of weighted values, as [rows][padded_dim]
 
   float* scores_at(int position) const { return scores + (position - begin); }

@@ -1,9 +1,10 @@
 // Rounds floats to 16-bit integers whose dot products cannot overflow.
 //
-// A run of floats is scaled so that its Euclidean length is just under 2^15. Its product with any vector of
-// length 2^16 or less then fits in 32 bits. A value is off by at most 1 / 65400 of its run's length, which for
-// a run of kLongestRun is usually finer than float16. A key or query is one run, however long.
-// Lengths above 1e19 give NaN, and values below 1e-22 are lost.
+// A run is a stretch of consecutive floats that share one scale. The scale makes the run's Euclidean norm just under
+// 2^15. By the Cauchy-Schwarz inequality, its dot product with any vector whose norm is at most 2^16 then fits in 32 bits.
+//
+// A value is off by at most 1 / 65400 of its run's norm, which for a run of kLongestRun values is usually finer than
+// float16. A key or query is one run, however long. Norms above 1e19 give NaN, and values below 1e-22 are lost.
 #pragma once
 
 #include <cmath>
@@ -26,6 +27,7 @@ ALWAYS_INLINE Ints load_shorts(const int16_t* from) {
 #endif
 }
 
+// `shifted` has had kRounder added, so the low bits of each lane are the integer to store.
 ALWAYS_INLINE void store_low_halves(int16_t* to, Floats shifted) {
 #if defined(__AVX512F__)
   const __m256i halves = _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(shifted));
@@ -52,8 +54,8 @@ ALWAYS_INLINE float largest_magnitude(const float* values, int length) {
   return max_of_lanes(largest);
 }
 
-// Rounds a run of `length`, a whole number of chunks, from each of Rows rows that are `stride` floats apart.
-// Their codes are stored as [chunk][tile_height][16]. Several rows hide the wait for each one's scale.
+// Rounds one run from each of Rows rows that are `stride` floats apart. `length` is a whole number of chunks. The integers
+// are stored as [chunk][tile_height][16]. Taking several rows at once hides the latency of computing each one's scale.
 template <int Rows>
 ALWAYS_INLINE void round_runs(const float* from, int64_t stride, int64_t length, int16_t* to, float* scales,
                               int64_t tile_height = Rows) {

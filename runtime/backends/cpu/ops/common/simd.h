@@ -1,4 +1,6 @@
-// One float vector type, as wide as the instruction set that this library is built for.
+// SIMD vectors and their operations, as wide as the instruction set that this library is built for.
+//
+// setup.py compiles all operators once for each instruction set, so the choice is made by the preprocessor.
 #pragma once
 
 #include <cstdint>
@@ -20,12 +22,13 @@
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// Rows are walked in chunks of so many elements, and groups that share a scale are a multiple of it long.
+// Inner loops take this many elements of a row at a time. A quantisation group is a whole number of chunks.
 constexpr int kChunk = 16;
 
 namespace simd {
 
-// kAccumulators is how many registers a tile may fill, leaving some for its operands.
+// kLanes is the number of floats in a vector. kAccumulators is how many vector registers a kernel may fill with sums,
+// which leaves some for its operands.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(__AVX2__)
@@ -41,9 +44,10 @@ using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 4)));
 
-// Added to a float, this leaves the nearest integer in the low bits.
+// Adding 1.5 * 2^23 to a small float rounds it to the nearest integer, which is then in the low bits of the result.
 constexpr float kRounder = 0x1.8p23f;
 
+// A float16.
 struct Half {
   uint16_t bits;
 };
@@ -55,6 +59,7 @@ ALWAYS_INLINE To read(const void* from) {
   return value;
 }
 
+// Why a cache line is prefetched: to be read now (into L1), to be read soon (into L2), or to be written.
 enum class Fetch { kNow, kSoon, kToWrite };
 
 template <Fetch Why>
@@ -213,7 +218,7 @@ ALWAYS_INLINE Ints lane_numbers() {
   return read<Ints>(kNumbers);
 }
 
-// Combines all lanes, half with half.
+// Reduces all lanes to one number, by combining one half of the vector with the other until one lane is left.
 template <class Combine>
 ALWAYS_INLINE float fold(Floats value, Combine combine) {
   UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
@@ -256,7 +261,8 @@ ALWAYS_INLINE Floats erf(Floats x) {
   return x < 0.0f ? -magnitude : magnitude;
 }
 
-// Calls body with `count` (1 to Limit) as a compile-time constant, so that tiles live in registers.
+// Calls body with `count` (1 to Limit) as a compile-time constant. A tile's sums can stay in registers only if its
+// height is known to the compiler.
 template <int Limit, class Body>
 ALWAYS_INLINE void with_constant(int count, Body body) {
   if (count == Limit) return body(std::integral_constant<int, Limit>{});

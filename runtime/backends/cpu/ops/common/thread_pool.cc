@@ -8,13 +8,13 @@
 
 namespace {
 
-// Longer than the pause between two steps, so that members sleep only when the engine does.
+// Longer than the pause between two steps, so that workers sleep only when the engine does.
 constexpr std::chrono::milliseconds kAwakeWhenIdle{2};
-// A longer wait is for something slow, and then another process may need the core.
+// After this many spins the wait is for something slow, and another process may need the core.
 constexpr int kSpinsBeforeYielding = 1024;
 
-thread_local int next_members = 1;
-thread_local std::weak_ptr<Team> newest;
+thread_local int next_size = 1;
+thread_local std::weak_ptr<ThreadPool> newest;
 
 void pause(int spins) {
   if (spins >= kSpinsBeforeYielding) return std::this_thread::yield();
@@ -27,59 +27,59 @@ void pause(int spins) {
 
 }  // namespace
 
-void Team::size_next(int members) {
-  next_members = members;
+void ThreadPool::set_next_size(int workers) {
+  next_size = workers;
   newest.reset();
 }
 
-std::shared_ptr<Team> Team::of_new_kernel() {
-  std::shared_ptr<Team> team = newest.lock();
-  if (!team) newest = team = std::make_shared<Team>(next_members);
-  return team;
+std::shared_ptr<ThreadPool> ThreadPool::for_new_kernel() {
+  std::shared_ptr<ThreadPool> pool = newest.lock();
+  if (!pool) newest = pool = std::make_shared<ThreadPool>(next_size);
+  return pool;
 }
 
-Team::Team(int members) : shares_(members), first_members_lookahead_(matrices_, 0, members) {
+ThreadPool::ThreadPool(int workers) : shares_(workers), callers_prefetcher_(matrices_, 0, workers) {
   try {
-    for (int member = 1; member < members; ++member) threads_.emplace_back(&Team::serve, this, member);
+    for (int worker = 1; worker < workers; ++worker) threads_.emplace_back(&ThreadPool::serve, this, worker);
   } catch (...) {
-    disband();
+    stop();
     throw;
   }
 }
 
-Team::~Team() { disband(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-int Team::add_matrix(const MatrixBytes& matrix) {
+int ThreadPool::add_matrix(const MatrixBytes& matrix) {
   matrices_.push_back(matrix);
   return matrices_.size() - 1;
 }
 
-void Team::run(const Loop& loop, int64_t count) {
+void ThreadPool::run(const Loop& loop, int64_t count) {
   if (count > UINT32_MAX) throw std::length_error("a loop has too many tasks");
   const std::lock_guard one_loop_at_a_time(loop_mutex_);
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int member = members() - 1; member >= 0; --member) {
-    shares_[member].loop = loop;
-    const Range range{uint32_t(count * member / members()), uint32_t(count * (member + 1) / members())};
-    shares_[member].left.store(range, std::memory_order_release);
+  for (int worker = workers() - 1; worker >= 0; --worker) {
+    shares_[worker].loop = loop;
+    const Range range{uint32_t(count * worker / workers()), uint32_t(count * (worker + 1) / workers())};
+    shares_[worker].left.store(range, std::memory_order_release);
   }
-  // A member that is just falling asleep misses this loop, and the others do its share.
+  // A worker that is just falling asleep misses this loop, and the others do its share.
   if (has_sleepers_.load(std::memory_order_relaxed)) wake();
-  work(0, first_members_lookahead_);
+  work(0, callers_prefetcher_);
   for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
-    if (!first_members_lookahead_.advance()) pause(spins = std::min(spins + 1, kSpinsBeforeYielding));
+    if (!callers_prefetcher_.advance()) pause(spins = std::min(spins + 1, kSpinsBeforeYielding));
   }
   if (out_of_memory_.load(std::memory_order_relaxed) && out_of_memory_.exchange(false)) throw std::bad_alloc();
 }
 
-void Team::work(int member, Lookahead& lookahead) {
+void ThreadPool::work(int worker, WeightPrefetcher& prefetcher) {
   int64_t done = 0;
   int matrix = kNoMatrix;
-  for (int turn = 0; turn < members(); ++turn) {
-    Share& share = shares_[(member + turn) % members()];
+  for (int turn = 0; turn < workers(); ++turn) {
+    Share& share = shares_[(worker + turn) % workers()];
     for (Range left = share.left.load(std::memory_order_relaxed); !left.empty();) {
-      // Its owner takes tasks from the front, and a helper a run from the back, so both read memory in order.
-      const uint32_t cut = turn == 0 ? left.begin + 1 : left.end - simd::ceil_div(left.end - left.begin, members() + 1);
+      // The owner takes one task from the front, and a thief several from the back, so both read memory in order.
+      const uint32_t cut = turn == 0 ? left.begin + 1 : left.end - simd::ceil_div(left.end - left.begin, workers() + 1);
       const Range front{left.begin, cut}, back{cut, left.end};
       if (!share.left.compare_exchange_weak(left, turn == 0 ? back : front, std::memory_order_acquire)) continue;
       const Range taken = turn == 0 ? front : back;
@@ -95,35 +95,35 @@ void Team::work(int member, Lookahead& lookahead) {
     }
   }
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
-  if (matrix != kNoMatrix) lookahead.move_past(matrix);
+  if (matrix != kNoMatrix) prefetcher.move_past(matrix);
 }
 
-void Team::serve(int member) {
+void ThreadPool::serve(int worker) {
   using Clock = std::chrono::steady_clock;
 #if defined(__linux__)
   pthread_setname_np(pthread_self(), "enginebox-team");
 #endif
-  Lookahead lookahead(matrices_, member, members());
-  Clock::time_point bedtime;
-  for (int spins = 0; !disbanded_.load(std::memory_order_relaxed);) {
-    if (!shares_[member].left.load(std::memory_order_relaxed).empty()) {
-      work(member, lookahead);
+  WeightPrefetcher prefetcher(matrices_, worker, workers());
+  Clock::time_point sleep_at;
+  for (int spins = 0; !stopping_.load(std::memory_order_relaxed);) {
+    if (!shares_[worker].left.load(std::memory_order_relaxed).empty()) {
+      work(worker, prefetcher);
       spins = 0;
-    } else if (!lookahead.advance()) {
+    } else if (!prefetcher.advance()) {
       pause(spins++);
-      if (spins == kSpinsBeforeYielding) bedtime = Clock::now() + kAwakeWhenIdle;
-      if (spins > kSpinsBeforeYielding && Clock::now() > bedtime) sleep(), spins = 0;
+      if (spins == kSpinsBeforeYielding) sleep_at = Clock::now() + kAwakeWhenIdle;
+      if (spins > kSpinsBeforeYielding && Clock::now() > sleep_at) sleep(), spins = 0;
     }
   }
 }
 
-void Team::sleep() {
+void ThreadPool::sleep() {
   std::unique_lock lock(sleep_mutex_);
   has_sleepers_ = true;
-  woken_.wait(lock, [this, before = wakings_] { return wakings_ != before || disbanded_; });
+  woken_.wait(lock, [this, before = wakings_] { return wakings_ != before || stopping_; });
 }
 
-void Team::wake() {
+void ThreadPool::wake() {
   {
     const std::lock_guard lock(sleep_mutex_);
     has_sleepers_ = false;
@@ -132,8 +132,8 @@ void Team::wake() {
   woken_.notify_all();
 }
 
-void Team::disband() {
-  disbanded_ = true;
+void ThreadPool::stop() {
+  stopping_ = true;
   wake();
   for (std::thread& thread : threads_) thread.join();
 }

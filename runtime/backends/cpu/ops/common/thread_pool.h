@@ -1,8 +1,8 @@
-// The threads that share a session's loops.
+// A work-stealing thread pool for the parallel loops of one ONNX Runtime session.
 //
-// One stream of tokens is limited by memory, which would idle between loops, while one thread runs ONNX Runtime
-// or Python. So a member with nothing to do fetches the weights that it will need next. ONNX Runtime's own
-// threads have no way to do that.
+// Decoding at a small batch size is limited by memory bandwidth, and memory would sit idle between two loops, while one
+// thread runs ONNX Runtime or Python. So a worker with nothing to do prefetches the weights that it will need next.
+// ONNX Runtime's own thread pool has no way to do that.
 #pragma once
 
 #include <atomic>
@@ -14,20 +14,23 @@
 
 #include "common/weight_prefetcher.h"
 
-class Team {
+class ThreadPool {
  public:
-  // Kernels that this thread makes from now on share a new team. The thread that runs them is one of its members.
-  static void size_next(int members);
-  static std::shared_ptr<Team> of_new_kernel();
+  // The kernels that this thread makes from now on share a new pool of this size. The thread that runs a loop takes part
+  // in it as worker 0, so a pool of one starts no thread.
+  static void set_next_size(int workers);
+  static std::shared_ptr<ThreadPool> for_new_kernel();
 
-  explicit Team(int members);
-  ~Team();
+  explicit ThreadPool(int workers);
+  ~ThreadPool();
 
-  // To be called in the order in which the matrices are used, and before any loop. Returns the matrix's number.
+  // Registers a weight matrix for prefetching, and returns its number. Call it before any loop, and in the order in which
+  // a step uses the matrices.
   int add_matrix(const MatrixBytes& matrix);
 
-  // Runs task(0) ... task(count - 1). Each member starts on an even share of them, in order, and then helps the
-  // others. A task may throw nothing but bad_alloc. A loop that reads a matrix gives its number.
+  // Runs task(0) ... task(count - 1). Each worker starts on an even share of them, in order, and then steals from the
+  // others. A task may throw nothing but bad_alloc. A loop that reads a matrix gives its number, so that the workers know
+  // which matrix to prefetch afterwards.
   template <class Task>
   void for_each(int64_t count, const Task& task, int matrix = kNoMatrix) {
     if (count == 1) return task(0);
@@ -47,30 +50,31 @@ class Team {
 
     bool empty() const { return begin == end; }
   };
-  // `loop` may be read only by one who has taken tasks from `left`: the loop cannot end until those are done.
+  // One worker's tasks. A thread may read `loop` only after it has taken tasks from `left`: the loop cannot end, and be
+  // replaced by the next one, until those are done.
   struct alignas(128) Share {
     std::atomic<Range> left{Range{}};
     Loop loop;
   };
 
-  int members() const { return shares_.size(); }
+  int workers() const { return shares_.size(); }
   void run(const Loop& loop, int64_t count);
-  void work(int member, Lookahead& lookahead);
-  void serve(int member);
+  void work(int worker, WeightPrefetcher& prefetcher);
+  void serve(int worker);
   void sleep();
   void wake();
-  void disband();
+  void stop();
 
   std::vector<Share> shares_;
   std::vector<MatrixBytes> matrices_;
   std::vector<std::thread> threads_;
-  std::atomic<bool> disbanded_{false};
+  std::atomic<bool> stopping_{false};
 
   alignas(128) std::atomic<int64_t> unfinished_{0};
   std::atomic<bool> out_of_memory_{false};
 
   alignas(128) std::mutex loop_mutex_;
-  Lookahead first_members_lookahead_;
+  WeightPrefetcher callers_prefetcher_;
   std::atomic<bool> has_sleepers_{false};
   std::mutex sleep_mutex_;
   std::condition_variable woken_;

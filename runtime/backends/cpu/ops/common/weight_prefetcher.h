@@ -1,4 +1,6 @@
-// Brings the start of one thread's share of the next matrix into its cache, a little at a time.
+// Lets an idle worker prefetch the start of its share of the next weight matrix into its core's cache.
+//
+// It goes in small steps, so that the worker notices new work at once.
 #pragma once
 
 #include <algorithm>
@@ -12,17 +14,18 @@ struct MatrixBytes {
   int64_t planes, panels, panel_bytes, panel_scale_bytes;
 };
 
-class Lookahead {
+class WeightPrefetcher {
  public:
-  Lookahead(const std::vector<MatrixBytes>& matrices, int member, int members)
-      : matrices_(matrices), member_(member), members_(members) {}
+  WeightPrefetcher(const std::vector<MatrixBytes>& matrices, int worker, int workers)
+      : matrices_(matrices), worker_(worker), workers_(workers) {}
 
+  // Called when the worker has finished with `matrix`.
   void move_past(int matrix) {
     budget_ = kBudgetBytes;
     begin(matrix + 1);
   }
 
-  // False when there is nothing more worth fetching.
+  // Takes one step. False when there is nothing more worth fetching.
   bool advance() {
     if (budget_ <= 0) return false;
     if (panel_ == end_panel_) {
@@ -41,15 +44,15 @@ class Lookahead {
   }
 
  private:
-  // More would push the first of it out of a core's L2 cache.
+  // How much to prefetch between two loops. Any more would push the first bytes out of a core's L2 cache.
   static constexpr int64_t kBudgetBytes = 384 << 10;
   static constexpr int64_t kStepBytes = 512;
 
   void begin(int matrix) {
     number_ = matrix % matrices_.size();  // after the last comes the next step's first
     matrix_ = matrices_[number_];
-    panel_ = matrix_.panels * member_ / members_;
-    end_panel_ = matrix_.panels * (member_ + 1) / members_;
+    panel_ = matrix_.panels * worker_ / workers_;
+    end_panel_ = matrix_.panels * (worker_ + 1) / workers_;
     offset_ = 0;
   }
 
@@ -59,7 +62,7 @@ class Lookahead {
   }
 
   const std::vector<MatrixBytes>& matrices_;
-  const int member_, members_;
+  const int worker_, workers_;
   MatrixBytes matrix_{};
   int number_ = 0;
   int64_t panel_ = 0, end_panel_ = 0, offset_ = 0, budget_ = 0;

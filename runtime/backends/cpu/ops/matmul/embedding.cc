@@ -1,4 +1,7 @@
-// Embedding(ids, weight, scales?, zeros?): rows of a matrix packed in panels, so a tied LM head is stored once.
+// Embedding(ids, weight, scales?, zeros?)
+//
+// It looks tokens up in a matrix that is packed as Linear's weights are, so an embedding that is tied to the LM head is
+// stored only once.
 #include "matmul/panels.h"
 #include "common/thread_pool.h"
 
@@ -23,7 +26,7 @@ class Embedding {
     }
     float* output = context.output(ids.shape[0], panels_.inputs());
     panels_.with_format([&](auto format) {
-      team_->for_each(ids.shape[0], [&](int64_t row) {
+      threads_->for_each(ids.shape[0], [&](int64_t row) {
         using Format = decltype(format);
         if constexpr (std::is_same_v<Format, QuadFormat>) {
           return;  // refused when the node was read
@@ -65,7 +68,7 @@ class Embedding {
   }
 
   Panels panels_;
-  std::shared_ptr<Team> team_ = Team::of_new_kernel();
+  std::shared_ptr<ThreadPool> threads_ = ThreadPool::for_new_kernel();
 };
 
 }  // namespace

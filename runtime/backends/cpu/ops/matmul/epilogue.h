@@ -1,6 +1,7 @@
 // What Linear does with a panel's sums: residual + activation(sums + bias).
 //
-// When gated, a panel holds 16 gate outputs and then 16 up outputs.
+// In a gated MLP, a panel holds 16 outputs of the gate projection and then the matching 16 of the up projection. The
+// result is activation(gate) * up.
 #pragma once
 
 #include <algorithm>
@@ -54,8 +55,8 @@ class Epilogue {
     return bound;
   }
 
-  // Another core has usually used these cache lines last.
-  void announce(int64_t first_row, int rows, int64_t panel) const {
+  // These cache lines were usually last used by another core, and take a while to come over.
+  void prefetch_output(int64_t first_row, int rows, int64_t panel) const {
     for (int r = 0; r < rows; ++r) {
       for (int j = 0; j < outputs_per_panel(); j += 64 / sizeof(float)) {
         const int64_t at = (first_row + r) * width_ + panel * outputs_per_panel() + j;
@@ -65,7 +66,7 @@ class Epilogue {
     }
   }
 
-  // Each stage takes the whole tile, so that one row's latency hides behind the next one's.
+  // Writes a tile's outputs. Each stage goes over the whole tile, so that the rows' latencies overlap.
   NEVER_INLINE void finish(float* __restrict sums, int64_t first_row, int rows, int64_t panel) const {
     const int outputs = outputs_per_panel();
     const auto update = [&](int columns, auto changed) {

@@ -1,4 +1,4 @@
-// The encodings of a panel that float_kernel.h multiplies.
+// The weight formats that float_kernel.h multiplies. panels.h explains panels and their rows.
 #pragma once
 
 #include "common/simd.h"
@@ -6,14 +6,16 @@
 constexpr int kPanelWidth = 32;
 constexpr int kHalfPanel = kPanelWidth / 2;
 
-// A slice is one vector from each half of a row.
+// Kernels take a panel's 32 outputs in slices. A slice is two vectors: one from outputs 0 to 15 (`low`), and the one in
+// the same place among outputs 16 to 31 (`high`). Packed formats store those two in the same bytes.
 constexpr int kSlices = kHalfPanel / simd::kLanes;
 
 struct Slice {
   simd::Floats low, high;
 };
 
-// Each format says how long a row is, and turns a slice of it into floats.
+// Each format says how many bytes a row takes, and whether its codes need their group's scale (kScaled). `widen` turns a
+// slice of a row into floats.
 
 template <class Element>
 struct PlainFormat {
@@ -37,7 +39,7 @@ struct Bfloat16Format {
   }
 };
 
-// The value of sign-extended codes that are small floats, with no infinities.
+// Decodes FP8 (E4M3) or FP4 (E2M1) codes, which come sign-extended to 32 bits. Neither type has infinities.
 template <int ExponentBits, int MantissaBits>
 ALWAYS_INLINE simd::Floats small_float(simd::Ints codes) {
   constexpr int kBias = (1 << (ExponentBits - 1)) - 1;
@@ -48,6 +50,7 @@ ALWAYS_INLINE simd::Floats small_float(simd::Ints codes) {
   return simd::Floats(simd::Words(value) | (simd::Words(codes) & 0x80000000u));
 }
 
+// INT8 or FP8.
 template <bool IsFloat>
 struct ByteFormat {
   static constexpr int kPlanes = 1, kRowBytes = kPanelWidth;
@@ -62,7 +65,7 @@ struct ByteFormat {
   }
 };
 
-// Output j is in the low half of byte j, and output j + 16 in its high half.
+// INT4 or FP4. Output j is in the low half of byte j, and output j + 16 in its high half.
 template <bool IsFloat>
 struct NibbleFormat {
   static constexpr int kPlanes = 1, kRowBytes = kHalfPanel;

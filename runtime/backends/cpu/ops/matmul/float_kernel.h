@@ -5,7 +5,7 @@
 
 namespace matmul {
 
-// A tile is stored as [chunk][row][16], which gives its rows constant offsets.
+// The activations. A tile is stored as [chunk][row][16], so that a kernel finds each row at a constant offset.
 struct PackedRows : Tiling {
   PackedRows(int64_t rows, const Panels& panels) : Tiling(rows), padded_inputs(round_up(panels.inputs(), kChunk)) {}
 
@@ -23,7 +23,7 @@ struct PackedRows : Tiling {
   float* memory = nullptr;
 };
 
-// Adds a span's products to a tile's sums. A span that is still scaled must begin with a group.
+// Adds a span's products to a tile's sums. If the weights are quantised, the span must begin at input 0.
 template <class Format, int Rows, int Planes>
 NEVER_INLINE void accumulate(const float* tile, const Panels& panels, const Span& span,
                                           Prefetcher<Planes>& shared_prefetcher, float* sums) {
@@ -84,7 +84,7 @@ void add_span(Band& band, const PackedRows& x, const Panels& panels, const Span&
   });
 }
 
-// For several tiles, a span is scaled once.
+// With several tiles, each span is dequantised once into a buffer that they all read.
 template <class Format, class Band>
 void share_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
   using Shared = std::conditional_t<Format::kScaled, PlainFormat<float>, Format>;
@@ -106,6 +106,7 @@ void share_panel(Band& band, const PackedRows& x, const Panels& panels, int64_t 
   }
 }
 
+// Multiplies a band by one panel.
 template <class Format, class Band>
 void sweep(Format, Band& band, const PackedRows& x, const Panels& panels, int64_t panel) {
   if (band.tiles > 1) return share_panel<Format>(band, x, panels, panel);

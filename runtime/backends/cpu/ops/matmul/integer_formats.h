@@ -1,8 +1,10 @@
-// The encodings of a panel that are multiplied as integers. Those for integer_kernel.h turn into 16-bit ones,
-// with the weights for an even input and for the next side by side.
+// The weight formats that integer_kernel.h multiplies. panels.h explains panels and planes.
 //
-// They are stored in units of 16 words, a word's low 16 bits for the even input and its high 16 for the next.
-// In the packed formats, word j serves outputs j and j + 16. A chunk's units are dealt out evenly over the planes.
+// `unpack` gives a 32-bit word for each output of a slice. In the "pairs" formats the word holds that output's 16-bit
+// weights for two consecutive inputs, the even one in its low half. In QuadFormat it holds a byte for each of four inputs.
+//
+// The weights for a chunk of 16 inputs are stored in units of 16 words, one cache line each, and the chunk's units are
+// divided evenly among the planes. In every format but Int16Format, word j of a unit serves outputs j and j + 16.
 #pragma once
 
 #include "matmul/float_formats.h"
@@ -17,7 +19,7 @@ template <int Planes, int UnitsInPlane, int Bias, int InputsInWord = 2>
 struct IntegerFormat {
   static constexpr int kPlanes = Planes, kRowBytes = UnitsInPlane * kUnitBytes / kChunk, kBias = Bias;
   static constexpr int kInputsInWord = InputsInWord;
-  // What the integers of outputs 16 to 31 are too large by.
+  // `unpack` gives the weights of outputs 16 to 31 multiplied by this. Their scale makes up for it.
   static constexpr int kHighFactor = 1;
 
   static ALWAYS_INLINE simd::Halves unit(const char* chunk, int64_t plane_bytes, int index, int slice) {
@@ -26,8 +28,8 @@ struct IntegerFormat {
   }
 };
 
-// Integers with kBias added. From the lowest up, 16 bits hold output j, output j + 16 and, with 4 bits to a
-// weight, the same again for the next pair of inputs.
+// INT8 or INT4, with kBias added so that they are unsigned. From its lowest bits up, each half of a word holds output j,
+// output j + 16 and, for INT4, the same two again for the next pair of inputs.
 template <int Bits>
 struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   static constexpr int kHighFactor = Bits == 4 ? 16 : 1;  // which saves a shift
@@ -40,9 +42,12 @@ struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   }
 };
 
-// bfloat16 as 15-bit integers. Those have only eight significant bits, and so fit in twelve: a byte, and a
-// nibble with a sign and a left shift of 0 to 6. A chunk has eight units of bytes, output j's first, and then
-// four of nibbles, each in the same byte as its weight: the low one for an even pair, the high one for the next.
+// bfloat16 weights, as 15-bit integers. Like bfloat16 these have only eight significant bits, so each fits in twelve bits:
+// a byte of magnitude, and a nibble that holds the sign and a left shift of 0 to 6.
+//
+// A chunk starts with eight units of bytes, one for each pair of inputs, with output j's byte before output j + 16's. Four
+// units of nibbles follow, one for two pairs. A weight's nibble is at the same place in its unit as the weight's byte: in
+// the low half for an even pair, and in the high half for the next.
 struct Bf12Format : IntegerFormat<3, 4, 0> {
   static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int pair, int slice) {
     const simd::Halves bytes = unit(chunk, plane_bytes, pair, slice);
@@ -76,8 +81,8 @@ struct Bf12Format : IntegerFormat<3, 4, 0> {
 #endif
 };
 
-// Each pair has a unit for outputs 0 to 15, and one for the rest. float16 is stored so, and the other formats are
-// unpacked to this for several tiles to share.
+// Plain 16-bit integers. Each pair of inputs has a unit for outputs 0 to 15, and one for the rest. float16 weights are
+// stored so, and the other pairs formats are unpacked to this when several tiles use them.
 struct Int16Format : IntegerFormat<1, kChunk, 0> {
   static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t, int pair, int slice) {
     return {simd::Ints(unit(chunk, 0, 2 * pair, slice)), simd::Ints(unit(chunk, 0, 2 * pair + 1, slice))};
@@ -100,6 +105,7 @@ struct QuadFormat : IntegerFormat<2, 2, 8, 4> {
   }
 };
 
+// Whether Format is one of this file's.
 template <class Format, class = void>
 constexpr bool kHasIntegerProducts = false;
 template <class Format>

@@ -1,5 +1,8 @@
 // Linear(x, weight, scales?, zeros?, input_order?, bias?, norm_weight?, norm_bias?, residual?)
 //     = residual + activation(norm(x)[:, input_order] W' + bias)
+//
+// A question mark stands for an optional input. To follow a call, read prologue.h, tiles.h, one of the two kernels and
+// epilogue.h.
 #include "matmul/epilogue.h"
 #include "matmul/float_kernel.h"
 #include "matmul/integer_kernel.h"
@@ -10,7 +13,7 @@ namespace {
 
 thread_local Scratch all_rows, one_row;
 
-// The form of the rows chooses the kernel.
+// The form that the activations take for each weight format. It selects the kernel.
 template <class Format>
 using RowsFor = std::conditional_t<
     std::is_same_v<Format, QuadFormat>, matmul::RoundedRows<matmul::Int8Inputs>,
@@ -39,16 +42,17 @@ class Linear {
     if (rows == 0) return;
     panels_.with_format([&](auto format) {
       using Format = decltype(format);
-      matmul::multiply<Format>(*team_, matrix_, prepared<RowsFor<Format>>(x), panels_, outputs);
+      matmul::multiply<Format>(*threads_, matrix_, prepared<RowsFor<Format>>(x), panels_, outputs);
     });
   }
 
  private:
+  // Normalises the rows of x, and stores them tile by tile in the form that the kernel reads.
   template <class Rows>
   Rows prepared(const ort::Tensor& x) const {
     Rows rows(x.shape[0], panels_);
     rows.memory = all_rows.floats(rows.rows * rows.row_bytes() / sizeof(float));
-    team_->for_each(rows.tiles, [=](int64_t tile) {
+    threads_->for_each(rows.tiles, [=](int64_t tile) {
       float* buffer = one_row.floats(simd::round_up(x.shape[1], kChunk));
       for (int r = 0; r < rows.height(tile); ++r) {
         rows.put(tile, r, prologue_.apply(x.as<float>() + (rows.first_row(tile) + r) * x.shape[1], buffer));
@@ -61,8 +65,8 @@ class Linear {
   matmul::Prologue prologue_;
   matmul::Epilogue epilogue_;
   bool has_residual_;
-  std::shared_ptr<Team> team_ = Team::of_new_kernel();
-  int matrix_ = team_->add_matrix(panels_.bytes());
+  std::shared_ptr<ThreadPool> threads_ = ThreadPool::for_new_kernel();
+  int matrix_ = threads_->add_matrix(panels_.bytes());
 };
 
 }  // namespace

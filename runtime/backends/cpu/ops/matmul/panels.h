@@ -1,6 +1,10 @@
-// How a weight matrix is stored: [panels, inputs, row], a row holding one input's weights for 32 outputs.
-// Some formats are dealt out over planes, as [planes, panels, inputs, part of a row]: memory serves a core
-// several streams faster than it serves one. export/cpu_target.py writes this layout.
+// How a weight matrix is stored. The exporter's CPU target writes this layout, and stored bundles depend on it.
+//
+// The outputs are cut into panels of 32. The matrix is [panels, inputs, row], where a row holds one input's weights for
+// a panel's 32 outputs, so a kernel reads a panel from start to end.
+//
+// Some formats split each panel over several planes, as [planes, panels, inputs, part of a row]. A core reads several
+// sequential streams from memory faster than it reads one.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +14,7 @@
 #include "common/ort.h"
 #include "matmul/integer_formats.h"
 
-// Turns one group's codes into weights: (code - zero) * scale.
+// Dequantises one group's codes: weight = (code - zero point) * scale, computed as code * scale + offset.
 struct GroupScaling {
   Slice scale, offset;
 
@@ -20,6 +24,7 @@ struct GroupScaling {
   }
 };
 
+// A node's `code` attribute, which names the format of its weights. With kNone they are plain floats.
 enum class Code { kNone, kBf12Pairs, kInt8, kFp8, kInt4, kFp4, kInt16Pairs, kInt8Pairs, kInt4Pairs, kInt4Quads };
 
 inline Code parse_code(const std::string& name) {
@@ -36,7 +41,8 @@ inline Code parse_code(const std::string& name) {
   throw std::invalid_argument("unknown weight code: " + name);
 }
 
-// A node's inputs 1 to 3: weight, scales? and zeros?, the last two shaped [panels, groups, 32].
+// A node's weight matrix, from its inputs 1 to 3: the weight, and optionally scales and zero points, which are shaped
+// [panels, groups, 32]. A group is `group_size` consecutive inputs.
 class Panels {
  public:
   explicit Panels(const ort::Node& node)
@@ -74,7 +80,7 @@ class Panels {
     return {scale, {(-bias - zero.low) * scale.low, (-bias - zero.high) * scale.high}};
   }
 
-  // The same for the integers that Format::unpack gives.
+  // The same for the integers that Format::unpack gives, which may be biased or shifted.
   template <class Format>
   ALWAYS_INLINE GroupScaling integer_scaling(int64_t panel, int64_t group, int slice) const {
     GroupScaling result = scaling(panel, group, slice, Format::kBias);
@@ -112,6 +118,7 @@ class Panels {
     }
   }
 
+  // Calls body with a value of the matrix's Format type, so that each kernel is compiled for each format.
   template <class Body>
   void with_format(Body body) const {
     switch (code_) {

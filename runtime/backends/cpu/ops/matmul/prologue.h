@@ -1,4 +1,6 @@
 // What Linear does to a row before it is multiplied: norm(x)[input_order].
+//
+// `input_order` is the permutation of an act-order GPTQ checkpoint, which puts each group's inputs side by side.
 #pragma once
 
 #include <algorithm>

@@ -21,7 +21,7 @@ struct RunFactors {
 // after the one before.
 
 // Twice as many products to an instruction as floats. common/rounding.h explains why they cannot overflow, provided that
-// a run of weights is short enough in Euclidean length, which export sees to.
+// the Euclidean norm of a run of weights is at most 2^16, which export sees to.
 struct Int16Inputs {
   using Code = int16_t;
   static constexpr int kFixedRun = 0;  // it depends on the weights' groups

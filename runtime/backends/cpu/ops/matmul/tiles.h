@@ -1,7 +1,13 @@
-// How rows are cut into tiles and bands, and swept over panels of weights.
+// The loops around a matmul kernel: register blocking, cache blocking and the split over threads.
 //
-// A kernel sums each output in input order, whatever the tile or thread, so a row's result does not depend
-// on its batch.
+// A row is one token's activations. From the smallest piece of work to the largest:
+//
+//   chunk   16 inputs, the step of a kernel's inner loop
+//   span    up to 768 inputs of one panel of weights (panels.h), few enough to stay in the cache once unpacked
+//   tile    a few rows, whose sums fit in registers
+//   band    as many tiles as fit in the L2 cache. One band times one panel is one task for the thread pool.
+//
+// A kernel sums each output in input order, whatever the tile or thread, so a row's result does not depend on its batch.
 #pragma once
 
 #include "matmul/panels.h"
@@ -12,17 +18,16 @@ namespace matmul {
 using namespace simd;
 
 constexpr int kTileRows = kAccumulators / 2;
-// A band is the rows that sweep the weights together. It should stay in a core's L2 cache, but a short one
-// would have the weights fetched too often.
+// Each band reads all the weights once. It should stay in a core's L2 cache, but with too few rows to a band the weights
+// would be read from memory too often.
 constexpr int64_t kBandBytes = 384 << 10;
 constexpr int64_t kMinBandTiles = 96 / kTileRows, kMaxBandTiles = 192 / kTileRows;
-// How far ahead of its reading one tile fetches weights.
+// How far ahead a band of a single tile prefetches weights.
 constexpr int kStreamAheadBytes = 2048;
 
-// A panel is taken in spans of inputs, so that what is unpacked of it stays in the cache while tiles use it.
 constexpr int64_t kSpan = 768;
 
-// What a tile's first span adds to.
+// Zeros for a tile's first span to add to, which saves clearing its sums.
 alignas(64) inline constexpr float kNoSums[kTileRows * kPanelWidth] = {};
 
 struct Span {
@@ -43,14 +48,16 @@ struct Tiling {
 // How many slices of a panel a kernel takes in one pass, given how many fit in registers. It must divide kSlices.
 constexpr int slices_at_once(int fitting) { return std::min(kSlices, fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1); }
 
+// Rows are spread evenly, so a tile that is less than half full is the only tile.
 constexpr bool may_have_neighbours(int height) { return height >= kTileRows / 2; }
 
-// Fetches the weights that come next, a little with each chunk that is multiplied.
+// Prefetches the weights that come next, a little with each chunk that is multiplied.
 template <int Planes>
 struct Prefetcher {
   const char* next;
   int64_t plane_bytes, bytes_per_chunk;
 
+  // A kernel that goes over each chunk in several passes, a few slices at a time, prefetches a part in each.
   ALWAYS_INLINE void advance(int passes) {
     const char* end = next + bytes_per_chunk / passes;
     const uintptr_t first_line = (reinterpret_cast<uintptr_t>(next) + 63) / 64 * 64;
@@ -61,7 +68,8 @@ struct Prefetcher {
   }
 };
 
-// One tile fetches a little ahead of its reading. Several share the job of fetching the next `span` inputs.
+// A single tile prefetches a little ahead of what it reads. Several tiles share the job of prefetching the weights for the
+// next `span` inputs.
 template <class Format>
 Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, int tiles, int64_t span) {
   const int64_t ahead = tiles == 1 ? kStreamAheadBytes : span * Format::kRowBytes;
@@ -69,8 +77,8 @@ Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, 
   return {panels.rows<Format>(panel) + ahead, panels.plane_bytes<Format>(), bytes_per_chunk};
 }
 
-// Some tiles that follow one another, and their sums for one panel. `Outputs` is told of each tile twice:
-// shortly before its sums are complete, and then when they are.
+// Consecutive tiles, and their sums for one panel. `Outputs` is the Epilogue, which prefetches a tile's output before the
+// last span and writes it afterwards.
 template <class Outputs>
 class Band {
  public:
@@ -86,7 +94,7 @@ class Band {
     for (int tile = 0; tile < tiles; ++tile) {
       const int64_t row = first_rows_[tile], height = first_rows_[tile + 1] - row;
       float* sums = sums_ + (row - first_rows_[0]) * kPanelWidth;
-      if (is_last) outputs_.announce(row, height, span.panel);
+      if (is_last) outputs_.prefetch_output(row, height, span.panel);
       with_constant<kTileRows>(height, [&](auto rows) { add(rows, row, sums); });
       if (is_last) outputs_.finish(sums, row, height, span.panel);
     }
@@ -101,19 +109,19 @@ class Band {
   alignas(64) float sums_[kMaxBandTiles * kTileRows * kPanelWidth];
 };
 
-// Calls sweep(band, x, panels, panel), of the kernel that suits Rows, for every band and panel.
+// Calls sweep(band, x, panels, panel), for every band and panel. The type of Rows selects the kernel's `sweep`.
 template <class Format, class Rows, class Outputs>
-void multiply(Team& team, int matrix, const Rows& x, const Panels& panels, const Outputs& outputs) {
+void multiply(ThreadPool& threads, int matrix, const Rows& x, const Panels& panels, const Outputs& outputs) {
   const int64_t tile_bytes = kTileRows * x.row_bytes();
   const int64_t bands = ceil_div(x.tiles, std::clamp(kBandBytes / tile_bytes, kMinBandTiles, kMaxBandTiles));
 
-  // By value: another core would miss its cache at each link of a chain of references.
+  // Captured by value: with references, the other cores would take a cache miss for each pointer that they follow.
   const auto sweep_band = [=](int64_t task) {
     const int64_t index = task / panels.count(), panel = task % panels.count();
     Band band(x, index * x.tiles / bands, (index + 1) * x.tiles / bands, panels.inputs(), outputs);
     sweep(Format{}, band, x, panels, panel);
   };
-  team.for_each(bands * panels.count(), sweep_band, matrix);
+  threads.for_each(bands * panels.count(), sweep_band, matrix);
 }
 
 }  // namespace matmul
