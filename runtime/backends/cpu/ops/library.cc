@@ -35,8 +35,8 @@ EXPORTED void enginebox_use_threads(int threads) { ThreadPool::set_next_size(thr
 // Which builds this processor can run, fastest first. Ask the baseline build: it runs anywhere.
 EXPORTED const char* enginebox_instruction_sets() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl")) {
     return __builtin_cpu_supports("avx512vnni") ? "avx512vnni avx512 avx2 baseline" : "avx512 avx2 baseline";
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2 baseline";

@@ -1,8 +1,8 @@
 // Attention of a few query rows over one KV head of one sequence, read in place through its block table.
 //
-// As in FlashAttention, positions are taken a span at a time with an online softmax, so the scores of a whole sequence are
-// never stored. Spans start at fixed positions, every sum runs in position order and masked positions add exact zeros, so
-// a row's result does not depend on which rows share its tile.
+// As in FlashAttention, positions are taken a span at a time with an online softmax, so the scores of a whole sequence
+// are never stored. Spans start at fixed positions, every sum runs in position order and masked positions add exact
+// zeros, so a row's result does not depend on which rows share its tile.
 #pragma once
 
 #include <limits>
@@ -11,11 +11,12 @@
 
 namespace attention {
 
-// One row's online softmax. Its weights are exp(score - the largest score so far), and are not yet divided by their total.
+// One row's online softmax. Its weights are exp(score - the largest score so far), and are not yet divided by their
+// total.
 class Softmax {
  public:
-  // Turns a span's scores into weights, in place. If one is the largest so far, the total and the row's weighted sums of
-  // earlier values are scaled down to match.
+  // Turns a span's scores into weights, in place. If one is the largest so far, the total and the row's weighted sums
+  // of earlier values are scaled down to match.
   ALWAYS_INLINE void weigh(const Work& work, const Row& row, float* __restrict scores, float* __restrict sums) {
     const int length = round_up(work.end - work.begin, kBlockSize);
     adjust(row, work.group.soft_cap, work.begin, length, scores);

@@ -2,8 +2,8 @@
 // floats. products.h says what a cache provides.
 //
 // An instruction multiplies pairs of codes and adds the two products, so whatever is summed over is stored in pairs. A
-// block holds keys as [padded_dim / 2][16 positions][2 columns] and values as [8][padded_dim][2 positions], each followed
-// by their 16 scales.
+// block holds keys as [padded_dim / 2][16 positions][2 columns] and values as [8][padded_dim][2 positions], each
+// followed by their 16 scales.
 #pragma once
 
 #include "attention/products.h"

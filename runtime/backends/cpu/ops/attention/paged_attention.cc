@@ -26,8 +26,7 @@ class PagedAttention {
  public:
   static constexpr const char* kName = "PagedAttention";
   static constexpr ort::Input kInputs[] = {
-      {ort::kFloat32}, {ort::kInt32},         {ort::kInt32},   {ort::kInt32},
-      {ort::kInt32},   {ort::kFloat32, true}, {ort::kUint8},
+      {ort::kFloat32}, {ort::kInt32}, {ort::kInt32}, {ort::kInt32}, {ort::kInt32}, {ort::kFloat32, true}, {ort::kUint8},
   };
 
   explicit PagedAttention(const ort::Node& node)
@@ -72,7 +71,9 @@ class PagedAttention {
   int padded_dim() const { return simd::round_up(head_dim_, kBlockSize); }
 
   template <class Cache>
-  bool holds(const Operands& in) const { return in.pool.shape[3] == 2 * Cache::half_bytes(padded_dim()); }
+  bool holds(const Operands& in) const {
+    return in.pool.shape[3] == 2 * Cache::half_bytes(padded_dim());
+  }
 
   void check_shapes(const Operands& in) const {
     const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
@@ -166,8 +167,8 @@ class PagedAttention {
     }
   }
 
-  // Keys are stored transposed, so writing one touches every cache line of its block's keys. Without a prefetch the stores
-  // would wait for those lines one after the other.
+  // Keys are stored transposed, so writing one touches every cache line of its block's keys. Without a prefetch the
+  // stores would wait for those lines one after the other.
   void prefetch_keys(const Operands& in, int32_t block) const {
     for (int head = 0; head < kv_heads_; ++head) {
       const HeadCache cache = cache_of(in, head);

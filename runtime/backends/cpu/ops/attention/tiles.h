@@ -49,7 +49,8 @@ struct Tile {
   int end() const { return rows[height - 1].position + 1; }
 };
 
-// Tiles, in order of position, that go through the KV cache together, so that it is read from memory once for all of them.
+// Tiles, in order of position, that go through the KV cache together, so that it is read from memory once for all of
+// them.
 struct Group {
   Tile tiles[kGroupTiles];
   int count;
@@ -75,7 +76,8 @@ class Prefetcher {
     advance(kSpan / kBlockSize * block_lines_);
   }
 
-  // How many cache lines to prefetch, to keep pace, in each of `turns` passes over the keys or values of so many positions.
+  // How many cache lines to prefetch, to keep pace, in each of `turns` passes over the keys or values of so many
+  // positions.
   int lines_for(int positions, int turns) const { return ceil_div(positions * block_lines_, 2 * kBlockSize * turns); }
 
   ALWAYS_INLINE void advance(int lines) {

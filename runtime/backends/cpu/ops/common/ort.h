@@ -100,12 +100,12 @@ struct Tensor {
   }
 
   template <class T>
-  T* as() const { return static_cast<T*>(data); }
+  T* as() const {
+    return static_cast<T*>(data);
+  }
   bool present() const { return rank > 0; }
   bool is_vector(int64_t length) const { return rank == 1 && shape[0] == length; }
-  bool is_matrix(int64_t rows, int64_t columns) const {
-    return rank == 2 && shape[0] == rows && shape[1] == columns;
-  }
+  bool is_matrix(int64_t rows, int64_t columns) const { return rank == 2 && shape[0] == rows && shape[1] == columns; }
 };
 
 // A node's attributes and weights.

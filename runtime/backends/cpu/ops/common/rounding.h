@@ -1,7 +1,8 @@
 // Rounds floats to 16-bit integers whose dot products cannot overflow.
 //
 // A run is a stretch of consecutive floats that share one scale. The scale makes the run's Euclidean norm just under
-// 2^15. By the Cauchy-Schwarz inequality, its dot product with any vector whose norm is at most 2^16 then fits in 32 bits.
+// 2^15. By the Cauchy-Schwarz inequality, its dot product with any vector whose norm is at most 2^16 then fits in 32
+// bits.
 //
 // A value is off by at most 1 / 65400 of its run's norm, which for a run of kLongestRun values is usually finer than
 // float16. A key or query is one run, however long. Norms above 1e19 give NaN, and values below 1e-22 are lost.
@@ -54,8 +55,9 @@ ALWAYS_INLINE float largest_magnitude(const float* values, int length) {
   return max_of_lanes(largest);
 }
 
-// Rounds one run from each of Rows rows that are `stride` floats apart. `length` is a whole number of chunks. The integers
-// are stored as [chunk][tile_height][16]. Taking several rows at once hides the latency of computing each one's scale.
+// Rounds one run from each of Rows rows that are `stride` floats apart. `length` is a whole number of chunks. The
+// integers are stored as [chunk][tile_height][16]. Taking several rows at once hides the latency of computing each
+// one's scale.
 template <int Rows>
 ALWAYS_INLINE void round_runs(const float* from, int64_t stride, int64_t length, int16_t* to, float* scales,
                               int64_t tile_height = Rows) {

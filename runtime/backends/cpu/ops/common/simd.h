@@ -88,7 +88,8 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Hides a partial sum from the optimiser, which would otherwise regroup a long sum of integers and run out of registers.
+// Hides a partial sum from the optimiser, which would otherwise regroup a long sum of integers and run out of
+// registers.
 template <class Vector>
 ALWAYS_INLINE Vector summed_in_order(Vector sum) {
 #if defined(__x86_64__)
@@ -126,8 +127,8 @@ class PairSums {
   Ints sums_ = {};
 };
 
-// A running sum, in each lane, of four unsigned 4-bit weights times four signed bytes. Without VNNI it is kept in 16 bits,
-// which is enough for eight calls of `add`.
+// A running sum, in each lane, of four unsigned 4-bit weights times four signed bytes. Without VNNI it is kept in 16
+// bits, which is enough for eight calls of `add`.
 class QuadSums {
  public:
   ALWAYS_INLINE void add(Ints nibbles, Ints bytes) {
@@ -229,8 +230,12 @@ ALWAYS_INLINE float fold(Floats value, Combine combine) {
   return value[0];
 }
 
-ALWAYS_INLINE float sum_of_lanes(Floats value) { return fold(value, [](Floats a, Floats b) { return a + b; }); }
-ALWAYS_INLINE float max_of_lanes(Floats value) { return fold(value, [](Floats a, Floats b) { return max(a, b); }); }
+ALWAYS_INLINE float sum_of_lanes(Floats value) {
+  return fold(value, [](Floats a, Floats b) { return a + b; });
+}
+ALWAYS_INLINE float max_of_lanes(Floats value) {
+  return fold(value, [](Floats a, Floats b) { return max(a, b); });
+}
 
 // e^x within about 2 ulp. Exactly 0 below -87, so that masked scores weigh nothing. NaN stays NaN.
 ALWAYS_INLINE Floats exp(Floats x) {

@@ -16,21 +16,21 @@
 
 class ThreadPool {
  public:
-  // The kernels that this thread makes from now on share a new pool of this size. The thread that runs a loop takes part
-  // in it as worker 0, so a pool of one starts no thread.
+  // The kernels that this thread makes from now on share a new pool of this size. The thread that runs a loop takes
+  // part in it as worker 0, so a pool of one starts no thread.
   static void set_next_size(int workers);
   static std::shared_ptr<ThreadPool> for_new_kernel();
 
   explicit ThreadPool(int workers);
   ~ThreadPool();
 
-  // Registers a weight matrix for prefetching, and returns its number. Call it before any loop, and in the order in which
-  // a step uses the matrices.
+  // Registers a weight matrix for prefetching, and returns its number. Call it before any loop, and in the order in
+  // which a step uses the matrices.
   int add_matrix(const MatrixBytes& matrix);
 
   // Runs task(0) ... task(count - 1). Each worker starts on an even share of them, in order, and then steals from the
-  // others. A task may throw nothing but bad_alloc. A loop that reads a matrix gives its number, so that the workers know
-  // which matrix to prefetch afterwards.
+  // others. A task may throw nothing but bad_alloc. A loop that reads a matrix gives its number, so that the workers
+  // know which matrix to prefetch afterwards.
   template <class Task>
   void for_each(int64_t count, const Task& task, int matrix = kNoMatrix) {
     if (count == 1) return task(0);

@@ -2,8 +2,8 @@
 //
 // It looks tokens up in a matrix that is packed as Linear's weights are, so an embedding that is tied to the LM head is
 // stored only once.
-#include "matmul/panels.h"
 #include "common/thread_pool.h"
+#include "matmul/panels.h"
 
 namespace {
 

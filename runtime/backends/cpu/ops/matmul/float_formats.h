@@ -14,8 +14,8 @@ struct Slice {
   simd::Floats low, high;
 };
 
-// Each format says how many bytes a row takes, and whether its codes need their group's scale (kScaled). `widen` turns a
-// slice of a row into floats.
+// Each format says how many bytes a row takes, and whether its codes need their group's scale (kScaled). `widen` turns
+// a slice of a row into floats.
 
 template <class Element>
 struct PlainFormat {

@@ -26,7 +26,7 @@ struct PackedRows : Tiling {
 // Adds a span's products to a tile's sums. If the weights are quantised, the span must begin at input 0.
 template <class Format, int Rows, int Planes>
 NEVER_INLINE void accumulate(const float* tile, const Panels& panels, const Span& span,
-                                          Prefetcher<Planes>& shared_prefetcher, float* sums) {
+                             Prefetcher<Planes>& shared_prefetcher, float* sums) {
   constexpr int kAtOnce = slices_at_once(kAccumulators / (2 * Rows + (Format::kScaled ? 4 : 0)));
   auto prefetcher = shared_prefetcher;
   const float* before = span.begin == 0 ? kNoSums : sums;

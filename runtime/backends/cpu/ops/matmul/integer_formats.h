@@ -1,7 +1,8 @@
 // The weight formats that integer_kernel.h multiplies. panels.h explains panels and planes.
 //
 // `unpack` gives a 32-bit word for each output of a slice. In the "pairs" formats the word holds that output's 16-bit
-// weights for two consecutive inputs, the even one in its low half. In QuadFormat it holds a byte for each of four inputs.
+// weights for two consecutive inputs, the even one in its low half. In QuadFormat it holds a byte for each of four
+// inputs.
 //
 // The weights for a chunk of 16 inputs are stored in units of 16 words, one cache line each, and the chunk's units are
 // divided evenly among the planes. In every format but Int16Format, word j of a unit serves outputs j and j + 16.
@@ -28,8 +29,8 @@ struct IntegerFormat {
   }
 };
 
-// INT8 or INT4, with kBias added so that they are unsigned. From its lowest bits up, each half of a word holds output j,
-// output j + 16 and, for INT4, the same two again for the next pair of inputs.
+// INT8 or INT4, with kBias added so that they are unsigned. From its lowest bits up, each half of a word holds output
+// j, output j + 16 and, for INT4, the same two again for the next pair of inputs.
 template <int Bits>
 struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   static constexpr int kHighFactor = Bits == 4 ? 16 : 1;  // which saves a shift
@@ -42,12 +43,12 @@ struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   }
 };
 
-// bfloat16 weights, as 15-bit integers. Like bfloat16 these have only eight significant bits, so each fits in twelve bits:
-// a byte of magnitude, and a nibble that holds the sign and a left shift of 0 to 6.
+// bfloat16 weights, as 15-bit integers. Like bfloat16 these have only eight significant bits, so each fits in twelve
+// bits: a byte of magnitude, and a nibble that holds the sign and a left shift of 0 to 6.
 //
-// A chunk starts with eight units of bytes, one for each pair of inputs, with output j's byte before output j + 16's. Four
-// units of nibbles follow, one for two pairs. A weight's nibble is at the same place in its unit as the weight's byte: in
-// the low half for an even pair, and in the high half for the next.
+// A chunk starts with eight units of bytes, one for each pair of inputs, with output j's byte before output j + 16's.
+// Four units of nibbles follow, one for two pairs. A weight's nibble is at the same place in its unit as the weight's
+// byte: in the low half for an even pair, and in the high half for the next.
 struct Bf12Format : IntegerFormat<3, 4, 0> {
   static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int pair, int slice) {
     const simd::Halves bytes = unit(chunk, plane_bytes, pair, slice);

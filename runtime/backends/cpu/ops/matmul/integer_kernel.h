@@ -61,8 +61,8 @@ class RunProducts {
 
  private:
   using Sums = std::conditional_t<kHasQuads, QuadSums, PairSums>;
-  // With few sums, each addition would wait for the one before. So a long run's words take turns between two sums, which
-  // changes nothing: integers add up alike in any order.
+  // With few sums, each addition would wait for the one before. So a long run's words take turns between two sums,
+  // which changes nothing: integers add up alike in any order.
   static constexpr int kChains = !kHasQuads && Rows * kAtOnce <= 2 ? 2 : 1;
 
   Sums low_[Rows][kAtOnce][kChains], high_[Rows][kAtOnce][kChains];
@@ -112,7 +112,8 @@ NEVER_INLINE void accumulate(const RoundedRows<Inputs>& x, int64_t first_row, co
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
         const int slice = first_slice + s;
         const GroupScaling scaling = panels.integer_scaling<Stored>(panel, group, slice);
-        products.template add_scaled<Stored::kBias != 0>(s, scaling, factors, before + slice * kLanes, sums + slice * kLanes);
+        products.template add_scaled<Stored::kBias != 0>(s, scaling, factors, before + slice * kLanes,
+                                                         sums + slice * kLanes);
       }
       const bool ends_group = Inputs::kFixedRun != 0 || start + run == (group + 1) * group_size;
       group += ends_group;

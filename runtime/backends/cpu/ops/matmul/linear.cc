@@ -3,11 +3,11 @@
 //
 // A question mark stands for an optional input. To follow a call, read prologue.h, tiles.h, one of the two kernels and
 // epilogue.h.
+#include "common/scratch.h"
 #include "matmul/epilogue.h"
 #include "matmul/float_kernel.h"
 #include "matmul/integer_kernel.h"
 #include "matmul/prologue.h"
-#include "common/scratch.h"
 
 namespace {
 

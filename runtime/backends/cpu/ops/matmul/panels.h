@@ -9,9 +9,9 @@
 
 #include <algorithm>
 
-#include "matmul/float_formats.h"
-#include "common/weight_prefetcher.h"
 #include "common/ort.h"
+#include "common/weight_prefetcher.h"
+#include "matmul/float_formats.h"
 #include "matmul/integer_formats.h"
 
 // Dequantises one group's codes: weight = (code - zero point) * scale, computed as code * scale + offset.
@@ -64,12 +64,16 @@ class Panels {
   bool has_offsets() const { return code_ != Code::kBf12Pairs && code_ != Code::kInt16Pairs; }
 
   template <class Format>
-  int64_t plane_bytes() const { return count() * inputs() * Format::kRowBytes; }
+  int64_t plane_bytes() const {
+    return count() * inputs() * Format::kRowBytes;
+  }
 
   int64_t group_size() const { return group_size_; }
 
   template <class Format>
-  const char* rows(int64_t panel) const { return weight_ + panel * inputs() * Format::kRowBytes; }
+  const char* rows(int64_t panel) const {
+    return weight_ + panel * inputs() * Format::kRowBytes;
+  }
 
   ALWAYS_INLINE GroupScaling scaling(int64_t panel, int64_t group, int slice, float bias = 0) const {
     const int64_t row = panel * groups_ + group;

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "matmul/float_formats.h"
 #include "common/ort.h"
+#include "matmul/float_formats.h"
 
 namespace matmul {
 

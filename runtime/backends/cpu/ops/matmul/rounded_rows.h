@@ -20,8 +20,8 @@ struct RunFactors {
 // An Inputs type says how long a run is, and how it is rounded. `round` stores each chunk of codes `tile_height` chunks
 // after the one before.
 
-// Twice as many products to an instruction as floats. common/rounding.h explains why they cannot overflow, provided that
-// the Euclidean norm of a run of weights is at most 2^16, which export sees to.
+// Twice as many products to an instruction as floats. common/rounding.h explains why they cannot overflow, provided
+// that the Euclidean norm of a run of weights is at most 2^16, which export sees to.
 struct Int16Inputs {
   using Code = int16_t;
   static constexpr int kFixedRun = 0;  // it depends on the weights' groups
@@ -42,15 +42,16 @@ struct Int16Inputs {
   }
 };
 
-// Four times as many products to an instruction as floats, with 4-bit weights only. A run is one group of weights, and an
-// input is off by at most 1 / 254 of the largest in its run.
+// Four times as many products to an instruction as floats, with 4-bit weights only. A run is one group of weights, and
+// an input is off by at most 1 / 254 of the largest in its run.
 struct Int8Inputs {
   using Code = int8_t;
   static constexpr int kFixedRun = QuadFormat::kGroupSize;
 
   static constexpr int64_t run_length(const Panels&) { return kFixedRun; }
 
-  static ALWAYS_INLINE void round(const float* from, int64_t, Code* to, int64_t tile_height, bool, RunFactors& factors) {
+  static ALWAYS_INLINE void round(const float* from, int64_t, Code* to, int64_t tile_height, bool,
+                                  RunFactors& factors) {
     const float scale = largest_magnitude(from, kFixedRun) * (1 / 127.0f);
     Floats sum = {};
     UNROLL for (int k = 0; k < kFixedRun; k += kLanes) {
@@ -62,8 +63,8 @@ struct Int8Inputs {
   }
 };
 
-// A tile's codes are stored as [chunk][row][16], and its factors as [run][row]. All tiles' codes come first, and then all
-// their factors. The last run of a row may be short.
+// A tile's codes are stored as [chunk][row][16], and its factors as [run][row]. All tiles' codes come first, and then
+// all their factors. The last run of a row may be short.
 template <class Inputs>
 struct RoundedRows : Tiling {
   using Code = typename Inputs::Code;

@@ -7,19 +7,20 @@
 //   tile    a few rows, whose sums fit in registers
 //   band    as many tiles as fit in the L2 cache. One band times one panel is one task for the thread pool.
 //
-// A kernel sums each output in input order, whatever the tile or thread, so a row's result does not depend on its batch.
+// A kernel sums each output in input order, whatever the tile or thread, so a row's result does not depend on its
+// batch.
 #pragma once
 
-#include "matmul/panels.h"
 #include "common/thread_pool.h"
+#include "matmul/panels.h"
 
 namespace matmul {
 
 using namespace simd;
 
 constexpr int kTileRows = kAccumulators / 2;
-// Each band reads all the weights once. It should stay in a core's L2 cache, but with too few rows to a band the weights
-// would be read from memory too often.
+// Each band reads all the weights once. It should stay in a core's L2 cache, but with too few rows to a band the
+// weights would be read from memory too often.
 constexpr int64_t kBandBytes = 384 << 10;
 constexpr int64_t kMinBandTiles = 96 / kTileRows, kMaxBandTiles = 192 / kTileRows;
 // How far ahead a band of a single tile prefetches weights.
@@ -68,8 +69,8 @@ struct Prefetcher {
   }
 };
 
-// A single tile prefetches a little ahead of what it reads. Several tiles share the job of prefetching the weights for the
-// next `span` inputs.
+// A single tile prefetches a little ahead of what it reads. Several tiles share the job of prefetching the weights for
+// the next `span` inputs.
 template <class Format>
 Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, int tiles, int64_t span) {
   const int64_t ahead = tiles == 1 ? kStreamAheadBytes : span * Format::kRowBytes;
@@ -77,8 +78,8 @@ Prefetcher<Format::kPlanes> prefetcher_for(const Panels& panels, int64_t panel, 
   return {panels.rows<Format>(panel) + ahead, panels.plane_bytes<Format>(), bytes_per_chunk};
 }
 
-// Consecutive tiles, and their sums for one panel. `Outputs` is the Epilogue, which prefetches a tile's output before the
-// last span and writes it afterwards.
+// Consecutive tiles, and their sums for one panel. `Outputs` is the Epilogue, which prefetches a tile's output before
+// the last span and writes it afterwards.
 template <class Outputs>
 class Band {
  public:
