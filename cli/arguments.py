@@ -48,13 +48,13 @@ def parse(arguments: list[str]) -> tuple[str, Settings | argparse.Namespace]:
     parser = subparsers.choices[command]
     if unknown:
         parser.error(_describe_unknown(unknown[0], parser))
+    if command == "doctor":
+        return "self_test" if parsed.self_test else command, Settings()
     return command, parsed if command in _CLIENT_COMMANDS else _settings(parser, vars(parsed))
 
 
 def _settings(parser: argparse.ArgumentParser, given: dict[str, Any]) -> Settings:
     command, config, positional = given.pop("command"), given.pop("config", None), given.pop("MODEL", None)
-    if command == "doctor":
-        return Settings()
     if positional is not None and given.setdefault("model", positional) != positional:
         parser.error(f"two models were named: {positional} and {given['model']}")
     settings = load_settings(config, given, command)
@@ -79,7 +79,13 @@ def _describe_unknown(argument: str, parser: argparse.ArgumentParser) -> str:
 def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     if command in _CLIENT_COMMANDS:
         command_module(command).add_arguments(parser)
-    elif command != "doctor":
+    elif command == "doctor":
+        parser.add_argument(
+            "--self-test",
+            action="store_true",
+            help="also build and check a tiny model, and print a report for a bug",
+        )
+    else:
         parser.usage = "%(prog)s [MODEL] [--config FILE] [options]"
         parser.add_argument("MODEL", nargs="?", help=SETTINGS["model"].description)
         parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from ..runtime.backends.cpu import pool
 from ..runtime.backends.tensorrt import sizing
+from ..runtime.bundle import REFERENCE_LOGITS, Bundle
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
 from ..trt_plugins.probe import gpu_at_hand
+from .bundle_settings import named_bundle
 from .forecast import ModelFacts, describe_model, print_table, size_text
 from .settings import Settings
 from .targets import forecast_arch
@@ -36,6 +38,13 @@ def run(settings: Settings) -> None:
         if facts.target == "cpu"
         else _gpu_rows(facts, options, forecast_arch(settings))
     )
+    folder = named_bundle(settings)
+    if folder and facts.engine:
+        rows["Reference logits"] = (
+            "stored, so the engine is checked on its first load"
+            if REFERENCE_LOGITS in Bundle.read(folder).manifest.files
+            else "none, so the engine cannot be checked; exporting the checkpoint again adds them"
+        )
     print_table(rows)
 
 

@@ -106,6 +106,9 @@ class Settings:
         EngineOptions.gpu_memory_utilization, _SIZING, "the share of GPU memory to use"
     )
     enforce_eager: bool = _setting(False, _SERVE, "do not use CUDA graphs")
+    skip_engine_check: bool = _setting(
+        False, _SERVE, "do not check a TensorRT engine's logits on its first load"
+    )
     tensor_parallel_size: int = _setting(1, _SERVE, "GPUs to spread the model over; only 1 is supported")
     speculative_tokens: int = _setting(
         0, _SERVE, "guess up to this many tokens a step by prompt lookup; 0 is off"

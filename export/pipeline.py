@@ -12,6 +12,7 @@ from .checkpoint import Checkpoint
 from .config import generation_defaults, read_config
 from .engine_build import build_engine, resolve_gpu_arch
 from .options import ExportOptions
+from .reference_run import compute_reference
 from .sizes import geometry_of
 from .source_model import SourceModel
 from .staging import staged
@@ -52,6 +53,7 @@ def export_checkpoint(
         )
         model.write_graph(folder, gpu_arch, vision.config if vision else None)
         if gpu_arch:
+            compute_reference(folder, description).save(folder / bundle.REFERENCE_LOGITS)
             description = build_engine(folder, folder, description, gpu_arch)
         bundle.seal(folder, description)
         if verify:

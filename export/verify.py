@@ -12,11 +12,9 @@ from ..runtime.backends import open_backend
 from ..runtime.backends.tensorrt.compatibility import matching_platform
 from ..runtime.bundle import GRAPH, Bundle
 from ..runtime.errors import EngineboxError
-from ..runtime.manifest import blocks_for
 from ..runtime.options import EngineOptions
-from ..runtime.step import Step
 from ..runtime.tokenizer import Tokenizer
-from .graph_evaluator import evaluate
+from .graph_evaluator import evaluate, step_over
 from .quantize import Quantizer
 from .tensors import Array
 
@@ -92,7 +90,11 @@ def bundle_logits(bundle: Bundle, token_ids: list[int]) -> Array:
         return evaluate(bundle.path / GRAPH, step_over(token_ids, 0, length))
 
     options = EngineOptions(
-        max_model_len=length, max_num_seqs=length, kv_cache_tokens=length, enforce_eager=True
+        max_model_len=length,
+        max_num_seqs=length,
+        kv_cache_tokens=length,
+        enforce_eager=True,
+        skip_engine_check=True,  # this is the stricter check
     )
     ends = range(max(1, length - _DECODED_TOKENS), length + 1)
     rows = []
@@ -112,20 +114,6 @@ def _engine_runs_here(bundle: Bundle) -> bool:
     except EngineboxError:
         return False
     return True
-
-
-def step_over(token_ids: list[int], start: int, end: int) -> Step:
-    positions = np.arange(start, end, dtype=np.int32)
-    return Step(
-        token_ids=np.array(token_ids[start:end], np.int32),
-        positions=positions,
-        slots=positions,
-        query_starts=np.array([0, end - start], np.int32),
-        context_lens=np.array([end], np.int32),
-        block_tables=np.arange(blocks_for(end), dtype=np.int32)[None],
-        logit_rows=np.arange(end - start, dtype=np.int32),
-        block_copies=[],
-    )
 
 
 def _log_softmax(logits: Array) -> Array:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
-import logging
 import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from .child import python_command
 from .errors import EngineboxError
 from .logs import configure_logging
-
-logger = logging.getLogger(__name__)
 
 _STANDARD_ERROR = 2
 _CLEAN_UP_SECONDS = 5
@@ -34,7 +32,7 @@ def call_in_child(task: str, function: str, *arguments: str) -> str:
     if outcome is None and status == -signal.SIGKILL:
         raise EngineboxError(f"{task} was killed, most likely for lack of host memory.")
     if outcome is None:
-        raise EngineboxError(f"{task} ended with status {status}. `enginebox doctor` checks the setup.")
+        raise EngineboxError(f"{task} crashed with status {status}.")
     if "error" in outcome:
         raise EngineboxError(outcome["error"])
     return outcome["result"]
@@ -62,6 +60,7 @@ def main(outcome_file: str, task: str, function: str, *arguments: str) -> None:
     except EngineboxError as error:
         outcome = {"error": str(error)}
     except Exception as error:
-        logger.exception("%s met a fault", task)
-        outcome = {"error": f"{task} failed: {type(error).__name__}: {error}"}
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        outcome = {"error": f"{task} failed: {type(error).__name__}: {error} (in {place})"}
     Path(outcome_file).write_text(json.dumps(outcome))

@@ -31,6 +31,7 @@ class EngineOptions:
     threads: Optional[int] = None
     seed: Optional[int] = None
     speculative_tokens: int = 0
+    skip_engine_check: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "threads"):

@@ -15,7 +15,16 @@ import pytest
 from support.command import serving
 
 ROOT = Path(__file__).parent.parent
-BUNDLE_FORMAT = ["bundle", "manifest", "options", "params", "step", "token_bytes", "tokenizer"]
+BUNDLE_FORMAT = [
+    "bundle",
+    "manifest",
+    "options",
+    "params",
+    "reference_logits",
+    "step",
+    "token_bytes",
+    "tokenizer",
+]
 UTILITIES = ["cache", "child", "digests", "errors", "progress"]
 MAY_IMPORT = {
     "cli": ["export", "runtime", "server", "trt_plugins"],

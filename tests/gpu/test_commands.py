@@ -96,6 +96,7 @@ def test_without_a_gpu(plug_in):
     assert_refused(run("serve", bundle, "--port", 0), "needs an NVIDIA GPU", "--target cpu")
     said = succeeding("inspect", bundle)
     assert "TensorRT 11.4.0.106, sm89" in said and "Tokens that fit (24 GiB)" in said
+    assert re.search("Reference logits +stored", said)
 
 
 def test_inspect_forecasts_the_pool_that_serving_gets(plug_in):

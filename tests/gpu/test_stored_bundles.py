@@ -23,7 +23,7 @@ FIRST_ENGINE_KEYS = ("tensorrt_version", "gpu_arch", "max_tokens", "max_sequence
 @pytest.fixture
 def stored(plug_in, tmp_path, monkeypatch):
     """The model, and its bundle with only the first release's files and keys."""
-    made, folder = plug_in().model(), tmp_path / "stored"
+    made, folder = plug_in(checks_engines=True).model(), tmp_path / "stored"
     monkeypatch.setenv("ENGINEBOX_CACHE", str(tmp_path / "cache"))
     (folder / "kernels").mkdir(parents=True)
     for name in FIRST_FILES:
@@ -54,6 +54,7 @@ def test_it_is_rebuilt_once_for_all_and_left_as_it_is(stored, caplog):
         (choice,) = llm.generate([prompt], params)[0].choices
     assert_greedy(model, prompt, choice.token_ids, [each.logprob for each in choice.logprobs], 0.03)
     assert caplog.text.count("Rebuilding it") == 1
+    assert "without reference logits. If you export checkpoint again, a wrong engine is caught" in caplog.text
     assert contents(folder) == before
 
 

@@ -44,7 +44,7 @@ def test_a_path_object_is_never_taken_for_a_hub_name(tmp_path, monkeypatch):
             f"os.kill(os.getpid(), {signal.SIGKILL:d})",
             "The work was killed, most likely for lack of host memory",
         ),
-        ("os._exit(3)", "The work ended with status 3"),
+        ("os._exit(3)", "The work crashed with status 3"),
         ("1 / 0", "The work failed: ZeroDivisionError"),
     ],
 )

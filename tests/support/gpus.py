@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import importlib.util
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import doubles
 import pytest
@@ -49,7 +51,19 @@ def _exported(folder, target, variant, dtype):
 
 
 @contextlib.contextmanager
-def machine(tmp_path_factory, kind="doubles", tensorrt="tensorrt", version=None, **card):
+def _without_engine_checks():
+    """In Triton's interpreter a check takes seconds, so only its own tests pay for it."""
+    with (
+        mock.patch("enginebox.runtime.backends.tensorrt.loading.check_on_first_load"),
+        mock.patch.dict(os.environ, ENGINEBOX_SKIP_ENGINE_CHECK="1"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def machine(
+    tmp_path_factory, kind="doubles", tensorrt="tensorrt", version=None, checks_engines=False, **card
+):
     """`card` and the rest describe the doubles. A real GPU that is asked for and missing fails the test."""
     from doubles import libcuda, trt_network
 
@@ -64,7 +78,10 @@ def machine(tmp_path_factory, kind="doubles", tensorrt="tensorrt", version=None,
     folder.mkdir(exist_ok=True)
     trt_network.violations.clear()
     replaced = doubles.installed(folder, card if kind == "doubles" else None, tensorrt, version)
-    with contextlib.nullcontext() if kind == "real-tensorrt" else replaced as driver:
+    with (
+        contextlib.nullcontext() if kind == "real-tensorrt" else replaced as driver,
+        contextlib.nullcontext() if checks_engines or kind != "doubles" else _without_engine_checks(),
+    ):
         gpu, targets = probe.find_gpu(), bindings.installed_targets()
         assert gpu or kind == "doubles", "no NVIDIA GPU was found"
         assert targets or not tensorrt, "no TensorRT is installed"

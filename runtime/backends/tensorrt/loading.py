@@ -6,6 +6,7 @@ from ...bundle import Bundle
 from ...options import EngineOptions
 from .. import Backend
 from .compatibility import matching_platform
+from .first_load import check_on_first_load
 
 
 def open_tensorrt(bundle: Bundle, options: EngineOptions) -> Backend:
@@ -13,4 +14,11 @@ def open_tensorrt(bundle: Bundle, options: EngineOptions) -> Backend:
 
     from .backend import TensorRtBackend
 
-    return TensorRtBackend(bundle, options, platform)
+    backend = TensorRtBackend(bundle, options, platform)
+    try:
+        if not options.skip_engine_check:
+            check_on_first_load(backend, bundle, options, platform.gpu)
+    except BaseException:
+        backend.close()
+        raise
+    return backend
