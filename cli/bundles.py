@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 
 from .. import export
 from ..export.checkpoint import locate
 from ..export.options import require_export_libraries
+from ..export.room import check_room_to_export
 from ..runtime.backends.tensorrt.compatibility import Platform
 from ..runtime.bundle import MANIFEST, Bundle
 from ..runtime.bundle_cache import cached_bundle
+from ..runtime.cache import cache_root
 from ..runtime.digests import file_digest
 from ..runtime.errors import EngineboxError
 from ..runtime.manifest import FORMAT_VERSION
@@ -58,7 +61,10 @@ def _exported(settings: Settings) -> Bundle:
         pool_dtype("float32", settings.kv_cache_dtype)  # refuses the GPU's types before any download
     else:
         Platform.find(options.target, f"Serving with --target {options.target}")  # before minutes of building
-    checkpoint = locate(settings.model, settings.revision, settings.download_dir, settings.tokenizer)
+    check_room = functools.partial(check_room_to_export, options, cache_root() / "bundles/new")
+    checkpoint = locate(
+        settings.model, settings.revision, settings.download_dir, settings.tokenizer, check_room
+    )
 
     def make(destination: Path) -> None:
         from ..export.config import read_config

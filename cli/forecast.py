@@ -12,6 +12,8 @@ from .bundle_settings import named_bundle, refuse_export_settings
 from .settings import Settings
 from .targets import export_options, forecast_arch
 
+_UNKNOWN_ACTIVATION_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -57,6 +59,21 @@ def describe_model(settings: Settings) -> ModelFacts:
     if vision:
         size += vision_bytes(vision, config.spec, dtype)
     return ModelFacts("checkpoint", config.model_type, options.target, dtype, geometry_of(config.spec), size)
+
+
+def activation_bytes(facts: ModelFacts) -> int:
+    """What an engine sets aside for its largest step, whose peak is in the MLP."""
+    geometry = facts.geometry
+    if not geometry.hidden_size or not geometry.mlp_size:
+        return _UNKNOWN_ACTIVATION_BYTES
+    if facts.engine:
+        tokens = facts.engine.max_tokens
+    else:
+        from ..export.engine_profiles import MAX_TOKENS  # not on Python 3.8, which has only bundles
+
+        tokens = MAX_TOKENS
+    # The gate, up and their product, beside the MLP's input and the residual, all in 16 bits.
+    return 2 * tokens * (3 * geometry.mlp_size + 2 * geometry.hidden_size)
 
 
 def size_text(size: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..export.room import build_memory_bytes
 from ..runtime.backends.cpu import pool
 from ..runtime.backends.tensorrt import sizing
 from ..runtime.bundle import REFERENCE_LOGITS, Bundle
@@ -10,14 +11,11 @@ from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
 from ..trt_plugins.probe import gpu_at_hand
 from .bundle_settings import named_bundle
-from .forecast import ModelFacts, describe_model, print_table, size_text
+from .forecast import ModelFacts, activation_bytes, describe_model, print_table, size_text
 from .settings import Settings
 from .targets import forecast_arch
 
 _COMMON_CARDS_GIB = (8, 16, 24, 48, 80)
-# A rough allowance: TensorRT reports its activation memory only once the engine exists.
-_ACTIVATION_BYTES = 1 << 30
-_BUILD_MEMORY_FACTOR = 3
 
 
 def run(settings: Settings) -> None:
@@ -68,13 +66,15 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
     token_bytes = sizing.token_bytes(facts.geometry, dtype)
     rows = {
         "KV per token": f"{size_text(token_bytes)} in {dtype}",
-        "Host memory to build": f"about {size_text(_BUILD_MEMORY_FACTOR * facts.weight_bytes)}",
+        "Activations": f"about {size_text(activation_bytes(facts))}",
+        "Host memory to build": f"about {size_text(build_memory_bytes(facts.weight_bytes))}",
+        "Disk for the bundle": f"about {size_text(2 * facts.weight_bytes)}",
     }
     if engine:
         rows["Engine"] = engine.platform
 
     cards = {gpu.name: gpu.memory_bytes} if gpu else {f"{size} GiB": size << 30 for size in _COMMON_CARDS_GIB}
-    used = facts.weight_bytes + _ACTIVATION_BYTES + 4 * options.max_num_seqs * facts.geometry.vocab_size
+    used = facts.weight_bytes + activation_bytes(facts) + 4 * options.max_num_seqs * facts.geometry.vocab_size
     for card, total in cards.items():
         try:
             blocks = sizing.pool_blocks(options, BLOCK_SIZE * token_bytes, used, total - used, total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -30,6 +31,7 @@ def export(
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
     from .pipeline import export_checkpoint
+    from .room import check_room_to_export
     from .staging import check_destination
 
     options = ExportOptions(target, dtype, gpu_arch, quantize, language_model_only)
@@ -37,7 +39,7 @@ def export(
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:
         raise EngineboxError("--verify runs transformers, which needs torch. Install the `torch` extra.")
-    export_checkpoint(
-        locate(os.fspath(model), revision, download_dir, tokenizer), destination, options, verify
-    )
+    check_room = functools.partial(check_room_to_export, options, destination)
+    checkpoint = locate(os.fspath(model), revision, download_dir, tokenizer, check_room)
+    export_checkpoint(checkpoint, destination, options, verify)
     return destination

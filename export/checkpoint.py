@@ -11,9 +11,14 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..runtime.errors import EngineboxError
+
+if TYPE_CHECKING:
+    from .config import ModelConfig
+
+    DownloadCheck = Callable[[ModelConfig, "Download"], None]
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +69,14 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Download:
+    """The weights that are yet to come from the hub."""
+
+    folder: Path
+    size: int
+
+
+@dataclass(frozen=True)
 class _WeightSet:
     entry: str
     shards: list[str]
@@ -72,8 +85,13 @@ class _WeightSet:
 
 
 def locate(
-    model: str, revision: str | None = None, download_dir: str | None = None, tokenizer: str | None = None
+    model: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    tokenizer: str | None = None,
+    before_download: DownloadCheck | None = None,
 ) -> Checkpoint:
+    """`before_download` may refuse a hub model whose config has arrived, and whose weights have not."""
     folder = _local_folder(model)
     if folder and revision:
         raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop it.")
@@ -81,7 +99,14 @@ def locate(
         name = folder.name
     else:
         name = model
-        folder = _download(model, revision, download_dir, CONFIG_FILES + TOKENIZER_FILES, with_weights=True)
+        folder = _download(
+            model,
+            revision,
+            download_dir,
+            CONFIG_FILES + TOKENIZER_FILES,
+            with_weights=True,
+            check=before_download,
+        )
         revision = folder.name  # the hub's cache names a snapshot by its commit
 
     config_file(folder)  # with no config either, it is no checkpoint at all
@@ -190,12 +215,17 @@ def _shards(entry: Path) -> list[str]:
 
 
 def _download(
-    name: str, revision: str | None, cache: str | None, patterns: tuple[str, ...], with_weights: bool = False
+    name: str,
+    revision: str | None,
+    cache: str | None,
+    patterns: tuple[str, ...],
+    with_weights: bool = False,
+    check: DownloadCheck | None = None,
 ) -> Path:
     from huggingface_hub import errors
 
     try:
-        return _fetch(name, revision, cache, patterns, with_weights)
+        return _fetch(name, revision, cache, patterns, with_weights, check)
     except errors.GatedRepoError:
         raise EngineboxError(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, then set HF_TOKEN."
@@ -227,7 +257,12 @@ def _download(
 
 
 def _fetch(
-    name: str, revision: str | None, cache: str | None, patterns: tuple[str, ...], with_weights: bool
+    name: str,
+    revision: str | None,
+    cache: str | None,
+    patterns: tuple[str, ...],
+    with_weights: bool,
+    check: DownloadCheck | None,
 ) -> Path:
     import huggingface_hub as hub
 
@@ -263,7 +298,12 @@ def _fetch(
 
     from .config import read_config_file
 
-    read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
+    config = read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
+    if check:
+        absent = [shard for shard in weights.shards if not (folder / shard).is_file()]
+        files = hub.model_info(name, revision=revision, files_metadata=True).siblings or []
+        size = sum(file.size or 0 for file in files if file.rfilename in absent)
+        check(config, Download(folder.parents[2], size))  # CACHE/MODEL/snapshots/COMMIT
     return snapshot(wanted + weights.shards)
 
 

@@ -13,6 +13,7 @@ from .config import generation_defaults, read_config
 from .engine_build import build_engine, resolve_gpu_arch
 from .options import ExportOptions
 from .reference_run import compute_reference
+from .room import check_room_to_export
 from .sizes import geometry_of
 from .source_model import SourceModel
 from .staging import staged
@@ -29,6 +30,7 @@ def export_checkpoint(
 ) -> None:
     config = read_config(checkpoint.folder)
     gpu_arch = None if options.target == "cpu" else resolve_gpu_arch(options.target, options.gpu_arch)
+    check_room_to_export(options, destination, config)
     model = SourceModel(checkpoint, config, options)
     rounding = "" if model.dtype == model.stored_dtype else f" (converted from {model.stored_dtype})"
     logger.info(

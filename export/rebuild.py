@@ -20,6 +20,7 @@ from ..runtime.bundle import (
 )
 from ..runtime.errors import EngineboxError
 from .engine_build import build_engine, resolve_gpu_arch
+from .room import check_room_to_build
 from .staging import check_destination, staged
 
 
@@ -33,6 +34,7 @@ def rebuild_engine(
         )
     arch = resolve_gpu_arch(target, gpu_arch)
     check_destination(destination)
+    check_room_to_build(bundle.manifest.files[WEIGHTS].size, destination, keep_graph)
     left_out = (PLAN, VISION_PLAN) + (() if keep_graph else (GRAPH, WEIGHTS, VISION_GRAPH, VISION_WEIGHTS))
     with staged(destination) as folder:
         for name in bundle.manifest.files:

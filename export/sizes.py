@@ -29,6 +29,8 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
         vocab_size=spec.vocab_size,
         max_positions=spec.max_positions,
         short_length=rotary.short_length if rotary else None,
+        hidden_size=spec.hidden_size,
+        mlp_size=spec.mlp_size,
     )
 
 

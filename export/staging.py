@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import os
 import secrets
 import shutil
@@ -27,11 +28,10 @@ def check_destination(destination: Path) -> None:
 @contextlib.contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
-    prefix = f".{destination.name}.partial-"
-    folder = destination.with_name(prefix + secrets.token_hex(4))
+    folder = destination.with_name(_partial_prefix(destination) + secrets.token_hex(4))
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(destination.parent, prefix)
+        remove_abandoned(destination)
         folder.mkdir()
         with _opened(folder) as descriptor:
             with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
@@ -54,13 +54,17 @@ def staged(destination: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_abandoned(parent: Path, prefix: str) -> None:
+def remove_abandoned(destination: Path) -> None:
     """A killed export leaves its folder, but not its lock on it."""
-    for folder in parent.iterdir():
-        if folder.name.startswith(prefix):
-            with contextlib.suppress(OSError), _opened(folder) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+    destination = destination.resolve()
+    for folder in destination.parent.glob(glob.escape(_partial_prefix(destination)) + "*"):
+        with contextlib.suppress(OSError), _opened(folder) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+
+
+def _partial_prefix(destination: Path) -> str:
+    return f".{destination.name}.partial-"
 
 
 @contextlib.contextmanager

@@ -30,6 +30,9 @@ class Geometry(Struct, frozen=True):
     max_positions: int
     short_length: Optional[int] = None
     """LongRoPE: a sequence with more tokens than this has all of them rotated at other frequencies."""
+    hidden_size: Optional[int] = None
+    mlp_size: Optional[int] = None
+    """These two serve only to forecast memory, and a bundle may lack them."""
 
 
 class Source(Struct, frozen=True):

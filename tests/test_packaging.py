@@ -25,7 +25,7 @@ BUNDLE_FORMAT = [
     "token_bytes",
     "tokenizer",
 ]
-UTILITIES = ["cache", "child", "digests", "errors", "progress"]
+UTILITIES = ["backends.cpu.machine", "cache", "child", "digests", "errors", "progress"]
 MAY_IMPORT = {
     "cli": ["export", "runtime", "server", "trt_plugins"],
     "export": ["trt_plugins", *(f"runtime.{module}" for module in BUNDLE_FORMAT + UTILITIES)],

@@ -126,7 +126,7 @@ def test_inspect_needs_only_a_config(plug_in, tmp_path):
     for line in (
         "Weights +15.0 GiB",
         "KV per token +128.0 KiB",
-        r"build +about 44\.9 GiB",
+        r"build +about 23\.4 GiB",
         r"\(16 GiB\) +none",
     ):
         assert re.search(line, said), said

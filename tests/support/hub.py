@@ -60,7 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
             {"type": "file", "path": name, "size": len(content), "oid": _hash(content)}
             for name, content in files.items()
         ]
-        info = {"id": model, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+        info = {"id": model, "sha": COMMIT, "siblings": siblings}
         self._reply(200, body=json.dumps(tree if as_tree else info).encode())
 
     def _reply(self, status, headers=None, body=b""):

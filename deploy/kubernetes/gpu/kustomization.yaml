@@ -20,6 +20,6 @@ patches:
               - name: enginebox
                 # The name that you pushed the image under.
                 image: enginebox:tensorrt
-                # Building an engine takes about three times the weights in host memory.
+                # Mostly for the build, with room to spare: `enginebox inspect` gives TensorRT-RTX's need.
                 resources:
                   limits: {cpu: "4", memory: 56Gi, nvidia.com/gpu: 1}
