@@ -1,4 +1,8 @@
-"""A bundle of format 1, written here without the exporter. Stored bundles depend on this never changing."""
+"""CPU bundles of format 1, written without the exporter. Stored bundles depend on these never changing.
+
+The bundle that is written here has every layout of weights that is multiplied as integers. Those of
+support/format_1/ have the other formats, every kind of attention, and a vision tower.
+"""
 
 import hashlib
 import json
@@ -11,6 +15,9 @@ import tokenizers
 from onnx import helper, numpy_helper
 
 from enginebox.runtime import LLM, SamplingParams
+
+from support.command import serving
+from support.format_1 import bundles, checks
 
 SIZE = 32  # of the vocabulary, the hidden state and a panel
 HEAD_DIM = 16
@@ -224,3 +231,16 @@ def test_a_bundle_of_format_1_opens_and_means_what_it_did(tmp_path, in_pairs, in
     np.testing.assert_allclose(
         [entry.logprob for entry in result.choices[0].logprobs[1:]], expected, atol=tolerance
     )
+
+
+@pytest.mark.parametrize("name", bundles.TEXT_MODELS)
+def test_a_stored_bundle_still_equals_transformers(tmp_path, name):
+    model = bundles.write_bundle(tmp_path, name)
+    with LLM(tmp_path, threads=1) as llm:
+        checks.assert_completes_as(llm, model, tolerance=2e-4)
+
+
+def test_a_stored_vision_tower_still_equals_transformers(tmp_path):
+    model = bundles.write_bundle(tmp_path, "vision")
+    with serving(tmp_path, "--threads", 1) as server:
+        checks.assert_sees_as(server, model, tolerance=2e-4)
