@@ -85,14 +85,18 @@ class OpenVino:
         return self._pipeline.add_request(self._submitted, openvino.Tensor(numpy.array([prompt])), settings)
 
 
+def rate_of(contestant: Contestant, jobs: list[Job], clients: int) -> float:
+    begun = time.perf_counter()
+    contestant(jobs, clients)
+    return sum(tokens for _, tokens in jobs) / (time.perf_counter() - begun)
+
+
 def median_rates(contestants: dict[str, Contestant], workload: Workload, rounds: int) -> list[float]:
     rates: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         jobs = workload.jobs()
         for name, contestant in contestants.items():
-            begun = time.perf_counter()
-            contestant(jobs, workload.clients)
-            rates[name].append(sum(tokens for _, tokens in jobs) / (time.perf_counter() - begun))
+            rates[name].append(rate_of(contestant, jobs, workload.clients))
     return [statistics.median(each) for each in rates.values()]
 
 
