@@ -1,23 +1,40 @@
 """Runs bundles. The names below are public and documented in docs/python-api.md; the rest is internal."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import EngineboxError, RequestError
 
 if TYPE_CHECKING:
-    from .frontend.output_collector import Completion, Logprob
-    from .llm import LLM, Result
+    from .frontend.deltas import Logprob
+    from .frontend.request import ToolCall
+    from .llm import LLM
     from .params import SamplingParams
+    from .results import Completion, Result
 
-__all__ = ["LLM", "Completion", "EngineboxError", "Logprob", "RequestError", "Result", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "EngineboxError",
+    "Logprob",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+    "ToolCall",
+]
+
+_MODULE_OF = {
+    "LLM": ".llm",
+    "Completion": ".results",
+    "Logprob": ".frontend.deltas",
+    "Result": ".results",
+    "SamplingParams": ".params",
+    "ToolCall": ".frontend.request",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `enginebox serve` starts its engine before it waits for NumPy to load."""
-    if name not in __all__:
+    """Imports on first use, so that `enginebox serve` can start its engine process before NumPy loads."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import llm, params
-    from .frontend import output_collector
-
-    modules = llm, params, output_collector
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    return getattr(importlib.import_module(_MODULE_OF[name], __name__), name)

@@ -54,4 +54,4 @@ class ChatTemplate:
         try:
             return self._template.render(variables)
         except Exception as error:  # a template can raise anything that Python can
-            raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
+            raise RequestError(f"The chat template refused this conversation: {error}", "messages") from None

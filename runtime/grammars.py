@@ -1,4 +1,4 @@
-"""Writes what a request demands of its output as a grammar, in llguidance's dialect of Lark."""
+"""Builds grammars for structured output, in llguidance's dialect of Lark."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def literal(text: str) -> str:
 
 @dataclass
 class Grammar:
-    """Collects parts. Each method returns the Lark expression that stands for its part."""
+    """Builds one grammar. Each method adds a part and returns a Lark expression that refers to it."""
 
     request_field: str
-    """What to blame if the grammar is wrong."""
+    """The request field that an error names if the grammar is invalid."""
     _rules: list[str] = field(default_factory=list)
     _parts: list[dict[str, Any]] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ class Grammar:
         return name
 
     def structured(self, demand: Mapping[str, Any]) -> str:
-        """`demand` is in the form of `structured_outputs`."""
+        """`demand` is the value of `structured_outputs`."""
         given = {kind: value for kind, value in demand.items() if value is not None and value is not False}
         if len(given) != 1 or not given.keys() <= set(_KINDS):
             raise RequestError(
@@ -72,6 +72,7 @@ class Grammar:
         return self._part(lark_grammar=self._as_lark(kind, value))
 
     def finish(self, start: str) -> str:
+        """The whole grammar as JSON for llguidance, with the expression `start` as its root."""
         main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         try:
             text = json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)

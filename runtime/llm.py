@@ -4,87 +4,122 @@ from __future__ import annotations
 
 import os
 import threading
-from dataclasses import dataclass
-from typing import Any, Iterator, Mapping, Sequence, Union
+from typing import Any, Collection, Iterator, Mapping, Sequence, Union, overload
 
 from .backends import open_backend
 from .engine import Engine
 from .errors import EngineboxError, RequestError
-from .frontend.admission import Admission
 from .frontend.chat import ChatEncoder
-from .frontend.output_collector import Completion, Transcript
-from .grammars import Grammar
-from .guides import Guides
+from .frontend.chat_dicts import read_messages, read_tool_choice, read_tools
+from .frontend.deltas import Delta, group_parts
+from .frontend.frontend import Frontend
+from .frontend.output_collector import OutputCollector
+from .frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt, ToolCall
 from .messages import Abort
 from .options import EngineOptions
 from .params import SamplingParams
 from .resolve import resolve_bundle
+from .results import Completion, Result
 from .tokenizer import Tokenizer
 
-Prompt = Union[str, Sequence[int]]
-
-_DEFAULTS = SamplingParams()
-
-
-@dataclass(frozen=True)
-class Result:
-    prompt_token_ids: list[int]
-    choices: list[Completion]
-
-    @property
-    def text(self) -> str:
-        return self.choices[0].text
+Messages = Sequence[Mapping[str, Any]]
+Params = Union[SamplingParams, Sequence[SamplingParams], None]
 
 
 class LLM:
-    """A loaded bundle. Options are the engine flags of `enginebox serve`, spelt with underscores."""
+    """A loaded model. Options are the engine flags of `enginebox serve`, spelt with underscores."""
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        model: str | os.PathLike[str] | None = None,
         *,
+        bundle: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         allow_control_tokens: bool = False,
+        allowed_media_domains: Collection[str] = (),
         **options: Any,
     ):
+        """`model` is a bundle, a checkpoint folder or a hub name. `bundle` is another name for it."""
+        named = model if bundle is None else bundle
+        if named is None or (model is not None and bundle is not None):
+            raise TypeError("LLM takes one model: a bundle, a checkpoint folder or a hub name.")
+        if isinstance(allowed_media_domains, str):
+            raise TypeError("allowed_media_domains takes a list of hosts.")
         engine_options = EngineOptions(**options)
-        opened = resolve_bundle(bundle)
-        self._tokenizer = Tokenizer(opened)
-        self._max_model_len = engine_options.context_length(opened.manifest.geometry)
-        self._chat = ChatEncoder(
-            opened, self._tokenizer, self._max_model_len, chat_template, allow_control_tokens
-        )
-        self._guides = Guides(opened)
+        opened = resolve_bundle(named)
+        max_model_len = engine_options.context_length(opened.manifest.geometry)
+        encoder = ChatEncoder(opened, Tokenizer(opened), max_model_len, chat_template, allow_control_tokens)
         self._backend = open_backend(opened, engine_options)
         self._engine = Engine(self._backend, opened, engine_options)
-        self._admission = Admission(opened.manifest, self._backend.capacity, engine_options.seed)
-        self._live: dict[int, Transcript] = {}
+        self._frontend = Frontend(encoder, self._backend.capacity, engine_options.seed, allowed_media_domains)
+        self._live: dict[int, OutputCollector] = {}
         self._ended: list[int] = []
-        # Whichever caller holds it steps the engine for all.
+        # Whichever thread holds the lock steps the engine, for all threads' requests.
         self._lock = threading.RLock()
         self._closed = False
 
-    def generate(self, prompts: str | Sequence[Prompt], params: SamplingParams = _DEFAULTS) -> list[Result]:
-        """Continue each prompt, as one batch. A prompt is text or token ids."""
-        batch = [prompts] if isinstance(prompts, str) else prompts
-        grammar = self._grammar(params)
-        return self._run([self._continuation(prompt, params, grammar) for prompt in batch])
+    def generate(
+        self, prompts: str | Sequence[Prompt], params: Params = None, *, sampling_params: Params = None
+    ) -> list[Result]:
+        """Continue each prompt, as one batch. `params` is for all prompts, or is a list with one for each."""
+        batch = [prompts] if isinstance(prompts, str) else list(prompts)
+        if any(isinstance(prompt, int) for prompt in batch):
+            raise TypeError("generate takes a list of prompts: wrap a prompt of token ids in a list.")
+        given = _given_params(params, sampling_params)
+        if isinstance(given, SamplingParams):
+            requests = [CompletionRequest(batch, given)]
+        else:
+            requests = [CompletionRequest([prompt], own) for prompt, own in _paired(batch, given, "prompts")]
+        outputs = [output for request in requests for output in self._frontend.complete(request)]
+        self._run(outputs)
+        return [Result(output.job.prompt, list(map(_continuation, output.take()))) for output in outputs]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams = _DEFAULTS) -> Result:
-        for message in messages:
-            content = message.get("content")
-            if isinstance(content, list) and any(part.get("type") != "text" for part in content):
-                raise RequestError(
-                    "LLM.chat takes only text. Send pictures to `enginebox serve`.", "messages"
-                )
-        job = self._admission.admit(
-            self._chat.encode(messages), params, "messages", grammar=self._grammar(params)
-        )
-        return self._run([Transcript(job, params, self._tokenizer, continues_prompt=False)])[0]
+    @overload
+    def chat(self, messages: Messages, params: Params = None, **options: Any) -> Result: ...
 
-    def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Iterator[Completion]:
+    @overload
+    def chat(self, messages: Sequence[Messages], params: Params = None, **options: Any) -> list[Result]: ...
+
+    def chat(  # type: ignore[misc]
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Result | list[Result]:
+        """Reply to a conversation, or to each in a list of conversations as one batch."""
+        if isinstance(messages, (str, Mapping)):
+            raise TypeError('chat takes a list of messages, such as [{"role": "user", "content": "Hi"}].')
+        is_batch = all(isinstance(item, (list, tuple)) for item in messages)
+        batch: list[Any] = list(messages) if is_batch else [messages]
+        known_tools = read_tools(tools or ())
+        choice = read_tool_choice(tool_choice, parallel_tool_calls)
+
+        requests = []
+        for one, own in _paired(batch, _given_params(params, sampling_params), "conversations"):
+            conversation = Conversation(
+                read_messages(one),
+                known_tools,
+                add_generation_prompt,
+                continue_final_message,
+                chat_template_kwargs or {},
+            )
+            requests.append(ChatRequest(conversation, own, choice))
+        outputs = [self._frontend.chat(request) for request in requests]
+        self._run(outputs)
+        results = [_chat_result(output, request.params) for output, request in zip(outputs, requests)]
+        return results if is_batch else results[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
         """Yield each choice's output piece by piece. Closing the iterator ends the request."""
-        return self._pieces(self._continuation(prompt, params, self._grammar(params)))
+        (output,) = self._frontend.complete(CompletionRequest([prompt], params or SamplingParams()))
+        return self._pieces(output)
 
     def close(self) -> None:
         with self._lock:
@@ -98,68 +133,46 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _grammar(self, params: SamplingParams) -> str | None:
-        if params.structured_outputs is None:
-            return None
-        grammar = Grammar("structured_outputs")
-        text = grammar.finish(grammar.structured(params.structured_outputs))
-        self._guides.compile(text, grammar.request_field)  # so that a wrong one is refused at once
-        return text
-
-    def _continuation(self, prompt: Prompt, params: SamplingParams, grammar: str | None) -> Transcript:
-        job = self._admission.admit(self._ids(prompt), params, grammar=grammar)
-        text = prompt if isinstance(prompt, str) else None
-        return Transcript(job, params, self._tokenizer, continues_prompt=True, prompt_text=text)
-
-    def _ids(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt, str):
-            self._tokenizer.check_could_fit(len(prompt), self._max_model_len, "prompt")
-            return self._tokenizer.encode(prompt)
-        if isinstance(prompt, int):
-            raise TypeError("generate takes a list of prompts: wrap a prompt of token ids in a list.")
-        return prompt
-
-    def _run(self, transcripts: list[Transcript]) -> list[Result]:
-        for transcript in transcripts:
-            self._start(transcript)
+    def _run(self, outputs: list[OutputCollector]) -> None:
+        for output in outputs:
+            self._start(output)
         try:
-            for transcript in transcripts:
-                while self._advance(transcript):
+            for output in outputs:
+                while self._advance(output):
                     pass
-            return [Result(transcript.job.prompt, transcript.take()) for transcript in transcripts]
         finally:
-            self._ended.extend(transcript.job.id for transcript in transcripts)
+            self._ended.extend(output.job.id for output in outputs)
 
-    def _pieces(self, transcript: Transcript) -> Iterator[Completion]:
-        self._start(transcript)
+    def _pieces(self, output: OutputCollector) -> Iterator[Completion]:
+        self._start(output)
         try:
             unfinished = True
             while unfinished:
                 with self._lock:
-                    unfinished = self._advance(transcript)
-                    pieces = transcript.take()
-                yield from pieces
+                    unfinished = self._advance(output)
+                    deltas = output.take()
+                yield from map(_continuation, deltas)
         finally:
-            self._ended.append(transcript.job.id)
+            self._ended.append(output.job.id)
 
-    def _start(self, transcript: Transcript) -> None:
+    def _start(self, output: OutputCollector) -> None:
         with self._lock:
-            self._live[transcript.job.id] = transcript
-            self._engine.add(transcript.job)
+            self._live[output.job.id] = output
+            self._engine.add(output.job)
 
-    def _advance(self, transcript: Transcript) -> bool:
-        """Take a step for `transcript`, and say whether it needs another."""
+    def _advance(self, output: OutputCollector) -> bool:
+        """Steps the engine once if `output` is unfinished, and returns whether it still is."""
         with self._lock:
             if self._closed:
                 raise EngineboxError("This LLM has been closed. Make a new one.")
-            if not transcript.done:
+            if not output.done:
                 self._step()
-            if transcript.error is not None:
-                raise EngineboxError(transcript.error)
-            return not transcript.done
+            if output.error is not None:
+                raise EngineboxError(output.error)
+            return not output.done
 
     def _step(self) -> None:
-        # Aborts wait for a step's start, since the collector can close a stream in the middle of one.
+        # Jobs are aborted only here, because the garbage collector can close a stream in the middle of a step.
         while self._ended:
             job_id = self._ended.pop()
             self._engine.abort(Abort(job_id))
@@ -168,3 +181,49 @@ class LLM:
             abort = self._live[event.job].feed(event)
             if abort:
                 self._engine.abort(abort)
+
+
+def _given_params(params: Params, sampling_params: Params) -> SamplingParams | Sequence[SamplingParams]:
+    """`sampling_params` is vLLM's name for `params`."""
+    if params is not None and sampling_params is not None:
+        raise TypeError("Pass params or sampling_params, not both.")
+    given = sampling_params if params is None else params
+    if given is None:
+        return SamplingParams()
+    each = given if isinstance(given, (list, tuple)) else [given]
+    if not all(isinstance(one, SamplingParams) for one in each):
+        raise TypeError("params must be a SamplingParams, or a list of them.")
+    return given
+
+
+def _paired(
+    batch: list[Any], params: SamplingParams | Sequence[SamplingParams], noun: str
+) -> list[tuple[Any, SamplingParams]]:
+    if isinstance(params, SamplingParams):
+        return [(item, params) for item in batch]
+    if len(params) != len(batch):
+        raise RequestError(
+            f"There are {len(batch)} {noun} but {len(params)} params. Pass one for all, or one for each.",
+            "params",
+        )
+    return list(zip(batch, params))
+
+
+def _continuation(delta: Delta) -> Completion:
+    return Completion(
+        delta.index, delta.text, delta.token_ids, delta.logprobs, delta.finish_reason, delta.text
+    )
+
+
+def _chat_result(output: OutputCollector, params: SamplingParams) -> Result:
+    # `text` always matches structured_outputs, so it leaves out reasoning that the grammar let through.
+    text_is_content = output.grammar_exempts_reasoning and params.structured_outputs and not params.echo
+    choices = []
+    for delta in output.take():
+        choice = _continuation(delta)
+        choice.reasoning, choice.content, calls = group_parts(delta.parts)
+        choice.tool_calls = [ToolCall(call.id, call.name, call.arguments) for call in calls]
+        if text_is_content:
+            choice.text = choice.content
+        choices.append(choice)
+    return Result(output.job.prompt, choices)

@@ -1,4 +1,4 @@
-"""What a caller may ask of one generation."""
+"""The sampling parameters of one request, and their valid ranges."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class SamplingParams:
 
     @property
     def width(self) -> int:
-        """How many sequences run at once."""
+        """How many sequences run at once: the choices, or the beams."""
         return self.best_of or self.n
 
     @property

@@ -7,47 +7,43 @@ from importlib import metadata
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp
 
+from ..runtime.frontend.frontend import Frontend
 from .engine.client import EngineClient
-from .errors import error_response, install_error_handlers, json_response
-from .generation import GenerationResponse
+from .errors import error_response, json_response
 from .http.access import KeyCheck, allow_origins
-from .http.backpressure import Intake, refusal_of_pictures
+from .http.backpressure import Backpressure
+from .http.error_handlers import install_error_handlers
+from .http.openapi import Api
 from .model import ServedModel
-from .monitoring.metrics import Metrics
+from .monitoring.metrics import CONTENT_TYPE, Metrics
 from .monitoring.request_log import RequestLog
-from .openai.replies import ReplyFormat
-from .openai.routes import add_model_routes
+from .openai import routes as openai_routes
+from .openai.schemas import REPLACEMENTS
 from .options import ServerOptions
 from .page.response import page_response
 
 
 def create_app(
-    model: ServedModel, engine: EngineClient, metrics: Metrics, options: ServerOptions
-) -> tuple[ASGIApp, Intake]:
-    def respond(reply: ReplyFormat) -> Response:
-        picture_bytes = sum(transcript.job.picture_bytes for transcript in reply.transcripts)
-        return refusal_of_pictures(picture_bytes, engine, metrics) or GenerationResponse(
-            engine, metrics, reply
-        )
-
+    frontend: Frontend, engine: EngineClient, metrics: Metrics, options: ServerOptions
+) -> tuple[ASGIApp, Backpressure]:
     # No /docs page: it would load its scripts from the internet.
-    api = FastAPI(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
-    install_error_handlers(api)
-    add_model_routes(api, model, respond)
-    intake = Intake(api, engine, metrics, options.max_queued_requests)
-    _add_operator_routes(api, engine, metrics, intake, options.step_timeout)
+    api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
+    install_error_handlers(api, REPLACEMENTS)
+    openai_routes.add_routes(api, ServedModel(options.names, frontend, engine, metrics))
+    backpressure = Backpressure(api, engine, metrics, options.max_queued_requests)
+    _add_operator_routes(api, engine, metrics, backpressure, options.step_timeout)
 
-    # From the inside out. CORS is outside the key, because a browser's preflight carries none.
-    app: ASGIApp = intake
+    # Middleware, innermost first. CORS wraps the key check, because a browser's preflight has no key.
+    app: ASGIApp = backpressure
     if options.api_key:
         app = KeyCheck(app, options.api_key)
     if options.allowed_origins:
         app = allow_origins(app, options.allowed_origins)
-    return RequestLog(app, options.log_requests), intake
+    return RequestLog(app, options.log_requests), backpressure
 
 
 def _add_operator_routes(
-    api: FastAPI, engine: EngineClient, metrics: Metrics, intake: Intake, step_timeout: float
+    api: FastAPI, engine: EngineClient, metrics: Metrics, backpressure: Backpressure, step_timeout: float
 ) -> None:
     async def liveness(_: Request) -> Response:
         if engine.failure:
@@ -58,14 +54,12 @@ def _add_operator_routes(
         return json_response({"status": "ok"})
 
     async def readiness(request: Request) -> Response:
-        if intake.draining:
+        if backpressure.draining:
             return error_response(503, "The server is shutting down.", code="shutting_down")
         return await liveness(request)
 
     async def read_metrics(_: Request) -> Response:
-        from . import exposition  # the first token need not wait for prometheus_client to load
-
-        return Response(exposition.render(metrics, engine), media_type=exposition.CONTENT_TYPE)
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
 
     async def page(_: Request) -> Response:
         return page_response()

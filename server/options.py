@@ -1,4 +1,4 @@
-"""What the HTTP server is told. Light to import, so that it is checked before any long work."""
+"""The HTTP server's options. This module is quick to import, so they are checked before the model loads."""
 
 from __future__ import annotations
 

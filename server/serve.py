@@ -14,8 +14,8 @@ import uvloop
 
 from ..runtime.bundle import Bundle
 from ..runtime.errors import EngineboxError
-from ..runtime.frontend.admission import Admission
 from ..runtime.frontend.chat import ChatEncoder
+from ..runtime.frontend.frontend import Frontend
 from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
 from ..runtime.tokenizer import Tokenizer
@@ -25,14 +25,13 @@ from .engine.process import EngineProcess
 from .http.connection import connection_type
 from .http.lifecycle import DrainingServer
 from .http.listener import BACKLOG, listen, url_of
-from .model import ServedModel
 from .monitoring.metrics import Metrics
 from .options import ServerOptions
 from .threads import limit_threads
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients keep idle connections, or they would now and then reuse one that is just being closed.
+# Longer than clients keep idle connections, so that none reuses a connection just as we close it.
 _KEEP_ALIVE_SECONDS = 75
 
 
@@ -47,7 +46,9 @@ def serve(
     """Returns after a signal, once running requests have finished. Raises if the engine fails."""
     tokenizer = Tokenizer(bundle)
     context_length = engine_options.context_length(bundle.manifest.geometry)
-    chat = ChatEncoder(bundle, tokenizer, context_length, options.chat_template, options.allow_control_tokens)
+    encoder = ChatEncoder(
+        bundle, tokenizer, context_length, options.chat_template, options.allow_control_tokens
+    )
     ready = process.wait_until_ready()
     capacity = ready.capacity
     pool_tokens = capacity.num_blocks * BLOCK_SIZE
@@ -58,25 +59,24 @@ def serve(
             "See --kv-cache-tokens.",
             capacity.max_model_len,
         )
-    admission = Admission(bundle.manifest, capacity, engine_options.seed)
-    model = ServedModel(options.names, capacity, tokenizer, chat, admission, options.allowed_media_domains)
+    frontend = Frontend(encoder, capacity, engine_options.seed, options.allowed_media_domains)
 
     if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning("There is no --api-key, so all who can reach this address can use the model.")
-    uvloop.run(_serve_http(listener, tls, model, process, options))
+        logger.warning("There is no --api-key, so anyone who can reach this address can use the model.")
+    uvloop.run(_serve_http(listener, tls, frontend, process, options))
 
 
 async def _serve_http(
     listener: socket.socket,
     tls: ssl.SSLContext | None,
-    model: ServedModel,
+    frontend: Frontend,
     process: EngineProcess,
     options: ServerOptions,
 ) -> None:
     limit_threads()
-    metrics = Metrics()
-    engine = EngineClient(process, model.capacity.max_num_seqs, metrics)
-    app, intake = create_app(model, engine, metrics, options)
+    metrics = Metrics(process.pid)
+    engine = EngineClient(process, frontend.capacity.max_num_seqs, metrics)
+    app, backpressure = create_app(frontend, engine, metrics, options)
     config = uvicorn.Config(
         app,
         http=connection_type(options.client_timeout),
@@ -91,7 +91,7 @@ async def _serve_http(
     )
     config.load()
     config.ssl = tls
-    server = DrainingServer(config, engine, intake, options.drain_timeout)
+    server = DrainingServer(config, engine, backpressure, options.drain_timeout)
     # uvicorn sets these only while it serves, and a signal just before or after must be a clean exit too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

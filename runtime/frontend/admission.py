@@ -32,7 +32,7 @@ class Admission:
         prompt_field: str = "prompt",
         default_max_tokens: int | None = None,
         grammar: str | None = None,
-        pictures: Sequence[Picture] = (),
+        images: Sequence[Picture] = (),
     ) -> Job:
         self._check_width(params)
         if grammar:
@@ -71,14 +71,14 @@ class Admission:
             length_penalty=float(params.length_penalty),
             grammar=grammar,
             cache_salt=hashlib.sha256(ascii(params.cache_salt).encode()).digest(),
-            pictures=tuple(pictures),
+            pictures=tuple(images),
         )
 
     def check_prompt_ids(self, ids: Sequence[int], field: str) -> None:
         _check_ids(ids, self._manifest.geometry.vocab_size, field)
 
     def _check_width(self, params: SamplingParams) -> None:
-        # A request's choices take their next token in the same step.
+        # All of a request's choices are decoded in the same step, so one step must have room for them.
         limits = {
             "--max-num-seqs": self._capacity.max_num_seqs,
             "--max-num-batched-tokens": self._capacity.max_num_batched_tokens,
@@ -89,13 +89,14 @@ class Admission:
                 raise RequestError(f"{field} is {params.width}, but {name} is {limit}. Ask for fewer.", field)
 
     def _max_tokens(self, length: int, params: SamplingParams, field: str, default: int | None) -> int:
+        """The reply's token limit. It must fit in the context, and in the KV cache for all choices at once."""
         if length == 0:
             raise RequestError(f"{field} is empty: the model needs at least one token to go on from.", field)
         capacity = self._capacity
         context_room = capacity.max_model_len - length
         shared = shared_prompt_blocks(length)
-        blocks_each = shared + (capacity.num_blocks - shared) // params.width
-        pool_room = blocks_each * BLOCK_SIZE - length + 1  # the last token is never cached
+        blocks_per_choice = shared + (capacity.num_blocks - shared) // params.width
+        pool_room = blocks_per_choice * BLOCK_SIZE - length + 1  # the last token is never cached
 
         needed = _given(params.max_tokens, max(params.min_tokens, 1))
         asked = f"{field} has {length} tokens and the reply needs room for {needed} more"

@@ -1,4 +1,4 @@
-"""Turns a conversation into prompt ids."""
+"""Renders messages with the chat template, and tokenises the result."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from ..errors import RequestError
 from ..manifest import PICTURE_TOKEN
 from ..tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
-"""Its content is text, or a list of parts: {"type": "text", "text": ...} and PICTURE."""
+TemplateMessage = Mapping[str, Any]
+"""Its content is text, or a list of parts: {"type": "text", "text": ...} and IMAGE."""
 
-PICTURE = {"type": "image"}
+IMAGE = {"type": "image"}
 
-_SET_BY_US = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class ChatEncoder:
@@ -35,22 +35,22 @@ class ChatEncoder:
         self.source = bundle.chat_template() if template is None else template
         self._template = None if self.source is None else ChatTemplate(self.source)
         self._special_tokens = bundle.manifest.vocabulary.special_tokens
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
         self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
 
     def encode(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[TemplateMessage],
         add_generation_prompt: bool = True,
         template_variables: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         continue_final_message: bool = False,
         max_tokens: int | None = None,
     ) -> list[int]:
-        """Refuses text that could not possibly fit in `max_tokens`, by default the context."""
-        for name in _SET_BY_US:
+        """Refuses text that cannot possibly fit in `max_tokens`, which is by default the context length."""
+        for name in _RESERVED_VARIABLES:
             if name in (template_variables or ()):
                 raise RequestError(
                     f"chat_template_kwargs cannot set {name}. Send it as a field of the request.",
@@ -58,17 +58,17 @@ class ChatEncoder:
                 )
         limit = max_tokens or self._max_model_len
         variables = {**(template_variables or {}), "messages": messages, "tools": tools or None}
-        self._tokenizer.check_could_fit(_characters(variables), limit, "messages")
+        self.tokenizer.check_could_fit(_characters(variables), limit, "messages")
         if self._guard:
             variables = self._guard.masked(variables)
         variables["messages"] = [self._for_template(message) for message in variables["messages"]]
         variables["add_generation_prompt"] = add_generation_prompt
         text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
-        self._tokenizer.check_could_fit(len(text), limit, "messages")
+        self.tokenizer.check_could_fit(len(text), limit, "messages")
         # The template writes BOS itself if the model wants one.
         if self._guard:
             return self._guard.encode(text, "messages")
-        return self._tokenizer.encode(text, add_special_tokens=False, field="messages")
+        return self.tokenizer.encode(text, add_special_tokens=False, field="messages")
 
     def render(self, variables: Mapping[str, Any]) -> str:
         if self._template is None:
@@ -80,21 +80,23 @@ class ChatEncoder:
             {"documents": None, **self._special_tokens, **variables, "parse_json": self._parse_json}
         )
 
-    def _for_template(self, message: Message) -> Message:
-        """Parts are joined for a template that knows only text."""
+    def _for_template(self, message: TemplateMessage) -> TemplateMessage:
+        """Joins a message's parts into one string, unless it has several and the template can render them."""
         parts = message.get("content")
         if not isinstance(parts, list):
             return message
-        has_picture = PICTURE in parts
-        if (len(parts) > 1 or has_picture) and self._takes_parts(message["role"], has_picture):
+        has_image = IMAGE in parts
+        if (len(parts) > 1 or has_image) and self._takes_parts(message["role"], has_image):
             return message
         text = ""
-        for before, part in zip([PICTURE, *parts], parts):
-            text += "\n" if PICTURE not in (before, part) else ""
-            text += PICTURE_TOKEN if part == PICTURE else part["text"]
+        for before, part in zip([IMAGE, *parts], parts):
+            text += "\n" if IMAGE not in (before, part) else ""
+            text += PICTURE_TOKEN if part == IMAGE else part["text"]
         return {**message, "content": text}
 
-    def _probe_parts(self, role: str, with_picture: bool) -> bool:
+    def _probe_parts(self, role: str, with_image: bool) -> bool:
+        """Whether the template renders a list of parts for this role, and loses none of them."""
+
         def rendered(content: Any) -> str | None:
             user = {"role": "user", "content": "Go."}
             message = {"role": role, "content": content}
@@ -108,13 +110,13 @@ class ChatEncoder:
         if rendered("First.") not in (None, rendered([first])):
             return False
         # Some templates read only the first part.
-        whole = rendered([PICTURE, first, PICTURE, second] if with_picture else [first, second]) or ""
+        whole = rendered([IMAGE, first, IMAGE, second] if with_image else [first, second]) or ""
         return (
-            "First." in whole and "Second." in whole and (not with_picture or whole.count(PICTURE_TOKEN) == 2)
+            "First." in whole and "Second." in whole and (not with_image or whole.count(PICTURE_TOKEN) == 2)
         )
 
     def _parse_json(self, text: str) -> Any:
-        """For our own template of Mistral's format, which nests a tool's result as a value if it is JSON."""
+        """Our template for Mistral models calls this: it embeds a tool's result as a value if that is JSON."""
         try:
             value = json.loads(text)
         except ValueError:
@@ -122,6 +124,7 @@ class ChatEncoder:
         return self._guard.masked(value) if self._guard else value  # an escape can hide a control token
 
     def _render_unfinished(self, variables: Mapping[str, Any]) -> str:
+        """The prompt up to the end of the last message's text, which a random marker locates."""
         *earlier, last = variables["messages"]
         end = secrets.token_hex(12)
         last = {**last, "content": with_text_after(last.get("content") or "", "", end)}
@@ -141,7 +144,7 @@ def text_part(text: str) -> dict[str, Any]:
 def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:
     if isinstance(content, str):
         return _appended(content, separator, text)
-    if not content or content[-1] == PICTURE:
+    if not content or content[-1] == IMAGE:
         return [*content, text_part(text)]
     return [*content[:-1], text_part(_appended(content[-1]["text"], separator, text))]
 

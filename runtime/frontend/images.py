@@ -1,4 +1,4 @@
-"""From a picture's file to the patches that the vision graph takes, resized as mistral-common does it."""
+"""Decodes an image, resizes it as mistral-common does, and cuts it into patches for the vision graph."""
 
 from __future__ import annotations
 
@@ -20,22 +20,22 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP")
-_LOW_DETAIL_SIZE = 512  # OpenAI's
-_CUBIC_SHARPNESS = -0.75  # OpenCV's
+_LOW_DETAIL_SIZE = 512  # the size of OpenAI's "detail": "low"
+_CUBIC_SHARPNESS = -0.75  # as in OpenCV's bicubic filter
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
 
 
 @dataclass(frozen=True)
-class PictureFile:
-    content: bytes
+class ImageFile:
+    content: bytes | Image.Image
     field: str
-    """Where the request has it."""
+    """Where the caller's request has it, for error messages."""
     low_detail: bool = False
 
 
-def read_picture(file: PictureFile, vision: Vision) -> Picture:
-    """Its place in the prompt is still to be set."""
+def read_image(file: ImageFile, vision: Vision) -> Picture:
+    """The caller sets the result's `start`, which is its position in the prompt."""
     pixels = _decoded(file)
     height, width, _ = pixels.shape
     longest = min(vision.max_size, _LOW_DETAIL_SIZE) if file.low_detail else vision.max_size
@@ -49,28 +49,32 @@ def read_picture(file: PictureFile, vision: Vision) -> Picture:
     grid = normalised.reshape(
         lines, vision.merge_size, vision.patch_size, columns, vision.merge_size, vision.patch_size, 3
     )
-    # Patches that merge into one token lie side by side, and each is [channel, y, x] as its weights are.
+    # Patches that merge into one token must be adjacent. Each is [channel, y, x], like the convolution's weights.
     patches = grid.transpose(0, 3, 1, 4, 6, 2, 5).tobytes()
     return Picture(0, lines, columns, hashlib.sha256(patches).digest(), patches)
 
 
-def picture_tokens(picture: Picture, vision: Vision) -> list[int]:
-    line = [vision.image_token_id] * picture.columns + [vision.break_token_id]
-    return [*(line * picture.lines)[:-1], vision.end_token_id]
+def image_tokens(image: Picture, vision: Vision) -> list[int]:
+    line = [vision.image_token_id] * image.columns + [vision.break_token_id]
+    return [*(line * image.lines)[:-1], vision.end_token_id]
 
 
-def _decoded(file: PictureFile) -> NDArray[np.uint8]:
+def _decoded(file: ImageFile) -> NDArray[np.uint8]:
     try:
-        image = Image.open(io.BytesIO(file.content), formats=_FORMATS)
+        image = file.content
+        if isinstance(image, bytes):
+            image = Image.open(io.BytesIO(image), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        if not (image.width and image.height):
+            raise ValueError("it has no pixels")
         return np.asarray(_on_white(ImageOps.exif_transpose(image) or image))
     except Image.DecompressionBombError:
         problem = f"has more than {MAX_PIXELS} pixels. Send a smaller one"
     except UnidentifiedImageError:
-        problem = "is not a PNG, JPEG or WebP picture. Send one of those"
+        problem = "is not a PNG, JPEG or WebP image. Send one of those"
     except Exception as error:  # each decoder fails in its own way
-        problem = f"is a corrupt picture ({error}). Send it again"
+        problem = f"is a corrupt image ({error}). Send it again"
     raise RequestError(f"{file.field} {problem}.", file.field)
 
 

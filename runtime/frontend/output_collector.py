@@ -1,39 +1,29 @@
-"""Collects one job's events as text. Streams take from it often, whole replies once, so the two agree."""
+"""Turns one job's engine events into deltas: detokenises, watches for stop strings and parses chat replies."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Collection
+from dataclasses import dataclass
+from typing import Callable, Collection, Sequence
 
 from ..detokenizer import Detokenizer
-from ..messages import Abort, Ended, Event, FinishReason, Job, Scored, Started, Token, TopLogprobs
+from ..messages import Abort, Ended, Event, Job, Scored, Started, Token, TopLogprobs
 from ..params import SamplingParams
 from ..tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Logprob:
-    token_id: int
-    token_bytes: bytes
-    logprob: float | None
-    """None only for the first token of an echoed prompt."""
-    top: tuple[Logprob, ...] = ()
-    """The likeliest tokens at this place, best first."""
-    text_offset: int = 0
+from .deltas import Delta, Logprob, Usage
+from .reply_parser import ReplyParser
 
 
 @dataclass
-class Completion:
-    """One choice's output or, in a stream, what was added to it."""
-
+class _Choice:
     index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] | None = None
-    finish_reason: FinishReason | None = None
+    detokenizer: Detokenizer
+    parser: ReplyParser | None
+    token_count: int = 0
 
 
-class Transcript:
+class OutputCollector:
+    """A stream calls `take` after every step and a whole reply calls it once, so the two always agree."""
+
     def __init__(
         self,
         job: Job,
@@ -41,22 +31,24 @@ class Transcript:
         tokenizer: Tokenizer,
         continues_prompt: bool,
         prompt_text: str | None = None,
+        new_parser: Callable[[], ReplyParser] | None = None,
         shown_tokens: Collection[int] = (),
+        grammar_exempts_reasoning: bool = False,
     ) -> None:
-        """A completion continues its prompt, so it keeps a leading space; a chat reply starts afresh."""
+        """Output that `continues_prompt` keeps its leading space. `shown_tokens` are control tokens to decode."""
         self.job = job
+        self.grammar_exempts_reasoning = grammar_exempts_reasoning
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.error: str | None = None
         self._tokenizer = tokenizer
-        # A grammar speaks of every character, a leading space too.
+        # A grammar constrains every character, so a leading space that it demands must not be dropped.
         starts_text = not (params.structured_outputs or (continues_prompt and tokenizer.has_text(job.prompt)))
-        self._open = {
-            index: Detokenizer(tokenizer, params, starts_text, not continues_prompt, shown_tokens)
-            for index in range(job.n)
-        }
-        self._lengths = [0] * job.n
-        self._untaken: dict[int, tuple[Completion, Detokenizer]] = {}
+        self._unfinished: dict[int, _Choice] = {}
+        for index in range(job.n):
+            detokenizer = Detokenizer(tokenizer, params, starts_text, not continues_prompt, shown_tokens)
+            self._unfinished[index] = _Choice(index, detokenizer, new_parser() if new_parser else None)
+        self._pending: dict[int, tuple[Delta, _Choice]] = {}
         self._echo = ""
         self._prompt_offsets: list[int] = []
         self._prompt_logprobs: list[Logprob] = []
@@ -66,10 +58,10 @@ class Transcript:
 
     @property
     def done(self) -> bool:
-        return not self._open or self.error is not None
+        return not self._unfinished or self.error is not None
 
     def feed(self, event: Event) -> Abort | None:
-        """Returns what to tell the engine when a choice has ended here and the engine cannot know."""
+        """Returns an Abort to send to the engine if a stop string ended a choice: the engine sees no text."""
         if isinstance(event, Token):
             return self._add_token(event)
         if isinstance(event, Started):
@@ -78,51 +70,57 @@ class Transcript:
             for logprob, top in zip(event.logprobs, event.top):
                 self._score_prompt(logprob, top)
         elif isinstance(event, Ended):
-            for choice in list(self._open):
-                self._piece(choice).finish_reason = "length"
-                del self._open[choice]
+            for choice in self._unfinished.values():
+                self._pending_delta(choice).finish_reason = "length"
+            self._unfinished.clear()
         else:
             self.error = event.message
         return None
 
-    def take(self) -> list[Completion]:
-        """All that is new since the last call, merged into one piece per choice."""
-        pieces = []
-        for _, (piece, detokenizer) in sorted(self._untaken.items()):
-            piece.text += detokenizer.take()
-            pieces.append(piece)
-        self._untaken.clear()
-        return pieces
+    def take(self) -> list[Delta]:
+        """Everything since the last call, as one delta for each choice that has something new."""
+        deltas = []
+        for _, (delta, choice) in sorted(self._pending.items()):
+            text = choice.detokenizer.take()
+            delta.text += text
+            if choice.parser:
+                delta.parts = choice.parser.feed(text, is_last=delta.finish_reason is not None)
+                if delta.finish_reason == "stop" and choice.parser.call_count:
+                    delta.finish_reason = "tool_calls"
+            deltas.append(delta)
+        self._pending.clear()
+        return deltas
 
-    def _piece(self, choice: int) -> Completion:
-        if choice not in self._untaken:
-            piece = Completion(choice, logprobs=None if self.job.logprobs is None else [])
-            if self._lengths[choice] == 0:
-                piece.text = self._echo
-                if piece.logprobs is not None:
-                    piece.logprobs += self._prompt_logprobs
-            self._untaken[choice] = piece, self._open[choice]
-        return self._untaken[choice][0]
+    def _pending_delta(self, choice: _Choice) -> Delta:
+        if choice.index not in self._pending:
+            delta = Delta(choice.index, logprobs=None if self.job.logprobs is None else [])
+            if choice.token_count == 0:
+                delta.text = self._echo
+                if delta.logprobs is not None:
+                    delta.logprobs += self._prompt_logprobs
+            self._pending[choice.index] = delta, choice
+        return self._pending[choice.index][0]
 
     def _add_token(self, token: Token) -> Abort | None:
-        detokenizer = self._open.get(token.choice)
-        if detokenizer is None:
-            return None  # the engine ran on before it heard of the stop string
-        piece = self._piece(token.choice)
-        piece.token_ids.append(token.token_id)
-        if piece.logprobs is not None:
+        choice = self._unfinished.get(token.choice)
+        if choice is None:
+            return None  # a stop string ended it, and the engine had not yet received the Abort
+        detokenizer = choice.detokenizer
+        delta = self._pending_delta(choice)
+        delta.token_ids.append(token.token_id)
+        if delta.logprobs is not None:
             offset = len(self._echo) + detokenizer.length
-            piece.logprobs.append(self._logprob(token.token_id, token.logprob, token.top, offset))
+            delta.logprobs.append(self._logprob(token.token_id, token.logprob, token.top, offset))
         self.completion_tokens += 1
-        self._lengths[token.choice] += 1
+        choice.token_count += 1
 
-        # A stop token counts as a token, but is no part of the text.
-        may_stop = self._lengths[token.choice] > self.job.min_tokens
+        # A stop token counts as a token, but is not part of the text.
+        may_stop = choice.token_count > self.job.min_tokens
         met_stop_string = token.finish_reason != "stop" and detokenizer.push(token.token_id, may_stop)
-        piece.finish_reason = "stop" if met_stop_string else token.finish_reason
-        if piece.finish_reason:
+        delta.finish_reason = "stop" if met_stop_string else token.finish_reason
+        if delta.finish_reason:
             detokenizer.end()
-            del self._open[token.choice]
+            del self._unfinished[token.choice]
         return Abort(self.job.id, token.choice) if met_stop_string and not token.finish_reason else None
 
     def _score_prompt(self, logprob: float | None, top: TopLogprobs | None) -> None:
@@ -134,6 +132,14 @@ class Transcript:
         spell = self._tokenizer.token_bytes
         others = tuple(Logprob(other, spell(other), value) for other, value in top or ())
         return Logprob(token_id, spell(token_id), logprob, others, offset)
+
+
+def total_usage(outputs: Sequence[OutputCollector]) -> Usage:
+    return Usage(
+        prompt_tokens=sum(len(output.job.prompt) for output in outputs),
+        cached_tokens=sum(output.cached_tokens for output in outputs),
+        completion_tokens=sum(output.completion_tokens for output in outputs),
+    )
 
 
 def _spell_prompt(

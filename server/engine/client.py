@@ -1,4 +1,4 @@
-"""The event loop's end of the link to the engine: sends jobs, and hands each event to its request."""
+"""The server's end of the link to the engine: sends jobs, and routes each event to its request."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import time
 from dataclasses import dataclass
 from typing import Callable
 
-from ...runtime.frontend.output_collector import Transcript
-from ...runtime.messages import Abort, Event, Failed, Load, Started, Token
+from ...runtime.frontend.output_collector import OutputCollector
+from ...runtime.messages import Abort, Event, Failed, Started, Token
 from ..monitoring.metrics import Metrics
+from ..monitoring.reports import JobStart, StepStats
 from ..monitoring.request_log import RequestRecord, log_fault
 from .process import EngineProcess
 from .wire import FrameReader, Notice, Report, frame
@@ -17,22 +18,20 @@ from .wire import FrameReader, Notice, Report, frame
 
 @dataclass
 class _Listener:
-    transcript: Transcript
+    output: OutputCollector
     request: RequestRecord
-    on_news: Callable[[Transcript], None]
+    on_update: Callable[[OutputCollector], None]
     last_token_at: float | None = None
 
 
 class EngineClient(asyncio.Protocol):
     def __init__(self, process: EngineProcess, max_num_seqs: int, metrics: Metrics) -> None:
-        self.pid = process.pid
-        self.load = Load()
-        self.seats = max_num_seqs
-        """How many jobs can run at once. Fewer than --max-num-seqs while something else keeps jobs waiting."""
+        self.batch_slots = max_num_seqs
+        """How many jobs can run at once: --max-num-seqs, or fewer while KV blocks or wide requests limit the batch."""
         self.failure: str | None = None
         """Why the engine has died."""
         self.refusal: str | None = None
-        """Why jobs now fail at once: that, or the end of a drain."""
+        """Why new jobs fail at once: the engine has died, or a drain has timed out."""
         self._process = process
         self._max_num_seqs = max_num_seqs
         self._metrics = metrics
@@ -55,8 +54,8 @@ class EngineClient(asyncio.Protocol):
         return len(self._listeners)
 
     @property
-    def open_picture_bytes(self) -> int:
-        return sum(listener.transcript.job.picture_bytes for listener in self._listeners.values())
+    def open_image_bytes(self) -> int:
+        return sum(listener.output.job.picture_bytes for listener in self._listeners.values())
 
     @property
     def silent_seconds(self) -> float:
@@ -64,28 +63,28 @@ class EngineClient(asyncio.Protocol):
         return 0 if self._report_due_since is None else time.monotonic() - self._report_due_since
 
     def start(
-        self, transcript: Transcript, request: RequestRecord, on_news: Callable[[Transcript], None]
+        self, output: OutputCollector, request: RequestRecord, on_update: Callable[[OutputCollector], None]
     ) -> None:
-        self._listeners[transcript.job.id] = _Listener(transcript, request, on_news)
+        self._listeners[output.job.id] = _Listener(output, request, on_update)
         if self.refusal:
-            self._deliver(Failed(transcript.job.id, self.refusal), time.monotonic())
+            self._deliver(Failed(output.job.id, self.refusal))
         else:
-            self._send(transcript.job)
+            self._send(output.job)
 
-    def stop(self, transcript: Transcript) -> None:
-        """Frees whatever the job still holds. Harmless once it is done."""
-        if self._listeners.pop(transcript.job.id, None):
-            self._send(Abort(transcript.job.id))
+    def stop(self, output: OutputCollector) -> None:
+        """Aborts the job, which frees its KV blocks. Does nothing if it is done."""
+        if self._listeners.pop(output.job.id, None):
+            self._send(Abort(output.job.id))
 
     def fail_all(self, message: str) -> None:
         self.refusal = message
         for job in list(self._listeners):
-            self._deliver(Failed(job, message), time.monotonic())
+            self._deliver(Failed(job, message))
 
     def data_received(self, data: bytes) -> None:
         for notice in self._reader.feed(data):
             if isinstance(notice, Report):
-                self._take(notice)
+                self._on_report(notice)
             else:
                 self._die(notice.message)
 
@@ -103,44 +102,47 @@ class EngineClient(asyncio.Protocol):
             if self._report_due_since is None:
                 self._report_due_since = time.monotonic()
 
-    def _take(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         now = time.monotonic()
-        load = self.load = report.load
+        load = report.load
+        stats = StepStats(load)
         jobs_before = len(self._listeners)
         for event in report.events:
-            self._deliver(event, now, report.seconds)
+            # A job that has been stopped can still get events, until the engine receives its Abort.
+            if listener := self._listeners.get(event.job):
+                _measure(stats, event, listener, now, report.seconds)
+                self._deliver(event)
+        # Jobs that ended in this step held a batch slot too.
         in_step = load.running + jobs_before - len(self._listeners)
-        self.seats = min(max(in_step, 1), self._max_num_seqs) if load.waiting else self._max_num_seqs
+        self.batch_slots = min(max(in_step, 1), self._max_num_seqs) if load.waiting else self._max_num_seqs
         self._report_due_since = now if load.running or load.waiting or self._listeners else None
-        self._metrics.step_kv_usage.observe(load.kv_cache_usage)
+        # Queued behind the streams that were just woken, so that metrics never delay a token.
+        asyncio.get_running_loop().call_soon(self._metrics.record_step, stats)
 
-    def _deliver(self, event: Event, now: float, step_seconds: float = 0) -> None:
-        listener = self._listeners.get(event.job)
-        if listener is None:
-            return  # stopped, but the engine had not heard yet
-        transcript = listener.transcript
-        if isinstance(event, Token):
-            self._count_token(listener, now)
-        elif isinstance(event, Started):
-            waited = max(now - step_seconds - listener.request.arrived, 0)
-            self._metrics.note_start(waited, len(transcript.job.prompt), event.cached_tokens)
+    def _deliver(self, event: Event) -> None:
+        listener = self._listeners[event.job]
+        output = listener.output
         try:
-            abort = transcript.feed(event)
+            abort = output.feed(event)
         except Exception as error:  # whatever it was, it must end this request only
             log_fault(listener.request.id, error)
-            transcript.feed(Failed(event.job, f"Detokenising failed: {error}"))
+            output.feed(Failed(event.job, f"Detokenising failed: {error}"))
             abort = Abort(event.job)
         if abort:
             self._send(abort)
-        if transcript.done:
+        if output.done:
             del self._listeners[event.job]
-        listener.on_news(transcript)
+        listener.on_update(output)
 
-    def _count_token(self, listener: _Listener, now: float) -> None:
-        metrics = self._metrics
-        metrics.generated_tokens += 1
+
+def _measure(stats: StepStats, event: Event, listener: _Listener, now: float, step_seconds: float) -> None:
+    if isinstance(event, Token):
+        stats.generated_tokens += 1
         if listener.last_token_at is None:
-            metrics.first_token_time.observe(now - listener.request.arrived)
+            stats.first_token_seconds.append(now - listener.request.arrived)
         elif listener.last_token_at != now:  # tokens of one step have no gap between them
-            metrics.inter_token_time.observe(now - listener.last_token_at)
+            stats.inter_token_seconds.append(now - listener.last_token_at)
         listener.last_token_at = now
+    elif isinstance(event, Started):
+        waited = max(now - step_seconds - listener.request.arrived, 0)
+        stats.starts.append(JobStart(waited, len(listener.output.job.prompt), event.cached_tokens))

@@ -17,7 +17,7 @@ _EXIT_SECONDS = 2
 
 
 class EngineProcess:
-    """It loads the model while the caller goes on; `wait_until_ready` joins the two."""
+    """The child loads the model in the background. `wait_until_ready` blocks until it has."""
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         self.connection, theirs = socket.socketpair()
@@ -49,6 +49,6 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # It holds nothing that must be saved.
+        # The engine has no state to save, so it is simply killed.
         with self.connection, self._process:
             self._process.kill()

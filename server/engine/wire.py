@@ -1,4 +1,4 @@
-"""What the server and its engine process say to each other: length-prefixed MessagePack."""
+"""The messages between the server and its engine process, sent as length-prefixed MessagePack."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Ready(Message):
 
 
 class Report(Message):
-    """One per step."""
+    """Sent after every step. `seconds` is how long the step took."""
 
     events: List[Event]
     load: Load

@@ -92,7 +92,7 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
 def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
     engine = Engine(backend, bundle, options)
     _warm_up(engine, backend, bundle.manifest)
-    gc.freeze()  # what exists now lasts, so the collector need not walk it between steps
+    gc.freeze()  # these objects live until exit, so the garbage collector need not scan them again
     link.send(Ready(backend.capacity, backend.description))
     while True:
         events: list[Event] = []

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the web origins."""
+"""Access control: the API key, and CORS."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..page.response import page_response
 
 
 class KeyCheck:
-    """All is guarded that is not named as open, so a new route cannot be forgotten."""
+    """Every path but the probes needs the key, so a new route is protected by default."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -41,7 +41,7 @@ def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are all one length, so comparing them does not give away the key's."""
+    """Digests all have one length, so the time taken to compare them does not reveal the key's length."""
     return hashlib.sha256(key).digest()
 
 

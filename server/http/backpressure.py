@@ -1,4 +1,4 @@
-"""Lets work in, or turns it away before it costs anything: when the server is full, or is stopping."""
+"""Refuses requests before they cost anything, when the server is full or is shutting down."""
 
 from __future__ import annotations
 
@@ -14,30 +14,33 @@ from ..monitoring.metrics import Metrics
 from ..monitoring.request_log import header
 from .body_limits import BodyMeter, Refusal, check_size
 
-# Tokenising takes some 200 times a text's size in memory, so bodies above this take turns.
+# Tokenising takes about 200 times a text's size in memory, so larger bodies are prepared one at a time.
 _LARGE_BODY_BYTES = 1 << 16
-# What the large bodies of all open requests may come to.
+# The limit on the total size of such bodies, over all open requests.
 _BODY_BUDGET_BYTES = 256 << 20
-# A picture of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
-_PICTURE_BUDGET_BYTES = 1 << 30
+# An image of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
+_IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
 
 
 def mark_prepared(scope: Scope) -> None:
-    """The request's jobs are now with the engine, and are counted there."""
+    """Call it once the request's jobs are with the engine. From then on they count as the engine's open jobs."""
     scope["enginebox.preparing"].close()
 
 
-def refusal_of_pictures(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
-    held = engine.open_picture_bytes if size else 0
-    if held == 0 or held + size <= _PICTURE_BUDGET_BYTES:
+def refusal_for_images(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
+    """A 429 if `size` more bytes of resized images would exceed the budget. A request alone always fits."""
+    held = engine.open_image_bytes if size else 0
+    if held == 0 or held + size <= _IMAGE_BUDGET_BYTES:
         return None
-    metrics.refusals["queue_full"] += 1
-    message = "The server holds too many pictures. Try again shortly."
+    metrics.record_refusal("queue_full")
+    message = "The server holds too many images. Try again shortly."
     return error_response(429, message, code="queue_full", headers=_RETRY_AFTER)
 
 
-class Intake:
+class Backpressure:
+    """ASGI middleware that reads each POST's body, and bounds the queue and the memory that bodies take."""
+
     def __init__(
         self, app: ASGIApp, engine: EngineClient, metrics: Metrics, max_queued_requests: int
     ) -> None:
@@ -49,7 +52,7 @@ class Intake:
         self._max_queued = max_queued_requests
         self._preparing = 0
         self._body_bytes = 0
-        self._large_turn = asyncio.Lock()
+        self._large_body_lock = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
@@ -60,7 +63,7 @@ class Intake:
             with contextlib.ExitStack() as held:
                 await self._serve(scope, receive, send, held)
         except Refusal as refusal:
-            self._metrics.refusals[refusal.code] += 1
+            self._metrics.record_refusal(refusal.code)
             headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
             if self.draining:
                 headers["Connection"] = "close"  # so that the retry reaches another replica
@@ -77,18 +80,18 @@ class Intake:
         body = await self._read_body(receive, held)
         if body is None:
             return
-        # Only now does it take a place, or slow senders could fill the queue.
+        # A request takes a place in the queue only once its body is here, or slow senders could fill the queue.
         self._check_room()
         preparing = scope["enginebox.preparing"] = held.enter_context(contextlib.ExitStack())
         self._preparing += 1
         preparing.callback(self._end_preparing)
         if len(body) > _LARGE_BODY_BYTES:
-            await self._large_turn.acquire()
-            preparing.callback(self._large_turn.release)
+            await self._large_body_lock.acquire()
+            preparing.callback(self._large_body_lock.release)
         await self._app(scope, _replaying(body, receive), send)
 
     def _check_room(self) -> None:
-        if self._preparing + self._engine.open_jobs >= self._engine.seats + self._max_queued:
+        if self._preparing + self._engine.open_jobs >= self._engine.batch_slots + self._max_queued:
             raise Refusal(429, "The server's queue is full. Try again shortly.", "queue_full")
 
     async def _read_body(self, receive: Receive, held: contextlib.ExitStack) -> bytes | None:
@@ -119,6 +122,7 @@ class Intake:
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
+    """A `receive` that first gives the body, which has already been read."""
     unread = [{"type": "http.request", "body": body, "more_body": False}]
 
     async def replay() -> Message:

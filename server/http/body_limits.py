@@ -1,8 +1,10 @@
-"""Measures a JSON body as it arrives. Parsing holds the event loop, so what would take long is refused first."""
+"""Measures a JSON body as it arrives. Parsing blocks the event loop, so a costly body is refused unparsed."""
 
 from __future__ import annotations
 
 import itertools
+
+from ..monitoring.reports import RefusalReason
 
 MAX_BYTES = 32 << 20
 MAX_DEPTH = 128
@@ -13,11 +15,11 @@ MAX_STRUCTURES = 1 << 16
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(_DEPTH_CHANGE))
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_ENDLESS_NUMBER = b"0" * 400  # reading a whole number takes quadratic time
+_TOO_MANY_DIGITS = b"0" * 400  # parsing an integer takes time quadratic in its digits
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, code: str) -> None:
+    def __init__(self, status: int, message: str, code: RefusalReason) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
@@ -40,7 +42,7 @@ class BodyMeter:
     def feed(self, piece: bytes) -> None:
         self.size += len(piece)
         check_size(self.size)
-        if b"\0" in piece:  # UTF-16, which Python would parse and this could not measure
+        if b"\0" in piece:  # probably UTF-16, which Python's parser accepts but this meter cannot measure
             raise Refusal(400, "The body is not JSON in UTF-8: it holds a NUL byte.", "invalid_json")
         syntax = self._outside_strings(piece)
 
@@ -57,10 +59,11 @@ class BodyMeter:
             raise _too_complex(f"has more than {MAX_VALUES} values")
         if self._structures > MAX_STRUCTURES:
             raise _too_complex(f"has more than {MAX_STRUCTURES} objects, arrays and keys")
-        if _ENDLESS_NUMBER in syntax.translate(_DIGITS_TO_ZERO):
-            raise _too_complex(f"has a number of {len(_ENDLESS_NUMBER)} digits or more")
+        if _TOO_MANY_DIGITS in syntax.translate(_DIGITS_TO_ZERO):
+            raise _too_complex(f"has a number of {len(_TOO_MANY_DIGITS)} digits or more")
 
     def _outside_strings(self, piece: bytes) -> bytes:
+        """`piece` without its JSON strings. A string or an escape may continue from the last piece."""
         text = (self._open_escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         parts = text.split(b'"')

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, plus limits on headers and on time to send, and safe with offers to upgrade."""
+"""Extends uvicorn's HTTP protocol: limits header size, times out slow senders, and declines protocol upgrades."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def connection_type(client_timeout: float) -> type[asyncio.Protocol]:
 
 
 class _UpgradeDecliner:
-    """httptools drops the body of a request that offers HTTP/2, as Java's do. So it is read again without the offer."""
+    """Wraps the parser, to parse a request again without its `Upgrade` header.
+
+    httptools drops the body of a request that offers an upgrade, and Java's client offers HTTP/2 by default.
+    """
 
     def __init__(self, parser: httptools.HttpRequestParser) -> None:
         self.plain_head = b""
@@ -44,23 +47,22 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.parser = _UpgradeDecliner(self.parser)
-        self._allow(self.client_timeout)
+        self._close_after(self.client_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._allow(None)
+        self._close_after(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(
-            data
-        )  # set back by the callbacks below, if it turns out to be more than headers
+        # The callbacks below reset this count as soon as the data turns out to be more than headers.
+        self._header_bytes += len(data)
         super().data_received(data)
         if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are larger than {_MAX_HEADER_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._allow(self.client_timeout)
+        self._close_after(self.client_timeout)
 
     def on_headers_complete(self) -> None:
         method = self.parser.get_method()
@@ -74,7 +76,7 @@ class _Connection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
         self._header_bytes = 0
-        self._allow(self.client_timeout)
+        self._close_after(self.client_timeout)
 
     def on_message_complete(self) -> None:
         if self.parser.plain_head:
@@ -82,9 +84,10 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
         self._header_bytes = 0
         # After a request that was refused before its end, uvicorn would let the connection idle for ever.
-        self._allow(self.timeout_keep_alive if self.cycle.response_complete else None)
+        self._close_after(self.timeout_keep_alive if self.cycle.response_complete else None)
 
-    def _allow(self, seconds: float | None) -> None:
+    def _close_after(self, seconds: float | None) -> None:
+        """Replaces the connection's deadline. None removes it."""
         if self._deadline:
             self._deadline.cancel()
         self._deadline = None if seconds is None else self.loop.call_later(seconds, self.transport.close)

@@ -1,4 +1,4 @@
-"""The listening socket. It is claimed first, so that a taken port is reported before any long work."""
+"""The listening socket. It is bound first, so that a port in use is reported before the model loads."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def listen(listener: socket.socket, client_timeout: float) -> None:
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(max(round(client_timeout * 1000), 1), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    # The usual limit of 1024 open files is less than the queue holds.
+    # Each queued request holds a socket, and the usual limit of 1024 open files is too low for a full queue.
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,62 +1,60 @@
-"""What the server counts. Plain numbers, since some are touched for every token; see exposition.py for the rest."""
+"""Updates and renders the Prometheus metrics, which instruments.py defines."""
 
 from __future__ import annotations
 
-import bisect
-from typing import Sequence
+import functools
+import os
+from typing import TYPE_CHECKING
 
-_TOKEN_GAPS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.0075,
-    0.01,
-    0.015,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    10,
-)
-_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
+from .reports import Outcome, RefusalReason, StepStats
 
+if TYPE_CHECKING:
+    from .instruments import Instruments
 
-class Histogram:
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect.bisect_left(self.bounds, value)] += 1
-        self.sum += value
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics:
-    def __init__(self) -> None:
-        # Every label is there from the start, or a rate would miss its first event.
-        self.outcomes = dict.fromkeys(("finished", "aborted", "failed"), 0)
-        self.refusals = dict.fromkeys(
-            ("queue_full", "shutting_down", "body_too_large", "body_too_complex", "invalid_json"), 0
-        )
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
-        self.generated_tokens = 0
-        self.queue_time = Histogram(_WAITS)
-        self.first_token_time = Histogram(_WAITS)
-        self.inter_token_time = Histogram(_TOKEN_GAPS)
-        self.request_time = Histogram(_WAITS)
-        self.cache_hit_ratio = Histogram(_SHARES)
-        self.step_kv_usage = Histogram(_SHARES)
+    def __init__(self, engine_pid: int) -> None:
+        self._engine_pid = engine_pid
+        self._preemptions = 0
 
-    def note_start(self, waited: float, prompt_tokens: int, cached_tokens: int) -> None:
-        self.queue_time.observe(waited)
-        self.prompt_tokens += prompt_tokens
-        self.cached_tokens += cached_tokens
-        self.cache_hit_ratio.observe(cached_tokens / prompt_tokens)
+    def record_step(self, step: StepStats) -> None:
+        instruments, load = self._instruments, step.load
+        instruments.running.set(load.running)
+        instruments.waiting.set(load.waiting)
+        instruments.kv_usage.set(load.kv_cache_usage)
+        instruments.step_kv_usage.observe(load.kv_cache_usage)
+        instruments.preemptions.inc(load.preemptions - self._preemptions)
+        self._preemptions = load.preemptions
+        instruments.generated_tokens.inc(step.generated_tokens)
+        for start in step.starts:
+            instruments.queue_time.observe(start.queue_seconds)
+            instruments.prompt_tokens.inc(start.prompt_tokens)
+            instruments.cached_tokens.inc(start.cached_tokens)
+            instruments.cache_hit_ratio.observe(start.cached_tokens / start.prompt_tokens)
+        for seconds in step.first_token_seconds:
+            instruments.first_token_time.observe(seconds)
+        for seconds in step.inter_token_seconds:
+            instruments.inter_token_time.observe(seconds)
+
+    def record_request(self, outcome: Outcome, seconds: float) -> None:
+        self._instruments.requests.labels(outcome).inc()
+        if outcome == "finished":
+            self._instruments.request_time.observe(seconds)
+
+    def record_refusal(self, reason: RefusalReason) -> None:
+        self._instruments.refusals.labels(reason).inc()
+
+    def render(self) -> bytes:
+        return self._instruments.render()
+
+    @functools.cached_property
+    def _instruments(self) -> Instruments:
+        """Made on first use, so that start-up does not wait for prometheus_client to load."""
+        # Deployments of vLLM often set this. It would move our counters into files that outlive the process.
+        for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+            os.environ.pop(name, None)
+        from .instruments import Instruments
+
+        return Instruments(self._engine_pid)

@@ -53,7 +53,7 @@ class RequestLog:
         request_id = given.decode() if _SAFE_ID.fullmatch(given) else f"req-{os.urandom(12).hex()}"
         record = scope["enginebox.record"] = RequestRecord(request_id, time.monotonic())
 
-        # No coroutine of its own, since every streamed token passes through.
+        # Not `async`: every streamed token passes through here, and another coroutine would cost time.
         def send_with_id(message: Message) -> Awaitable[None]:
             if record.status is None:
                 record.status = message["status"]

@@ -1,62 +1,86 @@
-"""OpenAI's chat replies."""
+"""Translates the frontend's deltas into chat replies."""
 
 from __future__ import annotations
 
-from ...runtime.frontend.output_collector import Completion, Logprob, Transcript
-from ...runtime.frontend.reply_parser import Expectation, ReplyParser
-from .replies import Json, ReplyFormat, token_text
-from .schemas import GenerationRequest
+from msgspec import UNSET, UnsetType
+
+from ...runtime.frontend.deltas import Delta, Logprob, ToolCallDelta, group_parts
+from ...runtime.frontend.output_collector import OutputCollector
+from ..http.reply_writer import data_event
+from .replies import OpenAIWriter, token_text
+from .reply_schemas import (
+    ChatChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatLogprobs,
+    ChunkChoice,
+    ChunkDelta,
+    ChunkFunction,
+    ChunkToolCall,
+    ReplyFunction,
+    ReplyMessage,
+    ReplyToolCall,
+    TokenLogprob,
+    TopLogprob,
+    Usage,
+)
 
 
-class ChatFormat(ReplyFormat):
+class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, request: GenerationRequest, model: str, transcripts: list[Transcript], expected: Expectation
-    ) -> None:
-        super().__init__(request, model, transcripts)
-        self._parsers = [ReplyParser(expected) for _ in range(request.n)]
+    def whole(self) -> ChatCompletion:
+        (output,) = self.outputs
+        choices = [self._whole_choice(delta) for delta in output.take()]
+        return ChatCompletion(*self._header, choices, self._usage(), self._if_asked(output.job.prompt))
 
-    def whole(self) -> Json:
-        return {**super().whole(), **self._prompt_ids()}
+    def opening_events(self) -> bytes:
+        (output,) = self.outputs
+        opening = ChunkDelta(role="assistant", content="")
+        choices = [ChunkChoice(index, opening, None, None) for index in range(output.job.n)]
+        chunks = [self._chunk([choice], self._chunk_usage) for choice in choices]
+        chunks[0].prompt_token_ids = self._if_asked(output.job.prompt)
+        return b"".join(map(data_event, chunks))
 
-    def opening_chunks(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        chunks = [self._chunk([{"index": index, **opening}]) for index in range(self.request.n)]
-        chunks[0].update(self._prompt_ids())
-        return chunks
+    def _whole_choice(self, delta: Delta) -> ChatChoice:
+        reasoning, content, calls = group_parts(delta.parts)
+        message = ReplyMessage(
+            role="assistant",
+            content=None if calls and not content else content,
+            refusal=None,
+            reasoning_content=reasoning or UNSET,
+            tool_calls=[ReplyToolCall(call.id, ReplyFunction(call.name, call.arguments)) for call in calls]
+            or UNSET,
+        )
+        token_ids = self._if_asked(delta.token_ids)
+        return ChatChoice(delta.index, message, _logprobs(delta.logprobs), delta.finish_reason, token_ids)
 
-    def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.transcripts[0].job.prompt} if self.request.return_token_ids else {}
+    def _chunk(self, choices: list[ChunkChoice], usage: Usage | UnsetType | None) -> ChatCompletionChunk:
+        return ChatCompletionChunk(*self._header, choices, usage)
 
-    def _content(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json:
-        parser = self._parsers[piece.index]
-        parsed = parser.feed(piece.text, is_last=piece.finish_reason is not None)
-        message: Json = {"content": parsed.content} if parsed.content else {}
-        if parsed.reasoning:
-            message["reasoning_content"] = parsed.reasoning
-        if parsed.calls:
-            message["tool_calls"] = parsed.calls
-
-        content: Json = {"logprobs": _logprobs(piece.logprobs)}
-        if piece.finish_reason == "stop" and parser.call_count:
-            content["finish_reason"] = "tool_calls"
-        if streamed:
-            return {"delta": message, **content}
-        for call in parsed.calls:
-            del call["index"]
-        blank = {"role": "assistant", "content": None if parsed.calls else "", "refusal": None}
-        return {"message": {**blank, **message}, **content}
+    def _chunk_choice(self, output: OutputCollector, delta: Delta) -> ChunkChoice:
+        reasoning, content, calls = group_parts(delta.parts)
+        added = ChunkDelta(
+            content=content or UNSET,
+            reasoning_content=reasoning or UNSET,
+            tool_calls=list(map(_chunk_call, calls)) if calls else UNSET,
+        )
+        token_ids = self._if_asked(delta.token_ids)
+        return ChunkChoice(delta.index, added, _logprobs(delta.logprobs), delta.finish_reason, token_ids)
 
 
-def _logprobs(entries: list[Logprob] | None) -> Json | None:
+def _chunk_call(call: ToolCallDelta) -> ChunkToolCall:
+    if not call.id:
+        return ChunkToolCall(index=call.index, function=ChunkFunction(arguments=call.arguments))
+    function = ChunkFunction(name=call.name, arguments=call.arguments)
+    return ChunkToolCall(index=call.index, id=call.id, type="function", function=function)
+
+
+def _logprobs(entries: list[Logprob] | None) -> ChatLogprobs | None:
     if entries is None:
         return None
-    content = [{**_entry(entry), "top_logprobs": list(map(_entry, entry.top))} for entry in entries]
-    return {"content": content, "refusal": None}
-
-
-def _entry(entry: Logprob) -> Json:
-    return {"token": token_text(entry), "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+    content = []
+    for entry in entries:
+        top = [TopLogprob(token_text(other), other.logprob, list(other.token_bytes)) for other in entry.top]
+        content.append(TokenLogprob(token_text(entry), entry.logprob, list(entry.token_bytes), top))
+    return ChatLogprobs(content, refusal=None)

@@ -1,14 +1,13 @@
-"""Request bodies that hold a conversation. Their annotations too must work on Python 3.8."""
+"""Request bodies that hold a conversation. pydantic evaluates the annotations, so they are spelt as Python 3.8 can."""
 
 from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from ...runtime.errors import RequestError
-from .schemas import GenerationRequest, Strict
+from ...runtime.frontend.chat_dicts import TOOL_NAME_PATTERN
+from .schemas import GenerationRequest, Strict, whole_and_streamed_examples
 
 MAX_TOOLS = 128
-MAX_PICTURES = 32
 
 
 class ImageUrl(Strict):
@@ -26,7 +25,7 @@ class ContentPart(Strict):
     image_url: Optional[ImageUrl] = None
     text: Optional[str] = None
     refusal: Optional[str] = None
-    cache_control: Optional[Dict[str, Any]] = None
+    cache_control: Optional[Dict[str, Any]] = Field(None, exclude=True)
     """A hint that some clients send. It cannot change the result."""
 
     @model_validator(mode="after")
@@ -41,7 +40,7 @@ class ContentPart(Strict):
 class CalledFunction(Strict):
     name: str
     arguments: str = ""
-    parsed_arguments: Any = None
+    parsed_arguments: Any = Field(None, exclude=True)
     """The openai client adds this to the replies that programs then send back."""
 
 
@@ -62,7 +61,7 @@ class ChatMessage(Strict):
     reasoning: Optional[str] = None
     """vLLM's newer name for it."""
     refusal: Optional[str] = None
-    parsed: Any = None
+    parsed: Any = Field(None, exclude=True)
     """The openai client adds this to the replies that programs then send back."""
 
     neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
@@ -82,12 +81,12 @@ class ChatMessage(Strict):
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
         if self.role != "user" and any(part.image_url for part in self.content):
-            raise ValueError("only a user message can hold a picture")
+            raise ValueError("only a user message can hold an image")
         return self
 
 
 class Function(Strict):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME_PATTERN)
     description: Optional[str] = None
     parameters: Optional[Dict[str, Any]] = None
     strict: bool = False
@@ -112,14 +111,10 @@ class Tool(Strict):
         tool._sent = body
         return tool
 
+    @property
     def as_sent(self) -> Dict[str, Any]:
-        """With its keys in the client's order, since templates write them out as they come."""
-        function = {key: value for key, value in self._sent["function"].items() if value is not None}
-        return {
-            key: function if key == "function" else self.type
-            for key in self._sent
-            if key in Tool.model_fields
-        }
+        """With its keys in the client's order, which a chat template copies into the prompt."""
+        return self._sent
 
 
 class FunctionName(Strict):
@@ -142,20 +137,6 @@ class Conversation(Strict):
     continue_final_message: bool = False
     chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
 
-    def picture_urls(self) -> List[Tuple[str, ImageUrl]]:
-        """Each with its place in the request."""
-        urls = [
-            (f"messages[{number}].content[{index}].image_url", part.image_url)
-            for number, message in enumerate(self.messages)
-            for index, part in enumerate(message.content)
-            if part.image_url
-        ]
-        if len(urls) > MAX_PICTURES:
-            raise RequestError(
-                f"messages has {len(urls)} pictures, and the limit is {MAX_PICTURES}.", "messages"
-            )
-        return urls
-
 
 class ChatRequest(GenerationRequest, Conversation):
     max_tokens: Optional[int] = Field(None, ge=1)
@@ -164,6 +145,10 @@ class ChatRequest(GenerationRequest, Conversation):
     top_logprobs: Optional[int] = Field(None, ge=0, le=20)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+
+    model_config = whole_and_streamed_examples(
+        {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+    )
 
     neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
         **GenerationRequest.neutral_values,
@@ -183,20 +168,6 @@ class ChatRequest(GenerationRequest, Conversation):
         if choice not in ("auto", "required", "none"):
             raise ValueError('must be "auto", "required", "none" or an object that names a function')
         return choice
-
-    def callable_functions(self) -> List[Function]:
-        functions = [tool.function for tool in self.tools]
-        names = [function.name for function in functions]
-        if len(set(names)) < len(names):
-            raise RequestError(f"tools has two functions named {max(names, key=names.count)}.", "tools")
-        if self.tool_choice == "required" and not functions:
-            raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-        if isinstance(self.tool_choice, str):
-            return [] if self.tool_choice == "none" else functions
-        name = self.tool_choice.function.name
-        if name not in names:
-            raise RequestError(f"tool_choice names {name}, which is not among the tools.", "tool_choice")
-        return [functions[names.index(name)]]
 
 
 class TokenizeRequest(Conversation):

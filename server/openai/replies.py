@@ -1,123 +1,126 @@
-"""OpenAI's reply bodies. A chunk and a whole reply are made from the same pieces."""
+"""Translates the frontend's deltas into completion replies. The base class also serves chat."""
 
 from __future__ import annotations
 
 import time
 import uuid
-from abc import ABC, abstractmethod
-from typing import Any, Dict
+from abc import abstractmethod
+from typing import Any
 
-from ...runtime.frontend.output_collector import Completion, Logprob, Transcript
+from msgspec import UNSET, UnsetType
+
+from ...runtime.frontend.deltas import Delta, Logprob
+from ...runtime.frontend.output_collector import OutputCollector, total_usage
+from ..errors import error_body
+from ..http.reply_writer import ReplyWriter, data_event
+from .reply_schemas import (
+    Completion,
+    CompletionChoice,
+    CompletionChunk,
+    CompletionLogprobs,
+    GenerateResponse,
+    PromptTokensDetails,
+    Usage,
+)
 from .schemas import GenerationRequest
 
-Json = Dict[str, Any]
+DONE = "[DONE]"
+_DONE_EVENT = f"data: {DONE}\n\n".encode()
 
 
-class ReplyFormat(ABC):
-    """A request has one transcript for each of its prompts, and each of those has `n` choices."""
-
+class OpenAIWriter(ReplyWriter):
     id_prefix: str
-    whole_object: str
-    chunk_object: str
 
-    def __init__(self, request: GenerationRequest, model: str, transcripts: list[Transcript]) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.request = request
-        self.transcripts = transcripts
-        self._header = {"id": self.id, "created": int(time.time()), "model": model}
-        self._first_index = {
-            transcript.job.id: request.n * number for number, transcript in enumerate(transcripts)
-        }
+    def __init__(self, request: GenerationRequest, model: str, outputs: list[OutputCollector]) -> None:
+        super().__init__(f"{self.id_prefix}-{uuid.uuid4().hex}", outputs, request.stream)
+        self._header = self.id, int(time.time()), model
+        self._returns_token_ids = request.return_token_ids
+        self._streams_usage = request.stream_options.include_usage
+        # With include_usage, every chunk but the last has a usage of null.
+        self._chunk_usage = None if self._streams_usage else UNSET
 
-    def whole(self) -> Json:
-        choices = [
-            self._choice(transcript, piece, streamed=False)
-            for transcript in self.transcripts
-            for piece in transcript.take()
-        ]
-        return {**self._header, "object": self.whole_object, "choices": choices, "usage": self.usage()}
+    def events(self, output: OutputCollector) -> bytes:
+        # A token that adds no text yet gets a chunk only if the client asked about tokens.
+        wants_tokens = self._returns_token_ids or output.job.logprobs is not None
+        events = b""
+        for delta in output.take():
+            if delta.text or delta.finish_reason or wants_tokens:
+                events += data_event(self._chunk([self._chunk_choice(output, delta)], self._chunk_usage))
+        return events
 
-    def opening_chunks(self) -> list[Json]:
-        return []
+    def closing_events(self) -> bytes:
+        usage = data_event(self._chunk([], self._usage())) if self._streams_usage else b""
+        return usage + _DONE_EVENT
 
-    def chunks(self, transcript: Transcript) -> list[Json]:
-        # Tokens that add no text yet are worth a chunk only to those who asked about tokens.
-        wants_tokens = self.request.return_token_ids or transcript.job.logprobs is not None
-        return [
-            self._chunk([self._choice(transcript, piece, streamed=True)])
-            for piece in transcript.take()
-            if piece.text or piece.finish_reason or wants_tokens
-        ]
-
-    def closing_chunks(self) -> list[Json]:
-        return (
-            [{**self._chunk([]), "usage": self.usage()}] if self.request.stream_options.include_usage else []
-        )
-
-    def usage(self) -> Json:
-        prompt_tokens = sum(len(transcript.job.prompt) for transcript in self.transcripts)
-        completion_tokens = sum(transcript.completion_tokens for transcript in self.transcripts)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(transcript.cached_tokens for transcript in self.transcripts)
-            },
-        }
+    def error_events(self, message: str) -> bytes:
+        return data_event(error_body(500, message)) + _DONE_EVENT
 
     @abstractmethod
-    def _content(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json: ...
+    def _chunk(self, choices: list[Any], usage: Usage | UnsetType | None) -> Any: ...
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._header, "object": self.chunk_object, "choices": choices}
-        return {**chunk, "usage": None} if self.request.stream_options.include_usage else chunk
+    @abstractmethod
+    def _chunk_choice(self, output: OutputCollector, delta: Delta) -> Any: ...
 
-    def _choice(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json:
-        choice = {
-            "index": self._first_index[transcript.job.id] + piece.index,
-            "finish_reason": piece.finish_reason,
-            **self._content(transcript, piece, streamed),
-        }
-        if self.request.return_token_ids:
-            choice["token_ids"] = piece.token_ids
+    def _usage(self) -> Usage:
+        usage = total_usage(self.outputs)
+        total = usage.prompt_tokens + usage.completion_tokens
+        return Usage(
+            usage.prompt_tokens, usage.completion_tokens, total, PromptTokensDetails(usage.cached_tokens)
+        )
+
+    def _if_asked(self, token_ids: list[int]) -> list[int] | UnsetType:
+        return token_ids if self._returns_token_ids else UNSET
+
+
+class CompletionWriter(OpenAIWriter):
+    id_prefix = "cmpl"
+
+    def __init__(self, request: GenerationRequest, model: str, outputs: list[OutputCollector]) -> None:
+        super().__init__(request, model, outputs)
+        # Choices are numbered through all prompts: the first prompt's n, then the second's.
+        self._first_index = {output.job.id: request.n * number for number, output in enumerate(outputs)}
+        self._sent_prompt_ids: set[int] = set()
+
+    def whole(self) -> Completion | GenerateResponse:
+        choices = [self._chunk_choice(output, delta) for output in self.outputs for delta in output.take()]
+        return Completion(*self._header, choices, self._usage())
+
+    def _chunk(self, choices: list[CompletionChoice], usage: Usage | UnsetType | None) -> CompletionChunk:
+        return CompletionChunk(*self._header, choices, usage)
+
+    def _chunk_choice(self, output: OutputCollector, delta: Delta) -> CompletionChoice:
+        """A whole reply's choices have the same shape."""
+        index = self._first_index[output.job.id] + delta.index
+        logprobs = None if delta.logprobs is None else _logprobs(delta.logprobs)
+        choice = CompletionChoice(
+            index, delta.text, logprobs, delta.finish_reason, self._if_asked(delta.token_ids)
+        )
+        if self._returns_token_ids and index not in self._sent_prompt_ids:
+            self._sent_prompt_ids.add(index)
+            choice.prompt_token_ids = output.job.prompt
         return choice
 
 
-class CompletionFormat(ReplyFormat):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def __init__(self, request: GenerationRequest, model: str, transcripts: list[Transcript]) -> None:
-        super().__init__(request, model, transcripts)
-        self._begun: set[tuple[int, int]] = set()
-
-    def _content(self, transcript: Transcript, piece: Completion, streamed: bool) -> Json:
-        content: Json = {"text": piece.text, "logprobs": None}
-        if piece.logprobs is not None:
-            content["logprobs"] = {
-                "tokens": [token_text(entry) for entry in piece.logprobs],
-                "token_logprobs": [entry.logprob for entry in piece.logprobs],
-                "top_logprobs": [_alternatives(entry) for entry in piece.logprobs],
-                "text_offset": [entry.text_offset for entry in piece.logprobs],
-            }
-        if self.request.return_token_ids and (transcript.job.id, piece.index) not in self._begun:
-            self._begun.add((transcript.job.id, piece.index))
-            content["prompt_token_ids"] = transcript.job.prompt
-        return content
-
-
-class GenerateFormat(CompletionFormat):
+class GenerateWriter(CompletionWriter):
     """vLLM's plain reply: each choice's text, with the prompt echoed before it."""
 
-    def whole(self) -> Json:
-        return {"text": [choice["text"] for choice in super().whole()["choices"]]}
+    def whole(self) -> GenerateResponse:
+        return GenerateResponse([delta.text for output in self.outputs for delta in output.take()])
 
 
-def _alternatives(entry: Logprob) -> Json | None:
+def _logprobs(entries: list[Logprob]) -> CompletionLogprobs:
+    return CompletionLogprobs(
+        tokens=[token_text(entry) for entry in entries],
+        token_logprobs=[entry.logprob for entry in entries],
+        top_logprobs=[_alternatives(entry) for entry in entries],
+        text_offset=[entry.text_offset for entry in entries],
+    )
+
+
+def _alternatives(entry: Logprob) -> dict[str, float | None] | None:
     if entry.logprob is None:
         return None
-    alternatives: Json = {}
+    alternatives: dict[str, float | None] = {}
     for other in (*entry.top, entry):
         # Two ids can have one spelling. The likelier keeps it.
         alternatives.setdefault(token_text(other), other.logprob)

@@ -1,54 +1,91 @@
-"""The routes that speak to the model."""
+"""The OpenAI routes, and vLLM's /generate, /tokenize and /detokenize."""
 
-from typing import Callable
+from fastapi import Response
+from starlette.concurrency import run_in_threadpool
 
-from fastapi import APIRouter, FastAPI, Response
-
-from ..errors import ERROR_RESPONSES, json_response
+from ...runtime.frontend.field_names import renamed_fields
+from ..errors import ErrorResponse, json_response
+from ..http.openapi import Api
 from ..model import ServedModel
+from . import translate
+from .chat_replies import ChatWriter
 from .chat_schemas import ChatRequest, TokenizeRequest
-from .replies import Json, ReplyFormat
+from .replies import DONE, CompletionWriter, GenerateWriter
+from .reply_schemas import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+    DetokenizeResponse,
+    GenerateResponse,
+    Model,
+    ModelList,
+    TokenizeResponse,
+)
 from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest
 
 
-def add_model_routes(app: FastAPI, model: ServedModel, respond: Callable[[ReplyFormat], Response]) -> None:
-    router = APIRouter(responses=ERROR_RESPONSES)
+def add_routes(api: Api, model: ServedModel) -> None:
+    _add_generation_routes(api, model)
+    _add_tokenizer_routes(api, model)
+    _add_model_routes(api, model)
 
-    def describe(name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": model.created,
-            "owned_by": "enginebox",
-            "max_model_len": model.capacity.max_model_len,
-        }
 
-    @router.post("/v1/chat/completions")
+def _add_generation_routes(api: Api, model: ServedModel) -> None:
+    chat_replies = api.replies(ChatCompletion, [ChatCompletionChunk, ErrorResponse], DONE)
+    completion_replies = api.replies(Completion, [CompletionChunk, ErrorResponse], DONE)
+
+    @api.post("/v1/chat/completions", responses=chat_replies)
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return respond(await model.prepare_chat(request))
+        name = model.name_for(request.model)
+        with renamed_fields(translate.field_names(request)):
+            # On a thread, since a conversation can have thousands of messages.
+            output = await model.chat(await run_in_threadpool(translate.chat_request, request))
+        return model.respond(ChatWriter(request, name, [output]))
 
-    @router.post("/v1/completions")
+    @api.post("/v1/completions", responses=completion_replies)
     async def create_completion(request: CompletionRequest) -> Response:
-        return respond(await model.prepare_completion(request))
+        name = model.name_for(request.model)
+        with renamed_fields(translate.field_names(request)):
+            outputs = await model.complete(translate.completion_request(request))
+        return model.respond(CompletionWriter(request, name, outputs))
 
-    @router.post("/generate")
+    @api.post("/generate", responses=api.replies(GenerateResponse))
     async def generate(request: GenerateRequest) -> Response:
-        return respond(await model.prepare_generate(request))
+        name = model.name_for(request.model)
+        with renamed_fields(translate.field_names(request)):
+            outputs = await model.complete(translate.completion_request(request))
+        return model.respond(GenerateWriter(request, name, outputs))
 
-    @router.post("/tokenize")
+
+def _add_tokenizer_routes(api: Api, model: ServedModel) -> None:
+    frontend = model.frontend
+
+    @api.post("/tokenize", responses=api.replies(TokenizeResponse))
     async def tokenize(request: TokenizeRequest) -> Response:
-        return json_response(await model.tokenize(request))
+        model.name_for(request.model)
+        if request.prompt is None:
+            ids = await model.tokenize_chat(await run_in_threadpool(translate.conversation, request))
+        else:
+            ids = await model.tokenize_text(request.prompt, request.add_special_tokens is not False)
+        pieces = list(map(frontend.tokenizer.piece, ids)) if request.return_token_strs else None
+        return json_response(TokenizeResponse(len(ids), frontend.capacity.max_model_len, ids, pieces))
 
-    @router.post("/detokenize")
+    # Not async, so FastAPI runs it on a thread.
+    @api.post("/detokenize", responses=api.replies(DetokenizeResponse))
     def detokenize(request: DetokenizeRequest) -> Response:
-        return json_response(model.detokenize(request))
+        model.name_for(request.model)
+        return json_response(DetokenizeResponse(frontend.decode(request.tokens)))
 
-    @router.get("/v1/models")
+
+def _add_model_routes(api: Api, model: ServedModel) -> None:
+    def describe(name: str) -> Model:
+        return Model(name, model.created, "enginebox", model.frontend.capacity.max_model_len)
+
+    @api.get("/v1/models", responses=api.replies(ModelList))
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [describe(name) for name in model.names]})
+        return json_response(ModelList([describe(name) for name in model.names]))
 
-    @router.get("/v1/models/{name:path}")
+    @api.get("/v1/models/{name:path}", responses=api.replies(Model))
     async def retrieve_model(name: str) -> Response:
         return json_response(describe(model.name_for(name)))
-
-    app.include_router(router)

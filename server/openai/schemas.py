@@ -4,12 +4,21 @@ from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
-from ...runtime.errors import RequestError
-from ...runtime.grammars import Grammar
+REPLACEMENTS = {
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "prompt_logprobs": "echo with logprobs",
+    **{f"guided_{kind}": f"structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
+}
+"""Fields that are refused, each with what to send instead."""
+
+
+def whole_and_streamed_examples(body: Dict[str, Any]) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body, {**body, "stream": True}]})
 
 
 class Strict(BaseModel):
-    """A field that is not declared is refused by name, unless it asks for nothing."""
+    """Refuses an undeclared field by name, unless its value is null or is listed in `neutral_values`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -125,17 +134,6 @@ class GenerationRequest(Strict):
             return stop or []
         raise ValueError("must be a string or a list of strings")
 
-    def demanded_output(self, grammar: Grammar) -> Optional[str]:
-        """Adds to `grammar` what the request demands of the text, if anything."""
-        if self.response_format.type == "text":
-            demand = self.structured_outputs
-            return grammar.structured(demand.model_dump(by_alias=True)) if demand else None
-        if self.structured_outputs:
-            raise RequestError("Send response_format or structured_outputs, not both.", "structured_outputs")
-        grammar.request_field = "response_format"
-        named = self.response_format.json_schema
-        return grammar.json(named.json_schema if named else {"type": "object"})
-
 
 Prompts = Union[str, List[str], List[int], List[List[int]]]
 
@@ -145,6 +143,8 @@ class CompletionRequest(GenerationRequest):
     logprobs: Optional[int] = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    model_config = whole_and_streamed_examples({"prompt": "Once upon a time", "max_tokens": 8, "logprobs": 1})
 
     @field_validator("prompt", mode="plain", json_schema_input_type=Prompts)
     @classmethod

@@ -1,4 +1,4 @@
-"""The page at `/`."""
+"""Serves index.html under a strict Content-Security-Policy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def page_response(status: int = 200) -> Response:
 
 @functools.lru_cache(maxsize=None)
 def _page() -> tuple[str, str]:
-    """Its text, and a policy under which the browser runs nothing else and talks to no other server."""
+    """The HTML, and a policy that lets the browser run only its script and contact only this server."""
     html = Path(__file__).with_name("index.html").read_text(encoding="utf-8")
     policy = (
         f"default-src 'none'; script-src {_hash_of('script', html)}; style-src {_hash_of('style', html)}; "

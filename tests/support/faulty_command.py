@@ -29,7 +29,7 @@ def before(owner, method, check):
 
 def plant_in_server():
     from enginebox.runtime.child import python_command
-    from enginebox.runtime.frontend.output_collector import Transcript
+    from enginebox.runtime.frontend.output_collector import OutputCollector
     from enginebox.runtime.tokenizer import Tokenizer
     from enginebox.server.engine import process
     from enginebox.server.http import backpressure
@@ -44,18 +44,18 @@ def plant_in_server():
                 tally.write("x")
             wait_while("hold-tokenising")
 
-    def feed(transcript, event):
-        if transcript.job.seed == BREAKS_DETOKENISING and hasattr(event, "token_id"):
+    def feed(output, event):
+        if output.job.seed == BREAKS_DETOKENISING and hasattr(event, "token_id"):
             raise ValueError("planted in detokenising")
 
-    def take(transcript):
-        if transcript.job.seed == BREAKS_WRITING:
+    def take(output):
+        if output.job.seed == BREAKS_WRITING:
             raise ValueError("planted in writing")
 
-    backpressure._PICTURE_BUDGET_BYTES = 1
+    backpressure._IMAGE_BUDGET_BYTES = 1
     before(Tokenizer, "encode", encode)
-    before(Transcript, "feed", feed)
-    before(Transcript, "take", take)
+    before(OutputCollector, "feed", feed)
+    before(OutputCollector, "take", take)
     process.python_command = lambda _, *rest: python_command("support.faulty_command", *rest)
 
 

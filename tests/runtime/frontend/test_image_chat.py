@@ -1,4 +1,4 @@
-"""A served Mistral 3 sees pictures as transformers shows them to it."""
+"""A served Mistral 3 sees images as transformers shows them to it."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from enginebox.export import export
-from enginebox.runtime import LLM, EngineboxError, RequestError
+from enginebox.runtime import LLM, EngineboxError, RequestError, SamplingParams
 
 from support.command import run, serving, together
 from support.faults import faulty_serving
@@ -33,28 +33,28 @@ def mistral3(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(mistral3):
-    """Its steps end inside pictures, and its pool holds only one or two of these prompts."""
+    """Its steps end inside images, and its pool holds only one or two of these prompts."""
     cramped = ("--max-num-batched-tokens", 13, "--kv-cache-tokens", 192, "--speculative-tokens", 3)
     with serving(mistral3.bundle, "--threads", 1, *cramped) as started:
         yield started
 
 
-def test_pictures_of_different_sizes_in_one_conversation(server, mistral3):
+def test_images_of_different_sizes_in_one_conversation(server, mistral3):
     reply = assert_sees_as(server, mistral3.model, mistral3.folder, TWO_SIZES)
     assert server.ok("/tokenize", messages=TWO_SIZES)["tokens"] == reply["prompt_token_ids"]
 
 
-def test_the_same_picture_hits_the_prefix_cache_and_another_never_does(server, mistral3):
+def test_the_same_image_hits_the_prefix_cache_and_another_never_does(server, mistral3):
     def cached_tokens(image):
         reply = assert_sees_as(
             server, mistral3.model, mistral3.folder, [user(image, "What is in it, do you think?")]
         )
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    picture = noise(72, 72, seed=5)
-    nearly = picture.copy()
+    image = noise(72, 72, seed=5)
+    nearly = image.copy()
     nearly.putpixel((71, 71), (1, 2, 3))
-    assert [cached_tokens(image) for image in (picture, picture, nearly)] == [0, 48, 0]
+    assert [cached_tokens(image) for image in (image, image, nearly)] == [0, 48, 0]
 
 
 def test_answers_are_the_same_under_preemption_and_beside_text(server):
@@ -67,7 +67,7 @@ def test_answers_are_the_same_under_preemption_and_beside_text(server):
     assert server.metric("enginebox_preemptions_total") > 0
 
 
-def test_a_typed_picture_token_stays_text(server, mistral3):
+def test_a_typed_image_token_stays_text(server, mistral3):
     assert_sees_as(server, mistral3.model, mistral3.folder, [user(noise(9, 19), "Is [IMG] a token?")])
 
 
@@ -85,7 +85,7 @@ def test_other_checkpoints(tmp_path, variant):
         assert_sees_as(server, model, folder, TWO_SIZES)
 
 
-def test_a_template_that_knows_only_text_still_gets_the_pictures(mistral3):
+def test_a_template_that_knows_only_text_still_gets_the_images(mistral3):
     with serving(mistral3.bundle, "--chat-template", "{{ messages[0].content + '!' }}") as server:
         ids = server.ok("/tokenize", messages=[user("a", noise(24, 12), "b")])["tokens"]
         assert server.ok("/detokenize", tokens=ids)["prompt"] == "a[IMG][IMG][IMG_END]b!"
@@ -93,7 +93,7 @@ def test_a_template_that_knows_only_text_still_gets_the_pictures(mistral3):
         assert dropped.status_code == 400 and "chat template" in dropped.text
 
 
-def test_pictures_beyond_the_server_s_budget_get_a_429_while_text_goes_on(mistral3):
+def test_images_beyond_the_server_s_budget_get_a_429_while_text_goes_on(mistral3):
     ask = {"messages": [user(noise(9, 9))], "max_tokens": 1, "seed": 0}
     with faulty_serving(mistral3.bundle) as server, ThreadPoolExecutor() as pool:  # its budget is one byte
         with server.switches.on("hold"):
@@ -112,15 +112,15 @@ def with_url(url):
     ("messages", "said"),
     [
         ([user("a", b"junk")], "messages[0].content[1].image_url is not a PNG"),
-        (with_url("data:image/png;base64,@@"), "base64"),
+        (with_url("data:image/png;base64,support.pictures"), "base64"),
         (with_url("data:image/png,x"), "base64"),
-        (with_url("file:///picture.png"), "data: URL"),
+        (with_url("file:///image.png"), "data: URL"),
         ([user(*[noise(1, 1)] * 33)], "32"),
         ([user(*[noise(90, 90)] * 9)], "512 tokens"),
         ([{"role": "system", "content": [part_for(noise(1, 1))]}], "user message"),
     ],
 )
-def test_bad_pictures_get_a_400_that_says_why(server, messages, said):
+def test_bad_images_get_a_400_that_says_why(server, messages, said):
     reply = server.post(CHAT, messages=messages, stream=True)
     assert reply.status_code == 400 and said in reply.json()["error"]["message"]
 
@@ -135,9 +135,21 @@ def test_a_flag_exports_text_only(server, mistral3, tmp_path):
         assert reply.status_code == 400 and "only text" in reply.text
 
 
-def test_the_python_api_does_not_drop_a_picture(mistral3):
-    with LLM(mistral3.bundle) as llm, pytest.raises(RequestError, match="only text"):
-        llm.chat([user(noise(9, 9))])
+def test_the_python_api_sees_images_as_the_server_does(server, mistral3):
+    image = noise(50, 20)
+    opened = [{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}]
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+    with LLM(mistral3.bundle, threads=1) as llm:
+        from_urls, from_url, from_pillow = llm.chat([TWO_SIZES, [user(image)], opened], params)
+        with pytest.raises(RequestError, match="only a user message"):
+            llm.chat([{"role": "tool", "content": [part_for(image)]}])
+    assert from_pillow == from_url
+
+    ask = {"temperature": 0, "max_tokens": 4, "logprobs": True, "return_token_ids": True}
+    served = server.ok(CHAT, messages=TWO_SIZES, **ask)
+    assert from_urls.prompt_token_ids == served["prompt_token_ids"]
+    logprobs = [entry["logprob"] for entry in served["choices"][0]["logprobs"]["content"]]
+    assert [entry.logprob for entry in from_urls.choices[0].logprobs] == logprobs
 
 
 def test_a_tower_that_cannot_be_exported_names_the_way_out(tmp_path):

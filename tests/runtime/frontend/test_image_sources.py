@@ -1,4 +1,4 @@
-"""Pictures are fetched only from listed hosts, within limits. The hosts here are the test's own, on loopback."""
+"""Images are fetched only from listed hosts, within limits. The hosts here are the test's own, on loopback."""
 
 import contextlib
 import threading
@@ -9,14 +9,14 @@ from urllib.parse import unquote
 import pytest
 
 from enginebox.export import export
-from enginebox.runtime import RequestError
-from enginebox.server import picture_sources
-from enginebox.server.openai.chat_schemas import ImageUrl
+from enginebox.runtime import LLM, RequestError, SamplingParams
+from enginebox.runtime.frontend import image_sources
+from enginebox.runtime.frontend.request import ImagePart
 
 from support.command import serving
 from support.pictures import file_of, noise, save_mistral3, user
 
-PICTURE = file_of(noise(30, 20))
+IMAGE = file_of(noise(30, 20))
 
 
 class Host(BaseHTTPRequestHandler):
@@ -31,7 +31,7 @@ class Host(BaseHTTPRequestHandler):
             self.send_response({"/to": 302, "/loop": 307, "/missing": 404}.get(route, 200))
             self.send_header("Location", unquote(argument) or "/loop")
             self.end_headers()
-            while self.wfile.write(PICTURE) and route == "/endless":
+            while self.wfile.write(IMAGE) and route == "/endless":
                 pass
 
     def log_message(self, *_):
@@ -52,11 +52,11 @@ def hosts():
 
 
 def fetch(url, listed):
-    return picture_sources.picture_files([("picture", ImageUrl(url=url))], [listed.name])[0].content
+    return image_sources.load_image_files([ImagePart(url, "image")], [listed.name])[0].content
 
 
 def test_a_listed_host_is_fetched_through_redirects(hosts):
-    assert fetch(f"http://{hosts[0].name}/to?/a picture.png", hosts[0]) == PICTURE
+    assert fetch(f"http://{hosts[0].name}/to?/an image.png", hosts[0]) == IMAGE
 
 
 @pytest.mark.parametrize(
@@ -80,19 +80,19 @@ def test_no_request_reaches_a_host_that_is_not_listed(hosts, url):
     [("/missing", "404"), ("/loop", "redirects"), ("/endless", "bytes"), ("/to?file:///a.png", "http")],
 )
 def test_a_fetch_that_goes_wrong_says_how(hosts, monkeypatch, path, said):
-    monkeypatch.setattr(picture_sources, "MAX_FETCHED_BYTES", 100_000)
+    monkeypatch.setattr(image_sources, "MAX_FETCHED_BYTES", 100_000)
     with pytest.raises(RequestError, match=said):
         fetch(f"http://{hosts[0].name}{path}", hosts[0])
 
 
 @pytest.mark.parametrize("part", ["head", "body"])
 def test_a_host_that_drips_is_cut_off(hosts, monkeypatch, part):
-    monkeypatch.setattr(picture_sources, "FETCH_SECONDS", 0.5)
+    monkeypatch.setattr(image_sources, "FETCH_SECONDS", 0.5)
     with pytest.raises(RequestError, match=r"within 0\.5 seconds"):
         fetch(f"http://{hosts[0].name}/drip?{part}", hosts[0])
 
 
-def test_the_server_fetches_only_once_the_operator_lists_the_host(hosts, tmp_path):
+def test_the_server_and_llm_fetch_only_once_the_host_is_listed(hosts, tmp_path):
     save_mistral3(tmp_path)
     bundle = export(tmp_path, tmp_path / "bundle")
     remote = [{"type": "image_url", "image_url": {"url": f"http://{hosts[0].name}/a.png"}}]
@@ -102,8 +102,15 @@ def test_the_server_fetches_only_once_the_operator_lists_the_host(hosts, tmp_pat
             server.post("/v1/chat/completions", messages=[{"role": "user", "content": remote}]).status_code
             == 400
         )
-        assert hosts[0].asked == []
-    with serving(bundle, "--allowed-media-domains", "127.0.0.1") as server:
-        assert (
-            server.chat(remote, **ask)["choices"] == server.chat(user(PICTURE)["content"], **ask)["choices"]
+    messages = [{"role": "user", "content": remote}]
+    with LLM(bundle, threads=1) as llm, pytest.raises(RequestError, match="allowed-media-domains"):
+        llm.chat(messages)
+    assert hosts[0].asked == []
+
+    with LLM(bundle, threads=1, allowed_media_domains=[hosts[0].name]) as llm:
+        fetched, inline = llm.chat(
+            [messages, [user(IMAGE)]], SamplingParams(max_tokens=2, seed=0, logprobs=0)
         )
+        assert fetched == inline
+    with serving(bundle, "--allowed-media-domains", "127.0.0.1") as server:
+        assert server.chat(remote, **ask)["choices"] == server.chat(user(IMAGE)["content"], **ask)["choices"]

@@ -1,4 +1,4 @@
-"""Pictures become the pixels and tokens that mistral-common makes of them."""
+"""Images become the pixels and tokens that mistral-common makes of them."""
 
 import io
 import struct
@@ -11,7 +11,7 @@ from mistral_common.tokens.tokenizers import image as official
 from PIL import Image
 
 from enginebox.runtime import RequestError
-from enginebox.runtime.frontend.images import PictureFile, picture_tokens, read_picture
+from enginebox.runtime.frontend.images import ImageFile, image_tokens, read_image
 from enginebox.runtime.manifest import Vision
 
 from support.pictures import file_of, noise
@@ -20,17 +20,15 @@ VISION = Vision(14, 2, 600, official.DATASET_MEAN, official.DATASET_STD, 8, 10, 
 
 
 def read(content, **options):
-    return read_picture(PictureFile(content, "picture", **options), VISION)
+    return read_image(ImageFile(content, "image", **options), VISION)
 
 
 def assert_read_as(content, image):
     encoder = official.ImageEncoder(official.ImageConfig(14, 600, 2), official.SpecialImageIDs(10, 12, 13))
     expected = encoder(ImageChunk(image=image))
-    picture = read(content)
-    assert picture_tokens(picture, VISION) == expected.tokens
-    patches = np.frombuffer(picture.patches, np.float32).reshape(
-        picture.lines, picture.columns, 2, 2, 3, 14, 14
-    )
+    actual = read(content)
+    assert image_tokens(actual, VISION) == expected.tokens
+    patches = np.frombuffer(actual.patches, np.float32).reshape(actual.lines, actual.columns, 2, 2, 3, 14, 14)
     pixels = patches.transpose(4, 0, 2, 5, 1, 3, 6).reshape(expected.image.shape)
     np.testing.assert_allclose(pixels, expected.image, rtol=0, atol=2e-3)
 
@@ -59,7 +57,7 @@ def test_sixteen_bit_grey_keeps_its_shades():
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
-def test_exif_turns_a_picture_upright(kind):
+def test_exif_turns_an_image_upright(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     content = file_of(noise(70, 20), kind, exif=exif)
@@ -93,6 +91,6 @@ def claiming_size(side):
     ],
     ids=range(6),
 )
-def test_what_is_no_usable_picture_is_refused(content, said):
+def test_what_is_no_usable_image_is_refused(content, said):
     with pytest.raises(RequestError, match=said):
         read(content)

@@ -5,9 +5,14 @@ import random
 
 import pytest
 
-from enginebox.runtime.frontend.reply_parser import Expectation, ReplyParser
-from enginebox.runtime.frontend.tool_formats import HERMES, LLAMA3, MISTRAL_LISTED, MISTRAL_NAMED
+from enginebox.runtime.frontend.deltas import ContentDelta, ReasoningDelta, ToolCallDelta, group_parts
+from enginebox.runtime.frontend.reply_parser import Expectation, ReasoningMarkers, ReplyParser
+from enginebox.runtime.frontend.tool_formats.detection import FORMATS
+from enginebox.runtime.frontend.tool_formats.hermes import Hermes
+from enginebox.runtime.frontend.tool_formats.llama3 import Llama3
+from enginebox.runtime.frontend.tool_formats.mistral import MistralListed, MistralNamed
 
+HERMES, LLAMA3, MISTRAL_LISTED, MISTRAL_NAMED = Hermes(), Llama3(), MistralListed(), MistralNamed()
 ARGUMENTS = json.dumps({"city": 'Pa"}]\\</tool_call>', "days": [1, {"a": 2}]})
 WEATHER, CLOCK = ("weather", ARGUMENTS), ("clock", "{}")
 FIRST = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
@@ -56,19 +61,24 @@ CASES = [
 ]
 
 
+def parser_for(tool_format, **expected):
+    expectation = Expectation(tool_names={"weather", "clock"}, **expected)
+    return tool_format.parser(expectation) if tool_format else ReplyParser(expectation)
+
+
 def parse(pieces, tool_format=None, **expected):
-    parser = ReplyParser(Expectation(tool_format=tool_format, tool_names={"weather", "clock"}, **expected))
-    reasoning, content, calls = "", "", []
+    parser = parser_for(tool_format, **expected)
+    parts = []
     for number, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, is_last=number == len(pieces))
-        reasoning += delta.reasoning
-        content += delta.content
-        for call in delta.calls:
-            if "id" in call:
-                assert call["index"] == len(calls)
-                calls.append((call["function"]["name"], ""))
-            name, arguments = calls[call["index"]]
-            calls[call["index"]] = name, arguments + call["function"]["arguments"]
+        parts += parser.feed(piece, is_last=number == len(pieces))
+    reasoning, content, call_deltas = group_parts(parts)
+    calls = []
+    for call in call_deltas:
+        if call.id:
+            assert call.index == len(calls)
+            calls.append((call.name, ""))
+        name, arguments = calls[call.index]
+        calls[call.index] = name, arguments + call.arguments
     return reasoning, content, calls
 
 
@@ -78,11 +88,12 @@ def test_replies_are_split_as_their_format_says(tool_format, text, expected):
     assert parse([*text, ""], tool_format) == expected
 
 
-@pytest.mark.parametrize("tool_format", [None, HERMES, MISTRAL_LISTED, MISTRAL_NAMED, LLAMA3])
+@pytest.mark.parametrize("tool_format", [None, *FORMATS])
 def test_any_text_streams_to_what_it_gives_whole(tool_format):
     rng = random.Random(0)
     words = [FIRST, SECOND, ARGUMENTS, '{"name": "clock"', ', "arguments": ', "<think>", "</think>", "clock"]
-    words += [*'{}[]"\\,; \nx<', *(tool_format.markers * 3 if tool_format else ())]
+    words += '{}[]"\\,; \n\xa0x<'
+    words += [tool_format.opener, *tool_format.other_markers] * 3 if tool_format else []
     for _ in range(1500):
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 30)))
@@ -103,6 +114,27 @@ def test_only_the_first_call_is_kept_where_parallel_calls_are_off():
 
 
 def test_arguments_stream_before_their_call_is_complete():
-    parser = ReplyParser(Expectation(tool_format=HERMES))
-    (call,) = parser.feed('<tool_call>{"name": "weather", "arguments": {"ci', is_last=False).calls
-    assert call["function"] == {"name": "weather", "arguments": '{"ci'}
+    (call,) = parser_for(HERMES).feed('<tool_call>{"name": "weather", "arguments": {"ci', is_last=False)
+    assert (call.name, call.arguments) == ("weather", '{"ci')
+
+
+def test_parts_keep_the_order_in_which_they_were_written():
+    parts = parser_for(HERMES).feed(
+        f"<think>Hm</think>Wait.<tool_call>{SECOND}</tool_call>Done.", is_last=True
+    )
+    call = ToolCallDelta(0, parts[2].id, *CLOCK)
+    assert parts == [ReasoningDelta("Hm"), ContentDelta("Wait."), call, ContentDelta("Done.")]
+
+
+def test_reasoning_markers_are_the_format_s_to_choose():
+    markers = ReasoningMarkers("[THINK]", "[/THINK]")
+    assert parse("[THINK]Hm[/THINK]<think>", MISTRAL_NAMED, reasoning=markers) == ("Hm", "<think>", [])
+
+
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_a_format_parses_the_calls_that_it_writes(tool_format):
+    assert parse([tool_format.write_call("weather", json.loads(ARGUMENTS))], tool_format) == (
+        "",
+        "",
+        [WEATHER],
+    )

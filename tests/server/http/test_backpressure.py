@@ -10,12 +10,12 @@ from support.faults import LONG, SLOW_TO_TOKENISE, faulty_serving
 
 ABORTED = 'enginebox_requests_total{outcome="aborted"}'
 JSON_TYPE = {"content-type": "application/json"}
-SEATS, QUEUE = 4, 2
+SLOTS, QUEUE = 4, 2
 
 
 @pytest.fixture(scope="module")
 def shared_server(tiny_bundle):
-    limits = ("--max-num-seqs", SEATS, "--max-queued-requests", QUEUE, "--kv-cache-tokens", 1024)
+    limits = ("--max-num-seqs", SLOTS, "--max-queued-requests", QUEUE, "--kv-cache-tokens", 1024)
     with faulty_serving(tiny_bundle, *limits) as server:
         yield server
 
@@ -45,7 +45,7 @@ def read_until_closed(client):
 def test_a_burst_beyond_the_queue_is_refused_at_once_and_the_rest_is_served(server, background):
     with server.switches.on("hold"):
         futures = [background(server.post, "/v1/completions", **LONG) for _ in range(20)]
-        wait_for(lambda: sum(future.done() for future in futures) == 20 - SEATS - QUEUE)
+        wait_for(lambda: sum(future.done() for future in futures) == 20 - SLOTS - QUEUE)
         assert server.http.get("/health/ready").status_code == 200
     replies = [future.result() for future in futures]
     assert sorted(reply.status_code for reply in replies) == [200] * 6 + [429] * 14
@@ -59,11 +59,11 @@ def test_as_many_clients_as_there_is_room_for_are_never_refused(server):
     def client(_):
         return {server.post("/v1/completions", prompt=[5], max_tokens=3).status_code for _ in range(30)}
 
-    assert together(client, range(SEATS + QUEUE)) == [{200}] * (SEATS + QUEUE)
+    assert together(client, range(SLOTS + QUEUE)) == [{200}] * (SLOTS + QUEUE)
 
 
 def test_the_queue_is_bounded_when_few_requests_fill_the_batch(server, background):
-    wide = {**LONG, "n": SEATS, "max_tokens": 200}
+    wide = {**LONG, "n": SLOTS, "max_tokens": 200}
     with server.switches.on("slow"):
         futures = [background(server.post, "/v1/completions", **wide) for _ in range(1 + QUEUE)]
         wait_for(lambda: server.load()[:2] == (1, QUEUE))
@@ -73,7 +73,7 @@ def test_the_queue_is_bounded_when_few_requests_fill_the_batch(server, backgroun
 
 def test_each_prompt_of_a_list_takes_a_place(server, background):
     with server.switches.on("slow"):
-        batch = background(server.post, "/v1/completions", **{**LONG, "prompt": [[5]] * (SEATS + QUEUE)})
+        batch = background(server.post, "/v1/completions", **{**LONG, "prompt": [[5]] * (SLOTS + QUEUE)})
         wait_for(lambda: server.load()[1])
         assert server.post("/v1/completions", **LONG).status_code == 429
     assert batch.result().status_code == 200
@@ -87,7 +87,7 @@ def test_large_bodies_are_tokenised_in_turn_and_count_towards_the_queue(server, 
         futures = [send_large() for _ in range(3)]
         server.switches.wait_until_reached("hold-tokenising")
         assert server.stream("/v1/completions", prompt="Small ones pass")
-        futures += [send_large() for _ in range(SEATS + QUEUE)]
+        futures += [send_large() for _ in range(SLOTS + QUEUE)]
         wait_for(lambda: sum(future.done() for future in futures) == 3)
         assert (server.switches.folder / "tokenised").read_text() == "x"
     assert sorted(future.result().status_code for future in futures) == [200] * 6 + [429] * 3
@@ -109,14 +109,14 @@ def test_clients_that_hang_up_free_their_blocks_and_places(server, stream):
     aborted = server.metric(ABORTED)
     with server.switches.on("slow"):
         with contextlib.ExitStack() as clients:
-            for _ in range(SEATS + QUEUE):
+            for _ in range(SLOTS + QUEUE):
                 clients.enter_context(server.connect()).sendall(
                     http_request("/v1/completions", **LONG, stream=stream)
                 )
-            wait_for(lambda: server.load()[:2] == (SEATS, QUEUE))
+            wait_for(lambda: server.load()[:2] == (SLOTS, QUEUE))
             assert server.load()[2] > 0
         wait_for(lambda: server.load() == (0, 0, 0), seconds=15)
-    wait_for(lambda: server.metric(ABORTED) == aborted + SEATS + QUEUE)
+    wait_for(lambda: server.metric(ABORTED) == aborted + SLOTS + QUEUE)
 
 
 def test_a_client_that_stops_reading_is_dropped_and_a_waiting_one_is_not(impatient_server, background):

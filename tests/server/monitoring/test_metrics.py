@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.command import serving
 from support.faults import faulty_serving
 
 ROOT = Path(__file__).parents[3]
@@ -49,6 +50,28 @@ def test_histograms_hold_what_happened(samples):
     ]
     assert hits == [1, 1, 2, 2]
     assert total("step_kv_cache_usage_ratio", "count") == 8 and total("step_kv_cache_usage_ratio", "sum") > 0
+
+
+def test_buckets_and_labels_stay_as_released(samples):
+    def labels(name):
+        return " ".join(key[1] for key in samples if key[0] == f"enginebox_{name}")
+
+    waits = "0.005 0.01 0.025 0.05 0.1 0.25 0.5 1.0 2.5 5.0 10.0 20.0 40.0 80.0 160.0 640.0 +Inf"
+    for name in ("queue_time", "time_to_first_token", "request_duration"):
+        assert labels(f"{name}_seconds_bucket") == waits
+    gaps = "0.001 0.0025 0.005 0.0075 0.01 0.015 0.025 0.05 0.075 0.1 0.15 0.25 0.5 1.0 2.5 10.0 +Inf"
+    assert labels("inter_token_latency_seconds_bucket") == gaps
+    for name in ("prefix_cache_hit", "step_kv_cache_usage"):
+        assert labels(f"{name}_ratio_bucket") == "0.0 0.1 0.2 0.3 0.4 0.5 0.6 0.7 0.8 0.9 0.95 1.0 +Inf"
+    assert labels("requests_total") == "finished aborted failed"
+    refusals = "queue_full shutting_down body_too_large body_too_complex invalid_json"
+    assert labels("requests_refused_total") == refusals
+
+
+def test_a_multiprocess_folder_left_over_from_another_server_is_not_used(tiny_bundle, tmp_path):
+    with serving(tiny_bundle, "--threads", 1, env={"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}) as server:
+        assert server.metric("enginebox_generation_tokens_total") == 0
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_the_dashboard_asks_only_for_metrics_that_exist(samples):

@@ -1,4 +1,4 @@
-"""Requests generated from our own OpenAPI document, valid and not, never get a 5xx."""
+"""Requests generated from our own OpenAPI document, valid and not, get the replies that it describes, and no 5xx."""
 
 import subprocess
 import sys
@@ -9,12 +9,19 @@ from support.command import serving
 
 pytest.importorskip("schemathesis")
 
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_schema_conformance",
+]
 
-def test_generated_requests_never_cause_a_server_error(tiny_bundle, tmp_path):
+
+def test_generated_requests_get_documented_replies_and_no_server_error(tiny_bundle, tmp_path):
     with serving(tiny_bundle, "--threads", 1, "--max-model-len", 128) as server:
         options = {
-            "--checks": "not_a_server_error,status_code_conformance,response_schema_conformance",
-            "--phases": "fuzzing",
+            "--checks": ",".join(CHECKS),
+            "--phases": "examples,fuzzing",
             "--mode": "all",
             "--max-examples": "25",
             "--seed": "1",
@@ -26,3 +33,6 @@ def test_generated_requests_never_cause_a_server_error(tiny_bundle, tmp_path):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
         assert result.returncode == 0 and "generated" in result.stdout, result.stdout + result.stderr
         assert "Traceback" not in server.log
+        # Few random requests are valid. The document's examples make sure that real replies were checked too.
+        for route in ("/v1/chat/completions", "/v1/completions"):
+            assert server.log.count(f"POST {route} 200") >= 2

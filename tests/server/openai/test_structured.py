@@ -114,6 +114,10 @@ def test_the_openai_client_parses_and_streams_a_schema(server_with):
         ({"structured_outputs": {"regex": "a" * 300_000}}, "262144"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "not both"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}},
+            "response_format cannot",
+        ),
     ],
 )
 def test_a_demand_that_cannot_be_met_is_refused(server_with, body, said):

@@ -8,7 +8,7 @@ _SIGNIFICANT = re.compile(r'[{}\[\]"\\]')
 
 
 class ObjectScanner:
-    """It follows brackets and strings only. Whether the JSON is valid is for its reader to say."""
+    """Tracks only brackets and strings. It does not check that the JSON is valid."""
 
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth

@@ -1,4 +1,4 @@
-"""Gets the files behind `image_url`: from a data: URL, or from a host that the operator has listed."""
+"""Loads the file behind an image's URL: a data: URL, or an http(s) URL on a host that has been allowed."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import time
 from typing import Collection, Iterator, Sequence
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from ..runtime.errors import RequestError
-from ..runtime.frontend.images import PictureFile
-from .openai.chat_schemas import ImageUrl
+from ..errors import RequestError
+from .images import ImageFile
+from .request import ImagePart
 
 MAX_FETCHED_BYTES = 32 << 20
 FETCH_SECONDS = 10.0
@@ -27,21 +27,24 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 
 
 class _Unusable(Exception):
-    """The message continues a sentence about the URL."""
+    """Its message completes a sentence that starts with the URL's field."""
 
 
-def picture_files(urls: Sequence[tuple[str, ImageUrl]], allowed_hosts: Collection[str]) -> list[PictureFile]:
-    """Takes each URL with its place in the request. The limits on size and time are for all together."""
+def load_image_files(images: Sequence[ImagePart], allowed_hosts: Collection[str]) -> list[ImageFile]:
+    """The limits on download size and time apply to all of a request's images together."""
     fetcher = _Fetcher(allowed_hosts)
-    files = []
-    for field, image in urls:
-        try:
-            is_inline = image.url[:5].lower() == "data:"
-            content = _inline_content(image.url) if is_inline else fetcher.fetch(image.url)
-        except _Unusable as problem:
-            raise RequestError(f"{field} {problem}.", field) from None
-        files.append(PictureFile(content, field, image.detail == "low"))
-    return files
+    return [_load(image, fetcher) for image in images]
+
+
+def _load(image: ImagePart, fetcher: _Fetcher) -> ImageFile:
+    source = image.source
+    if not isinstance(source, str):
+        return ImageFile(source, image.field, image.low_detail)
+    try:
+        content = _inline_content(source) if source[:5].lower() == "data:" else fetcher.fetch(source)
+    except _Unusable as problem:
+        raise RequestError(f"{image.field} {problem}.", image.field) from None
+    return ImageFile(content, image.field, image.low_detail)
 
 
 def _inline_content(url: str) -> bytes:
@@ -52,7 +55,7 @@ def _inline_content(url: str) -> bytes:
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (binascii.Error, ValueError):
-        raise _Unusable("is not valid base64. Encode the picture again") from None
+        raise _Unusable("is not valid base64. Encode the image again") from None
 
 
 class _Fetcher:
@@ -72,7 +75,7 @@ class _Fetcher:
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._seconds_left()
             raise _Unusable(f"could not be fetched ({type(error).__name__}). Check the URL") from None
-        raise _Unusable(f"redirects more than {_MAX_REDIRECTS} times. Name the picture itself")
+        raise _Unusable(f"redirects more than {_MAX_REDIRECTS} times. Name the image itself")
 
     def _checked(self, url: str) -> SplitResult:
         parts = urlsplit(url)
@@ -82,7 +85,7 @@ class _Fetcher:
         host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
         if not self._allowed & {host, f"{host}:{port}"}:
             raise _Unusable(
-                f"leads to {host}:{port}, which is not in --allowed-media-domains. Send the picture as a data: URL"
+                f"leads to {host}:{port}, which is not in --allowed-media-domains. Send the image as a data: URL"
             )
         return parts
 
@@ -93,7 +96,7 @@ class _Fetcher:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(connection.close)
             connection.connect()
-            # A timeout starts afresh at every byte, so by itself it lets a host drip for ever.
+            # A socket's timeout restarts at every byte, so it would not stop a host that sends very slowly.
             timer = threading.Timer(self._seconds_left(), _cut_off, [connection.sock])
             cleanup.callback(timer.cancel)
             timer.start()
@@ -111,7 +114,7 @@ class _Fetcher:
         self._bytes_left -= len(content)
         if self._bytes_left < 0:
             raise _Unusable(
-                f"takes the request's downloads over {MAX_FETCHED_BYTES} bytes. Use a smaller picture"
+                f"takes the request's downloads over {MAX_FETCHED_BYTES} bytes. Use a smaller image"
             )
         return content
 
@@ -119,7 +122,7 @@ class _Fetcher:
         seconds = self._deadline - time.monotonic()
         if seconds <= 0:
             raise _Unusable(
-                f"was not fetched within {FETCH_SECONDS:g} seconds. Send the picture as a data: URL"
+                f"was not fetched within {FETCH_SECONDS:g} seconds. Send the image as a data: URL"
             )
         return seconds
 

@@ -1,0 +1,209 @@
+"""From a request to an engine job, with a collector for its output."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from typing import Collection, Iterator, NamedTuple, Sequence
+
+from ..errors import RequestError
+from ..grammars import Grammar
+from ..guides import Guides
+from ..messages import Picture
+from ..options import Capacity
+from .admission import Admission
+from .chat import ChatEncoder
+from .conversation import for_template
+from .output_collector import OutputCollector
+from .reply_grammar import after_free_reasoning, answer_expression, output_expression
+from .reply_parser import Expectation
+from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
+from .tool_formats.detection import FORMATS, ToolSupport, detect_tool_support
+from .tool_formats.grammar_writer import GrammarWriter
+
+MAX_IMAGES = 32
+_REMEMBERED_GRAMMARS = 16
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    images: list[Picture]
+
+
+class Frontend:
+    """Checks requests in full, so that a job which it returns can start. It never touches the engine.
+
+    Its methods block, on tokenising, compiling grammars and fetching images. Any thread may call them.
+    """
+
+    def __init__(
+        self,
+        encoder: ChatEncoder,
+        capacity: Capacity,
+        seed: int | None = None,
+        allowed_media_domains: Collection[str] = (),
+    ) -> None:
+        self.tokenizer = encoder.tokenizer
+        self.capacity = capacity
+        bundle = self.tokenizer.bundle
+        self._encoder = encoder
+        self._vision = bundle.manifest.vision
+        self._admission = Admission(bundle.manifest, capacity, seed)
+        self._allowed_media_domains = allowed_media_domains
+        self._image_decoding = threading.Lock()
+        self._grammar_compiler = Guides(bundle)
+        # Batches and agents send one schema many times, and checking it means compiling it.
+        self._check_grammar = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile_and_discard)
+
+    def complete(self, request: CompletionRequest) -> Iterator[OutputCollector]:
+        """One job for each prompt. They are made as they are asked for, so a caller can stop at a limit."""
+        builder = Grammar("structured_outputs")
+        expression = output_expression(builder, request)
+        grammar = expression and self._finish_grammar(builder, expression)
+        for prompt in request.prompts:
+            text = prompt if isinstance(prompt, str) else None
+            ids = self.encode_text(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
+            job = self._admission.admit(ids, request.params, "prompt", request.default_max_tokens, grammar)
+            yield OutputCollector(
+                job, request.params, self.tokenizer, continues_prompt=True, prompt_text=text
+            )
+
+    def chat(self, request: ChatRequest) -> OutputCollector:
+        tools = self._callable_tools(request)
+        tool_format = self._tool_support.format
+        conversation = request.conversation
+        if not tools and not self._tool_support.lists_tools:
+            # Our own instructions would invite calls that nobody parses.
+            conversation = dataclasses.replace(conversation, tools=())
+        prompt = self.encode_chat(conversation)
+        expected = self._expectation(request, tools, prompt.ids)
+
+        writer = GrammarWriter("tools", self.tokenizer)
+        expression = answer_expression(writer, request, tools, tool_format)
+        reasons_first = self._reasons_first(expected)
+        if expression and reasons_first:
+            expression = after_free_reasoning(writer, expression, expected)
+        grammar = expression and self._finish_grammar(writer, expression)
+
+        job = self._admission.admit(prompt.ids, request.params, "messages", None, grammar, prompt.images)
+        marker_ids = map(self.tokenizer.control_token_id, tool_format.visible_markers(expected))
+        return OutputCollector(
+            job,
+            request.params,
+            self.tokenizer,
+            continues_prompt=conversation.continue_final_message,
+            new_parser=functools.partial(tool_format.parser, expected),
+            shown_tokens=[token for token in marker_ids if token is not None],
+            grammar_exempts_reasoning=bool(grammar) and reasons_first,
+        )
+
+    def encode_text(self, text: str, add_special_tokens: bool, max_tokens: int | None = None) -> list[int]:
+        """Refuses text that cannot possibly fit in `max_tokens`, which is by default the context length."""
+        self.tokenizer.check_could_fit(len(text), max_tokens or self.capacity.max_model_len, "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def encode_chat(self, conversation: Conversation, max_tokens: int | None = None) -> ChatPrompt:
+        """The prompt for a conversation. `max_tokens` is as in `encode_text`."""
+        limit = max_tokens or self.capacity.max_model_len
+        images = self._checked_images(conversation)
+        continues = conversation.continue_final_message
+        if not conversation.messages:
+            raise RequestError("messages is empty. Send at least one message.", "messages")
+        if continues and conversation.add_generation_prompt:
+            raise RequestError(
+                "add_generation_prompt and continue_final_message cannot both be true.",
+                "continue_final_message",
+            )
+        turns, tools = for_template(conversation.messages, conversation.tools, self._tool_support)
+        ids = self._encoder.encode(
+            turns,
+            add_generation_prompt=conversation.add_generation_prompt is not False and not continues,
+            template_variables=conversation.chat_template_kwargs,
+            tools=tools,
+            continue_final_message=continues,
+            max_tokens=limit,
+        )
+        return self._with_images(ids, images, limit) if images else ChatPrompt(ids, [])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        self._admission.check_prompt_ids(tokens, "tokens")
+        return self.tokenizer.decode(tokens)
+
+    @functools.cached_property
+    def _tool_support(self) -> ToolSupport:
+        return detect_tool_support(self._encoder)
+
+    def _callable_tools(self, request: ChatRequest) -> Sequence[Tool]:
+        tools, choice = request.conversation.tools, request.tool_choice
+        names = [tool.name for tool in tools]
+        if len(set(names)) < len(names):
+            raise RequestError(f"tools has two functions named {max(names, key=names.count)}.", "tools")
+        if choice.name is not None:
+            if choice.name not in names:
+                raise RequestError(
+                    f"tool_choice names {choice.name}, which is not among the tools.", "tool_choice"
+                )
+            return [tools[names.index(choice.name)]]
+        if choice.mode == "required" and not tools:
+            raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
+        if choice.mode == "auto" and tools and not self._tool_support.can_parse:
+            known = ", ".join(sorted({each.name for each in FORMATS}))
+            raise RequestError(
+                f"This model's chat template writes tool calls in none of the known formats ({known}), "
+                'so tool_choice cannot be "auto". Use "required", "none" or a named function.',
+                "tool_choice",
+            )
+        return [] if choice.mode == "none" else tools
+
+    def _expectation(self, request: ChatRequest, tools: Sequence[Tool], prompt: list[int]) -> Expectation:
+        markers = self._tool_support.format.reasoning
+        # Enough tokens for a marker that is spelt one character at a time, and for whitespace after it.
+        ending = self.tokenizer.decode(prompt[-2 * max(map(len, markers)) :]).rstrip()
+        return Expectation(
+            reasoning=markers,
+            may_think=not ending.endswith(markers.end),
+            is_thinking=ending.endswith(markers.start),
+            tool_names={tool.name for tool in tools},
+            only_calls=request.tool_choice.mode == "required",
+            parallel_calls=request.tool_choice.parallel,
+        )
+
+    def _reasons_first(self, expected: Expectation) -> bool:
+        """Whether a grammar must leave room for reasoning. A template that mentions the marker implies so."""
+        template_knows_marker = expected.reasoning.start in (self._encoder.source or "")
+        return expected.is_thinking or (expected.may_think and template_knows_marker)
+
+    def _finish_grammar(self, builder: Grammar, expression: str) -> str:
+        grammar = builder.finish(expression)
+        self._check_grammar(grammar, builder.request_field)
+        return grammar
+
+    def _compile_and_discard(self, grammar: str, field: str) -> None:
+        """The engine compiles the grammar for itself, but by then it is too late to refuse the request."""
+        self._grammar_compiler.compile(grammar, field)
+
+    def _checked_images(self, conversation: Conversation) -> list[ImagePart]:
+        images = conversation.images
+        if len(images) > MAX_IMAGES:
+            raise RequestError(
+                f"messages has {len(images)} images, and the limit is {MAX_IMAGES}.", "messages"
+            )
+        if images and self._vision is None:
+            field = images[0].field
+            raise RequestError(f"{field} is an image, but this model takes only text. Leave it out.", field)
+        for message in conversation.messages:
+            if message.role != "user" and message.images:
+                field = message.images[0].field
+                raise RequestError(f"{field} is an image, which only a user message can hold.", field)
+        return images
+
+    def _with_images(self, ids: list[int], images: list[ImagePart], max_tokens: int) -> ChatPrompt:
+        # Imported here, so that serving text never loads Pillow.
+        from .image_prompts import expand_image_tokens
+        from .image_sources import load_image_files
+
+        assert self._vision is not None
+        files = load_image_files(images, self._allowed_media_domains)
+        with self._image_decoding:  # one request at a time, since an image can briefly take a gigabyte
+            return ChatPrompt(*expand_image_tokens(ids, files, self._vision, max_tokens))

@@ -1,0 +1,109 @@
+"""What the frontend takes. `LLM` and each HTTP protocol translate their own input into these types.
+
+Errors name a field as it is spelt here or in `SamplingParams`. See field_names.py for protocols that differ.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Mapping, Sequence, Union
+
+from ..params import SamplingParams
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Prompt = Union[str, Sequence[int]]
+JsonSchema = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    source: str | Image
+    """A data: URL, an http(s) URL, or an image that is already open."""
+    field: str
+    """Where the caller's request has it, for error messages."""
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text, unless the model wrote something else or was cut off."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    """One of "system", "developer", "user", "assistant" and "tool", or another that the chat template knows."""
+    content: Sequence[str | ImagePart] = ()
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    """The call that a message with the role "tool" answers."""
+    template_fields: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys that only one model's chat template knows. They reach it unchanged."""
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.content if isinstance(part, ImagePart)]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool = False
+    """Enforce `parameters` even when the model is free not to call a tool."""
+    definition: Mapping[str, Any] | None = None
+    """The tool in the form that chat templates take, if the caller sent that form.
+
+    Templates print it as JSON, so the order of its keys is part of the prompt.
+    """
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "required", "none"] = "auto"
+    name: str | None = None
+    """With "required": the reply is exactly one call, to this tool."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Everything that goes into a chat prompt."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    add_generation_prompt: bool | None = None
+    """By default true, unless the final message is continued."""
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    conversation: Conversation
+    params: SamplingParams
+    tool_choice: ToolChoice = ToolChoice()
+    response_schema: JsonSchema | None = None
+    """Constrains the answer, but lets the model call a tool instead. `params.structured_outputs` does not."""
+
+
+@dataclass(frozen=True)
+class CompletionRequest:
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    response_schema: JsonSchema | None = None
+    add_special_tokens: bool = True
+    default_max_tokens: int | None = None
+    """Used if `params` has no max_tokens. Unlike max_tokens, it shrinks to fit the context."""

@@ -1,0 +1,65 @@
+"""Llama 3's format: `{"name": ..., "parameters": {...}}`, at the start of the reply or after `<|python_tag|>`."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from typing import Any
+
+from ..reply_parser import Expectation, ReplyParser
+from .base import PROBE_VALUE, Turn
+from .grammar_writer import GrammarWriter
+from .json_calls import JsonCallFormat, JsonCallParser
+
+_TEXT_THAT_IS_NO_OBJECT = r"/\s*[^{\s](?s:.*)/"
+
+
+class Llama3(JsonCallFormat):
+    name = "Llama 3"
+    opener = "<|python_tag|>"
+    arguments_key = "parameters"
+
+    def detect(self, rendered_call: str) -> bool:
+        return bool(re.search(rf'"parameters":\s*\{{"depth":\s*{PROBE_VALUE}', rendered_call))
+
+    def call_parser(self, expected: Expectation) -> ReplyParser:
+        return _Parser(self, expected)
+
+    def calls_grammar(self, writer: GrammarWriter, call: str, several: bool, opening: str) -> str:
+        return call  # only one, since Llama's templates refuse a turn with several calls
+
+    def text_or_calls_grammar(self, writer: GrammarWriter, call: str, several: bool) -> str:
+        return f"{_TEXT_THAT_IS_NO_OBJECT} | {call}"
+
+    def write_call(self, name: str, arguments: Any) -> str:
+        return self._as_json(name, arguments)
+
+    def adapt_history(self, turns: list[Turn]) -> list[Turn]:
+        """The model may still make several calls at once. Each gets its own turn, followed by its result."""
+        unread = deque(turns)
+        split = []
+        while unread:
+            turn = unread.popleft()
+            calls = turn.get("tool_calls", ())
+            if len(calls) < 2:
+                split.append(turn)
+                continue
+            results: dict[str | None, list[Turn]] = {}
+            while unread and unread[0]["role"] == "tool":
+                results.setdefault(unread[0].get("tool_call_id"), []).append(unread.popleft())
+            for index, call in enumerate(calls):
+                split.append({**turn, "tool_calls": [call], "content": [] if index else turn["content"]})
+                split += results.pop(call["id"], [])
+            split += [result for unmatched in results.values() for result in unmatched]
+        return split
+
+
+class _Parser(JsonCallParser):
+    def _answer(self) -> bool:
+        if not self._unread.strip() and not self._at_end:
+            return False
+        return self._switch_to(self._call)
+
+    def _is_tool(self, name: str) -> bool:
+        # With no opener, only the name tells a call from an answer that happens to be JSON.
+        return name in self._expected.tool_names or self._format.opener in self._lead or self.call_count > 0
