@@ -89,6 +89,7 @@ def main():
         scratch = Path(scratch_name)
         (scratch / "enginebox").symlink_to(ROOT)  # the installed shape
         sys.path[:0] = [str(scratch), str(ROOT / "tests")]
+        from gpu_products import check_products, print_product_timings
         from gpu_timings import print_timings
 
         from enginebox.trt_plugins import probe
@@ -103,6 +104,8 @@ def main():
             print(f"{gpu.name}, {gpu.arch}, CUDA {gpu.cuda}", flush=True)
             failed = check_kernels(gpu.arch, scratch, dry_run)
             print_timings(gpu.arch, scratch / "timed", dry_run)
+            failed += check_products(gpu.arch, scratch / "products", dry_run)
+            print_product_timings(gpu.arch, scratch / "products", dry_run)
         failed += check_models(scratch, dry_run)
 
     print(f"Took {time.monotonic() - began:.0f} s.", "A dry run: nothing was measured." if dry_run else "")

@@ -10,7 +10,7 @@ from ..runtime.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ..runtime.manifest import EngineInfo, Geometry
 from .bundle_settings import named_bundle, refuse_export_settings
 from .settings import Settings
-from .targets import export_options, forecast_arch
+from .targets import export_options
 
 _UNKNOWN_ACTIVATION_BYTES = 1 << 30
 
@@ -54,7 +54,7 @@ def describe_model(settings: Settings) -> ModelFacts:
     folder = locate_config(settings.model, settings.revision, settings.download_dir)
     config = read_config(folder)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
-    size = weight_bytes(config, dtype, options, None if options.target == "cpu" else forecast_arch(settings))
+    size = weight_bytes(config, dtype, options)
     vision = None if options.language_model_only else declared_vision(folder, config)
     if vision:
         size += vision_bytes(vision, config.spec, dtype)

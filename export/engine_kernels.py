@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import onnx
 
-from ..runtime.bundle import KERNELS
+from ..runtime.bundle import KERNELS, VISION_GRAPH
 from ..runtime.manifest import BLOCK_SIZE
 from ..trt_plugins.errors import GpuError
-from ..trt_plugins.interface import PLUGIN_NAME, KernelShape, LayerAttributes, supports_fp4, supports_fp8
+from ..trt_plugins.interface import (
+    PLUGIN_NAME,
+    PRODUCT_PLUGIN_NAME,
+    KernelShape,
+    LayerAttributes,
+    ProductAttributes,
+    supports_fp4,
+    supports_fp8,
+)
 from .engine_build import BuildOrder
+
+Attributes = TypeVar("Attributes")
 
 
 def write_engine_kernels(order: BuildOrder) -> None:
     from ..trt_plugins.compiler import write_kernels
+    from ..trt_plugins.product_compiler import compile_products
 
-    graph = onnx.load(order.graph, load_external_data=False).graph
-    _check_weight_types(graph, order)
-    write_kernels(_kernel_shape(graph, order.manifest.dtype), order.gpu_arch, Path(order.folder) / KERNELS)
+    files = [Path(order.graph)]
+    if order.manifest.vision:
+        files.append(files[0].with_name(VISION_GRAPH))
+    graphs = [onnx.load(file, load_external_data=False).graph for file in files]
+    products = []
+    for graph in graphs:
+        _check_weight_types(graph, order)
+        products += _plugin_attributes(graph, PRODUCT_PLUGIN_NAME, ProductAttributes)
+    shape, arch = _kernel_shape(graphs[0], order.manifest.dtype), order.gpu_arch
+    write_kernels(shape, arch, Path(order.folder) / KERNELS, others=compile_products(products, arch))
+
+
+def _plugin_attributes(graph: onnx.GraphProto, name: str, kind: type[Attributes]) -> list[Attributes]:
+    return [
+        msgspec.convert({item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}, kind)
+        for node in graph.node
+        if node.op_type == name
+    ]
 
 
 def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
-    """A graph that was written for a newer GPU may hold types that this one lacks."""
+    """A graph that was written for a newer GPU may hold types that this one lacks. Our plugin's suit any."""
     stored = {weight.data_type for weight in graph.initializer}
     for name, data_type, is_supported in (
         ("FP4", onnx.TensorProto.FLOAT4E2M1, supports_fp4),
@@ -38,13 +65,7 @@ def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
 
 def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
     """Read off the graph, so that a bundle alone is enough to rebuild its engine."""
-    layers = [
-        msgspec.convert(
-            {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}, LayerAttributes
-        )
-        for node in graph.node
-        if node.op_type == PLUGIN_NAME
-    ]
+    layers = _plugin_attributes(graph, PLUGIN_NAME, LayerAttributes)
     if len({(layer.rotary_dim, layer.soft_cap > 0) for layer in layers}) > 1:
         raise GpuError(
             "The GPU kernels need the same rotary size and use of a soft cap in every layer. Use --target cpu."

@@ -20,6 +20,19 @@ CODE_TYPES: dict[str, Any] = {
 }
 _CODE_OF = {np.dtype(kind): code for code, kind in CODE_TYPES.items()}
 
+FP4_GROUP_SIZE = 16
+LARGEST_FP8 = 448.0
+SMALLEST_TOKEN_SCALE = 1e-20
+"""Stands in for the scale of a token whose activations are all zero."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How a layer quantises its inputs to the code of its weights, FP8 or FP4."""
+
+    scale: float | None
+    """For FP8 the one scale, or None if each token has its own. For FP4 the global scale, as a multiplier."""
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -33,6 +46,7 @@ class Scaling:
     """Column k of the codes belongs to input `input_order[k]`."""
     rounds_inputs: bool = False
     """Whether the layer may round each group of its inputs to 8 bits."""
+    activations: Activations | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,13 @@ class Matrix:
     @property
     def code(self) -> str | None:
         return _CODE_OF[self.values.dtype] if self.scaling else None
+
+    @property
+    def is_nvfp4(self) -> bool:
+        if not self.scaling or self.code != "fp4" or self.scaling.group_size != FP4_GROUP_SIZE:
+            return False
+        scales = self.scaling.scales
+        return np.array_equal(scales.astype(CODE_TYPES["fp8"]).astype(np.float32), scales)
 
     def rows(self, index: slice | Array) -> Matrix:
         scaling = self.scaling
@@ -117,7 +138,7 @@ def _encoding(matrix: Matrix) -> tuple[object, ...]:
     if scaling is None:
         return (matrix.values.dtype,)
     order = None if scaling.input_order is None else scaling.input_order.tobytes()
-    return matrix.values.dtype, scaling.group_size, scaling.global_scale, order
+    return matrix.values.dtype, scaling.group_size, scaling.global_scale, scaling.activations, order
 
 
 def converted(name: str, values: Array, dtype: str) -> Array:

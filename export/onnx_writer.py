@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from .tensors import Array
 
 DOMAIN = "enginebox"
+TENSORRT_DOMAIN = "trt"
 
 # The newest that onnxruntime 1.19, the last for Python 3.8, can load.
 _OPSET_AND_IR = 21, 10
@@ -53,6 +54,12 @@ class OnnxWriter:
             names.pop()
         self._nodes.append(helper.make_node(op_type, names, [name], name=name, domain=domain, **attributes))
         return name
+
+    def op_with_outputs(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+        first = self.op(op_type, *inputs, **attributes)
+        outputs = self._nodes[-1].output
+        outputs.extend(f"{first}_{index}" for index in range(1, count))
+        return list(outputs)
 
     def columns(self, matrix: str, start: int, end: int, axis: int = 1) -> str:
         bounds = [self.constant([value], np.int64) for value in (start, end, axis)]

@@ -8,12 +8,16 @@ import ml_dtypes
 import numpy as np
 
 from ..runtime.errors import EngineboxError
-from .matrix import CODE_TYPES, Matrix, Scaling
+from ..trt_plugins.interface import supports_fp4, supports_fp8
+from .matrix import CODE_TYPES, Activations, Matrix, Scaling
 from .packed_config import PackedFormat
 from .tensors import Array, Tensors
 
 # AWQ's words hold their eight columns in the order 0, 2, 4, 6, 1, 3, 5, 7. This undoes it.
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
+# Tensor cores take FP8 and FP4 in rows of whole 16 bytes. Outputs that are ragged too are padded at every step.
+_ALIGNED_INPUTS = {"fp8": 16, "fp4": 32}
+_ALIGNED_OUTPUTS = 16
 
 
 class PackedReader:
@@ -24,6 +28,10 @@ class PackedReader:
         self.format = packed_format
         self.shapes: dict[str, tuple[int, int]] = {}
         """The layers read so far."""
+        self.activations: dict[str, tuple[str, Activations]] = {}
+        """Those of them that quantise their inputs, with the code."""
+        self.gpu_arch: str | None = None
+        """Layers are read with their activations' scheme only if this GPU can compute in it."""
 
     def holds(self, name: str) -> bool:
         suffixes = (
@@ -49,7 +57,41 @@ class PackedReader:
         for suffix in ("g_idx", "weight_g_idx"):
             if f"{name}.{suffix}" in self._tensors:
                 values, scaling = self._in_group_order(f"{name}.{suffix}", values, scaling)
-        return Matrix(name, values, None, scaling)
+        matrix = Matrix(name, values, None, scaling)
+        if matrix.code and (activations := self._activations(matrix, scaling)):
+            self.activations[name] = matrix.code, activations
+            return replace(matrix, scaling=replace(scaling, activations=activations))
+        return matrix
+
+    def _activations(self, matrix: Matrix, scaling: Scaling) -> Activations | None:
+        arch, schemes = self.gpu_arch, self.format.activation_schemes
+        if arch is None or matrix.code not in _ALIGNED_INPUTS:
+            return None
+        if matrix.inputs % _ALIGNED_INPUTS[matrix.code] or matrix.outputs % _ALIGNED_OUTPUTS:
+            return None
+        if "nvfp4" in schemes and supports_fp4(arch) and matrix.is_nvfp4:
+            divisor = self._input_scale(f"{matrix.name}.input_global_scale")
+            return Activations(1 / divisor) if divisor else None
+        if matrix.code == "fp8" and supports_fp8(arch) and scaling.group_size == matrix.inputs:
+            if "fp8-static" in schemes and (scale := self._input_scale(f"{matrix.name}.input_scale")):
+                return Activations(scale)
+            if "fp8-dynamic" in schemes:
+                return Activations(None)
+        return None
+
+    def _input_scale(self, name: str) -> float | None:
+        if name not in self._tensors:
+            return None
+        stored = self._tensors.read(name)
+        if stored.size != 1:
+            raise _misshapen(name, stored)
+        scale: float = stored.astype(np.float32).item()
+        if not 0 < scale < np.inf:
+            raise EngineboxError(
+                f"{name} is {scale}, so the checkpoint's activations were not calibrated. Use another "
+                "checkpoint, or remove input_activations from its quantization_config to keep them in 16 bits."
+            )
+        return scale
 
     def _gptq(self, name: str, outputs: int, inputs: int) -> tuple[Array, Scaling]:
         words = self._words(f"{name}.qweight").T

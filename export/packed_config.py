@@ -11,7 +11,7 @@ from ..runtime.errors import EngineboxError
 Config = Mapping[str, Any]
 
 IGNORED_TENSORS = r".*\.(weight_shape|(input|output|[qkv])_(scale|zero_point|global_scale))"
-"""A shape that is known already, and scales for rounding activations, which we never round."""
+"""A shape that is known already, and scales for activations or a KV cache that stay in 16 bits."""
 
 _COMPRESSED_FORMATS = (
     "pack-quantized",
@@ -32,7 +32,10 @@ class PackedFormat:
     block_heights: frozenset[int] = frozenset()
     zeros_are_one_less: bool = False
     rounds_activations: bool = False
+    rounds_kv_cache: bool = False
     is_float: bool = False
+    activation_schemes: frozenset[str] = frozenset()
+    """Those among "nvfp4", "fp8-static" and "fp8-dynamic" that it uses."""
 
     @property
     def code(self) -> str:
@@ -106,14 +109,47 @@ def _compressed_tensors(config: Config) -> PackedFormat:
         ),
         is_float=any(scheme.get("type") == "float" for scheme in schemes),
         block_heights=_sizes(*(height for height, _ in blocks)),
-        rounds_activations=bool(config.get("kv_cache_scheme"))
-        or any(group.get("input_activations") for group in groups),
+        rounds_activations=any(group.get("input_activations") for group in groups),
+        rounds_kv_cache=bool(config.get("kv_cache_scheme")),
+        activation_schemes=_activation_schemes([group for group in groups if group.get("weights")]),
     )
+
+
+def _activation_schemes(groups: list[Config]) -> frozenset[str]:
+    schemes = {_activation_scheme(group) for group in groups}
+    # A layer's tensors do not show whether it has dynamic scales or none, so with both, none is the safe reading.
+    if any(_is_float(group["weights"], 8) and not _activation_scheme(group) for group in groups):
+        schemes.discard("fp8-dynamic")
+    return frozenset(filter(None, schemes))
+
+
+def _activation_scheme(group: Config) -> str | None:
+    weights, inputs = group["weights"], group.get("input_activations") or {}
+    if _is_float(weights, 4) and _is_float(inputs, 4) and inputs.get("group_size") == 16:
+        return "nvfp4"
+    if _is_float(weights, 8) and _is_float(inputs, 8) and inputs.get("strategy") in (None, "tensor", "token"):
+        # One dynamic scale for a whole step would make a reply depend on its batch, so each token gets its own.
+        return "fp8-dynamic" if inputs.get("dynamic") else "fp8-static"
+    return None
+
+
+def _is_float(scheme: Config, bits: int) -> bool:
+    return scheme.get("type") == "float" and scheme.get("num_bits") == bits and scheme.get("symmetric", True)
 
 
 def _fp8(config: Config) -> PackedFormat:
     height, width = config.get("weight_block_size") or (None, None)
-    return PackedFormat("fp8", 8, _sizes(width), _sizes(height), rounds_activations=True, is_float=True)
+    scheme = "fp8-dynamic" if config.get("activation_scheme", "dynamic") == "dynamic" else "fp8-static"
+    return PackedFormat(
+        "fp8",
+        8,
+        _sizes(width),
+        _sizes(height),
+        rounds_activations=True,
+        rounds_kv_cache=bool(config.get("kv_cache_scheme")),
+        is_float=True,
+        activation_schemes=frozenset([scheme]),
+    )
 
 
 _METHODS: dict[str, Callable[[Config], PackedFormat]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from typing import Any
 
@@ -14,10 +15,11 @@ from ..runtime.errors import EngineboxError
 from . import mistral_params
 from .checkpoint import Checkpoint
 from .config import ModelConfig
-from .matrix import Matrix
+from .matrix import Activations, Matrix
 from .packed import PackedReader
 from .quantize import Quantizer
-from .tensors import Array, Tensors
+from .reference_products import rounded_activations
+from .tensors import Array, Tensors, plain_name
 
 # Pieces of a quantised layer, other than its bias.
 _PACKED_SUFFIXES = ("weight", "qweight", "weight_packed")
@@ -63,6 +65,8 @@ class ReferenceModel:
             raise EngineboxError(
                 f"transformers cannot load {checkpoint.name}: {error} Export without --verify."
             ) from None
+        if packed:
+            self._quantise_activations(packed.activations)
 
     def logits(self, token_ids: list[int]) -> Array:
         with torch.no_grad():
@@ -103,6 +107,14 @@ class ReferenceModel:
         for parameter in self._model.parameters():  # not the buffers: rotary frequencies stay float32
             parameter.data = parameter.data.to(getattr(torch, dtype))
 
+    def _quantise_activations(self, layers: dict[str, tuple[str, Activations]]) -> None:
+        """In just those layers where the bundle does."""
+        if self._names is mistral_params.NAMES:
+            layers = {_transformers_path(name): scheme for name, scheme in layers.items()}
+        for name, module in self._model.named_modules():
+            if scheme := layers.get(plain_name(name)):
+                module.register_forward_pre_hook(functools.partial(_with_rounded_inputs, *scheme))
+
     def _layers(self) -> list[Any]:
         """The linear layers inside the decoder's blocks."""
         return [
@@ -136,9 +148,20 @@ def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]
         if name.endswith(("wq.weight", "wk.weight")):
             heads = tensor.unflatten(0, (-1, head_dim))
             tensor = torch.cat([heads[:, 0::2], heads[:, 1::2]], dim=1).flatten(0, 1)
-        path = ".".join(_MISTRAL_MODULES.get(part, part) for part in name.split("."))
+        path = _transformers_path(name)
         renamed[path if path.startswith("lm_head") else f"model.{path}"] = tensor
     return renamed
+
+
+def _transformers_path(mistral_name: str) -> str:
+    return ".".join(_MISTRAL_MODULES.get(part, part) for part in mistral_name.split("."))
+
+
+def _with_rounded_inputs(code: str, activations: Activations, module: Any, arguments: tuple[Any, ...]) -> Any:
+    (inputs,) = arguments
+    if not inputs.is_floating_point():  # an embedding's ids
+        return inputs
+    return torch.from_numpy(rounded_activations(inputs.float().numpy(), code, activations)).to(inputs.dtype)
 
 
 def _rounded(weight: Any, quantize: Any) -> Any:

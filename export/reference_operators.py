@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from .onnx_writer import DOMAIN
+from ..trt_plugins.interface import ProductAttributes
+from ..trt_plugins.packed_weights import PackedWeights
+from .onnx_writer import DOMAIN, TENSORRT_DOMAIN
+from .reference_products import fp4_codes_and_scales, packed_product
 from .tensors import Array
 
 
@@ -19,6 +23,23 @@ class Gemm(OpRun):
     def _run(self, x: Array, weight: Array, bias: Array | None = None, **attributes: Any) -> tuple[Array]:
         product = x.astype(np.float32) @ weight.astype(np.float32).T
         return ((product if bias is None else product + bias.astype(np.float32)).astype(x.dtype),)
+
+
+class TRT_FP4DynamicQuantize(OpRun):
+    op_domain = TENSORRT_DOMAIN
+
+    def _run(self, x: Array, global_scale: Array, **attributes: Any) -> tuple[Array, Array]:
+        return fp4_codes_and_scales(x, global_scale.item())
+
+
+class PackedProduct(OpRun):
+    op_domain = DOMAIN
+
+    def _run(self, x: Array, *weights: Array, **attributes: Any) -> tuple[Array]:
+        product = ProductAttributes(
+            **{field.name: attributes[field.name] for field in fields(ProductAttributes)}
+        )
+        return (packed_product(x, PackedWeights(*weights), product).astype(x.dtype),)
 
 
 class PagedAttention(OpRun):
@@ -56,4 +77,4 @@ def _rotated(heads: Array, angles: Array, gain: float) -> Array:
     return np.concatenate([first * cosines - second * sines, second * cosines + first * sines, rest], axis=-1)
 
 
-OPERATORS: list[type[OpRun]] = [Gemm, PagedAttention]
+OPERATORS: list[type[OpRun]] = [Gemm, TRT_FP4DynamicQuantize, PackedProduct, PagedAttention]

@@ -10,7 +10,6 @@ from .options import ExportOptions
 from .packed_config import packed_format
 from .quantize import Quantizer
 from .spec import DecoderSpec
-from .tensorrt_target import packing_obstacle
 from .vision_config import VisionConfig
 
 logger = logging.getLogger(__name__)
@@ -47,12 +46,11 @@ def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
     return "float16" if options.target != "cpu" and stored == "float32" else stored
 
 
-def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions, gpu_arch: str | None = None) -> int:
+def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
     """Matrices only: norms and biases are a thousandth of them."""
     spec = config.spec
     layers = sum(
-        count * _layer_width(config, dtype, options, gpu_arch, inputs)
-        for inputs, count in _layer_matrices(spec)
+        count * _layer_width(config, dtype, options, inputs) for inputs, count in _layer_matrices(spec)
     )
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
@@ -85,9 +83,7 @@ def _layer_matrices(spec: DecoderSpec) -> list[tuple[int, int]]:
     return [(inputs, len(spec.layers) * inputs * outputs) for inputs, outputs in shapes]
 
 
-def _layer_width(
-    config: ModelConfig, dtype: str, options: ExportOptions, gpu_arch: str | None, inputs: int
-) -> float:
+def _layer_width(config: ModelConfig, dtype: str, options: ExportOptions, inputs: int) -> float:
     """The bytes of one weight, in a matrix whose rows are `inputs` long."""
     if quantizer := Quantizer.for_options(options, dtype):
         code = quantizer.code
@@ -97,9 +93,10 @@ def _layer_width(
         code, group_size = packing.code, min([inputs, *packing.group_sizes])
     else:
         return _width(dtype)
-    is_rtx = options.target == "tensorrt-rtx"
-    if options.target != "cpu" and packing_obstacle(code, group_size, inputs, is_rtx, gpu_arch):
-        return _width(dtype)
-    if code in ("int4", "fp4"):
+    is_nibbles = code in ("int4", "fp4")
+    if options.target != "cpu":
+        # A group has a word for its scale and zero, or in NVFP4 a byte. TensorRT's own INT4 takes two bytes.
+        return (0.5 if is_nibbles else 1) + (1 if code == "fp4" else 4) / group_size
+    if is_nibbles:
         return _FOUR_BIT_BYTES
-    return _GROUPED_INT8_BYTES if quantizer and options.target == "cpu" else 1
+    return _GROUPED_INT8_BYTES if quantizer else 1

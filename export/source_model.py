@@ -44,9 +44,10 @@ class SourceModel:
             raise EngineboxError(
                 f"{checkpoint.name} is quantised already, with {packing.method}. Drop --quantize."
             )
-        if packing and packing.rounds_activations:
+        if packing and packing.rounds_kv_cache:
             logger.warning(
-                "The checkpoint also quantises activations or the KV cache. Those stay in 16 bits or more."
+                "The checkpoint has scales for a quantised KV cache, which are not used. --kv-cache-dtype "
+                "chooses the cache's type."
             )
         self.tensors = Tensors(checkpoint.weight_files)
         self.packed = PackedReader(self.tensors, packing) if packing else None
@@ -57,6 +58,8 @@ class SourceModel:
 
     def write_graph(self, folder: Path, gpu_arch: str | None, vision: VisionConfig | None = None) -> None:
         spec, names = self._config.spec, self._config.names
+        if self.packed:
+            self.packed.gpu_arch = gpu_arch
         weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
         with self._writing(folder / bundle.WEIGHTS, gpu_arch) as target:
             DecoderGraph(spec, weights, target, takes_pictures=vision is not None).emit()
@@ -71,6 +74,8 @@ class SourceModel:
         elif names.vision:
             ignored.append(names.vision)
         self.tensors.check_all_used("|".join([*ignored, IGNORED_TENSORS] if self.packed else ignored))
+        if self.packed and self.packed.format.rounds_activations:
+            _warn_of_wide_activations(self.packed)
 
     @contextlib.contextmanager
     def _writing(self, weights_path: Path, gpu_arch: str | None) -> Iterator[Target]:
@@ -91,3 +96,13 @@ class SourceModel:
         if self._options.quantize == "fp8" and not supports_fp8(gpu_arch):
             raise EngineboxError(f"--quantize fp8 needs sm89 or later, not {gpu_arch}. Use int8.")
         return TensorRtTarget(writer, self.dtype, self._options.target == "tensorrt-rtx", gpu_arch)
+
+
+def _warn_of_wide_activations(packed: PackedReader) -> None:
+    if wide := len(packed.shapes) - len(packed.activations):
+        logger.warning(
+            "The checkpoint also quantises activations. For %d of its %d quantised matrices they stay in 16 bits "
+            "or more: only FP8 by tensor or row from sm89, and NVFP4 from sm100, run in their own arithmetic.",
+            wide,
+            len(packed.shapes),
+        )

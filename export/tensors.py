@@ -42,6 +42,10 @@ _WRAPPERS = re.compile(r"^((_orig_mod|model|language_model|transformer|gpt_neox|
 _MAPPED_BYTES_LIMIT = 64 << 20
 
 
+def plain_name(stored_name: str) -> str:
+    return _WRAPPERS.sub("", stored_name)
+
+
 class Tensors:
     def __init__(self, files: Iterable[Path]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
@@ -52,7 +56,7 @@ class Tensors:
         self._header = lru_cache(maxsize=None)(_safetensors_header)
         for file in files:
             for stored_name in self._names_in(file):
-                name = _WRAPPERS.sub("", stored_name)
+                name = plain_name(stored_name)
                 if name in self._places:
                     other_file, other_name = self._places[name]
                     raise EngineboxError(

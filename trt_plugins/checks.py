@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import logging
+import threading
 from typing import Any
 
 from .errors import GpuError
+from .host import Mailbox
 from .plugin import register
 
 logger = logging.getLogger("enginebox.tensorrt")
@@ -16,7 +17,7 @@ class Checker:
     """TensorRT signals failure by returning None or False, and says why only to its logger."""
 
     def __init__(self, trt: Any) -> None:
-        errors: list[str] = []
+        errors: Mailbox[str] = Mailbox()
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             def __init__(self) -> None:
@@ -24,8 +25,7 @@ class Checker:
 
             def log(self, severity: Any, message: str) -> None:
                 if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
-                    errors.append(message)
-                    del errors[5:]  # the first ones name the cause
+                    errors.post(message)
                 is_warning = severity == trt.ILogger.Severity.WARNING
                 logger.log(logging.WARNING if is_warning else logging.DEBUG, "%s", message)
 
@@ -34,15 +34,20 @@ class Checker:
         self._errors = errors
 
     def __call__(self, result: Any, doing: str) -> Any:
-        said = " ".join(self._errors)
-        self._errors.clear()
+        said = " ".join(self._errors.collect())
         self.plugins.raise_failure()
         if result is None or result is False:
             raise GpuError(f"TensorRT failed to {doing}. {said}".strip())
         return result
 
 
-@functools.lru_cache(maxsize=None)
+_checkers: dict[Any, Checker] = {}
+_making = threading.Lock()
+
+
 def checker_for(trt: Any) -> Checker:
     """One for the process: TensorRT goes on using the first logger that it was given."""
-    return Checker(trt)
+    with _making:
+        if trt not in _checkers:
+            _checkers[trt] = Checker(trt)
+        return _checkers[trt]

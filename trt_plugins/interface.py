@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 PLUGIN_NAME = "PagedAttention"
+PRODUCT_PLUGIN_NAME = "PackedProduct"
 PLUGIN_NAMESPACE = "enginebox"
 PLUGIN_VERSION = "1"
-"""As ONNX graphs name the operation. Stored graphs ask for this one, so it must stay registered."""
+"""As ONNX graphs name the operations. Stored graphs ask for this version, so it must stay registered."""
 
 KERNEL_INTERFACE_VERSION = "2"
 """Raise this when stored cubins or plans no longer suit the code that launches them; they are then rebuilt."""
 
 _KERNEL_INDEX = "index.json"
 MAX_SPLITS = 64
+
+PRODUCT_CODES = ("int4", "int8", "fp4", "fp8")
+"""What a packed weight may be. Graphs store a place in this list, so only add to its end."""
+PRODUCT_MULTIPLE = 16
+"""Of a packed matrix's outputs, inputs and groups."""
 
 SHARED_MEMORY_BYTES = {
     "sm80": 163 << 10,
@@ -53,6 +60,60 @@ class LayerAttributes:
     scale: float
     rotary_gain: float
     soft_cap: float
+
+
+@dataclass(frozen=True)
+class ProductAttributes:
+    """The attributes of one PackedProduct node. packed_weights.py describes the layout that follows from them."""
+
+    code: int
+    output_size: int
+    input_size: int
+    group_size: int
+    is_bfloat16: int
+    """Or float16: the type of the activations and of the scales."""
+
+    @classmethod
+    def of(cls, code: str, dtype: str, outputs: int, inputs: int, group_size: int) -> ProductAttributes:
+        return cls(PRODUCT_CODES.index(code), outputs, inputs, group_size, int(dtype == "bfloat16"))
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.is_bfloat16 else "float16"
+
+    @property
+    def code_name(self) -> str:
+        return PRODUCT_CODES[self.code]
+
+    @property
+    def planes(self) -> int:
+        return 4 if self.code_name in ("int4", "fp4") else 2
+
+    @property
+    def plane_inputs(self) -> int:
+        """A plane must lie within one group."""
+        is_roomy = self.group_size % 32 == 0 or self.group_size >= self.input_size
+        return 32 if is_roomy and self.code_name != "fp4" else 16
+
+    @property
+    def chunk_inputs(self) -> int:
+        return self.planes * self.plane_inputs
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.input_size // self.chunk_inputs)
+
+    @property
+    def planes_per_scale(self) -> int:
+        """How many planes in a row are sure to share a word of scales."""
+        if self.code_name == "fp4" or self.group_size >= self.input_size:
+            return self.planes
+        return math.gcd(self.group_size // self.plane_inputs, self.planes)
+
+    @property
+    def kernel_family(self) -> str:
+        """Products with the same name here run on the same kernels."""
+        return f"packed_product.{self.code_name}.{self.plane_inputs}x{self.planes_per_scale}"
 
 
 @dataclass(frozen=True)

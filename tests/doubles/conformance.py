@@ -10,6 +10,12 @@ import json
 import re
 import sys
 
+import numpy as np
+
+from enginebox.trt_plugins.host import PluginHost
+from enginebox.trt_plugins.operations import OPERATIONS
+from enginebox.trt_plugins.plugin import make_creator
+
 from .trt_module import make_module
 
 
@@ -47,14 +53,9 @@ def _signature_differences(real, double, path):
         yield f"{path} takes {theirs}, not {ours}"
 
 
-def plugin_differences(real):
-    """Makes our plugin from the real classes, and calls what needs neither a builder nor a GPU."""
-    import numpy as np
-
-    from enginebox.trt_plugins import plugin
-
-    host = plugin.PluginHost()
-    creator = plugin._creator_class(real, host, plugin._plugin_class(real, host))()
+def plugin_differences(real, operation):
+    """Makes one of our plugins from the real classes, and calls what needs neither a builder nor a GPU."""
+    creator = make_creator(real, PluginHost(), operation)
     values = {field.name: np.array([place], field.data.dtype) for place, field in enumerate(creator._fields)}
     fields = real.PluginFieldCollection(
         [real.PluginField(field.name, values[field.name], field.type) for field in creator._fields]
@@ -84,5 +85,7 @@ def _argument_count(function):
 
 if __name__ == "__main__":
     real_module = importlib.import_module(sys.argv[1])
-    found = [*differences(real_module, make_module(sys.argv[2]), "trt"), *plugin_differences(real_module)]
+    found = list(differences(real_module, make_module(sys.argv[2]), "trt"))
+    for each in OPERATIONS:
+        found += plugin_differences(real_module, each)
     print(json.dumps(sorted(found)))

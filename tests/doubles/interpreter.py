@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
+from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
@@ -61,6 +62,7 @@ def _interpreting(memory):
         "cast_impl": _converted,
         "create_fp_to_fp": lambda source, dtype, rounding: _converted(source, dtype),
         "create_dot": _dot,
+        "create_inline_asm": _instruction,
     }
     with (
         mock.patch.multiple(_builder, **overrides),
@@ -102,3 +104,40 @@ def _converted(source, dtype):
 def _dot(left, right, addend, *precision):
     product = _numbers(left).astype(np.float32) @ _numbers(right).astype(np.float32)
     return interpreter.TensorHandle(product + addend.data, addend.dtype.scalar)
+
+
+def _paired_multiply_add(kind):
+    def run(*words):
+        left, right, addend = (each.view(kind).astype(np.float64) for each in words)
+        return (left * right + addend).astype(kind).view(np.int32)
+
+    return run
+
+
+def _bitwise(table):
+    """As PTX defines lop3: the table has a bit for each combination of the operands' bits."""
+
+    def run(*words):
+        result = np.zeros_like(words[0])
+        for row, bits in enumerate(itertools.product((False, True), repeat=3)):
+            if table >> row & 1:
+                result |= np.bitwise_and.reduce(
+                    [w if bit else ~w for w, bit in zip(words, bits, strict=True)]
+                )
+        return result
+
+    return run
+
+
+_INSTRUCTIONS = {
+    "fma.rn.f16x2 $0, $1, $2, $3;": _paired_multiply_add(np.float16),
+    "fma.rn.bf16x2 $0, $1, $2, $3;": _paired_multiply_add(ml_dtypes.bfloat16),
+    "lop3.b32 $0, $1, $2, $3, 0xEA;": _bitwise(0xEA),
+}
+
+
+def _instruction(ptx, constraints, operands, *details):
+    """The interpreter has no inline PTX, so the few instructions that our kernels use are worked out here."""
+    words = [np.ascontiguousarray(operand.data, np.int32) for operand in operands]
+    result = interpreter.TensorHandle(_INSTRUCTIONS[ptx](*words), tl.int32)
+    return SimpleNamespace(get_result=lambda index: result)

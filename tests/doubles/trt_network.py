@@ -16,7 +16,7 @@ from cuda.bindings import driver as cuda
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from enginebox.export.reference_operators import Gemm
+from enginebox.export.reference_operators import Gemm, TRT_FP4DynamicQuantize
 from enginebox.trt_plugins.driver import call
 
 from . import trt_types as trt
@@ -45,11 +45,19 @@ def calling(callback, *arguments):
         raise Failure("A plugin reported an error.") from None
 
 
-class PagedAttention(OpRun):
+class _PluginNode(OpRun):
     op_domain = "enginebox"
 
     def _run(self, *inputs, **attributes):
         raise AssertionError("the plugin runs in its place")
+
+
+class PagedAttention(_PluginNode):
+    pass
+
+
+class PackedProduct(_PluginNode):
+    pass
 
 
 def describe(array, format=trt.TensorFormat.LINEAR):
@@ -61,13 +69,15 @@ class Network:
         self.model = model
         self.inputs = [value.name for value in model.graph.input]
         self.output = model.graph.output[0].name
-        self.plugin_nodes = [node for node in model.graph.node if node.domain]
-        evaluator = ReferenceEvaluator(model, new_ops=[Gemm, PagedAttention])
+        self.plugin_nodes = [node for node in model.graph.node if node.domain == _PluginNode.op_domain]
+        evaluator = ReferenceEvaluator(
+            model, new_ops=[Gemm, TRT_FP4DynamicQuantize, PagedAttention, PackedProduct]
+        )
         self.weights = evaluator.rt_inits_ | {"": None}
         # The standard operations before each plugin, and those after the last.
         self.stretches = [[]]
         for operation in evaluator.rt_nodes_:
-            if isinstance(operation, PagedAttention):
+            if isinstance(operation, _PluginNode):
                 self.stretches.append([])
             else:
                 self.stretches[-1].append(operation)
@@ -75,7 +85,8 @@ class Network:
     def evaluate(self, stretch, values):
         with np.errstate(over="ignore", invalid="ignore"):
             for operation in self.stretches[stretch]:
-                values[operation.output[0]] = operation.run(*[values[name] for name in operation.input])[0]
+                results = operation.run(*[values[name] for name in operation.input])
+                values.update(zip(operation.output, results, strict=False))
 
     def check_dimensions(self, shapes):
         sizes = {}

@@ -57,21 +57,21 @@ def test_gemma_avoids_float16_on_a_gpu(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    "quantization, kept, widened",
+    "quantization, share",
     [
-        (NVFP4, ("tensorrt", "sm100"), ("tensorrt", "sm89")),
-        ({"quant_method": "fp8"}, ("tensorrt", "sm89"), ("tensorrt", "sm86")),
-        ({"quant_method": "awq", "group_size": 32}, ("tensorrt-rtx", "sm89"), ("tensorrt", "sm89")),
+        (NVFP4, 9 / 32),
+        ({"quant_method": "fp8", "weight_block_size": [8, 8]}, 3 / 4),
+        ({"quant_method": "awq", "group_size": 32}, 5 / 16),
     ],
 )
-def test_the_forecast_counts_widening(tmp_path, quantization, kept, widened):
-    def size(config, target, arch):
-        return weight_bytes(config, "float16", ExportOptions(target), arch)
+def test_the_forecast_counts_packed_weights_with_their_scales(tmp_path, quantization, share):
+    def layer_bytes(config):
+        tables = 2 * 2 * config.spec.vocab_size * config.spec.hidden_size
+        return weight_bytes(config, "float16", ExportOptions("tensorrt")) - tables
 
-    plain = size(config_of(tmp_path, "llama"), *kept)
-    packed = config_of(tmp_path, "llama", quantization_config=quantization)
-    assert size(packed, *widened) == plain
-    assert size(packed, *kept) < 0.6 * plain
+    plain = layer_bytes(config_of(tmp_path, "llama"))
+    packed = layer_bytes(config_of(tmp_path, "llama", quantization_config=quantization))
+    assert packed == pytest.approx(share * plain, rel=0.01)
 
 
 @pytest.mark.parametrize("has_json", [True, False])

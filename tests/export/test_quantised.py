@@ -13,10 +13,10 @@ from enginebox.export.options import ExportOptions
 from enginebox.export.quantize import Quantizer
 from enginebox.runtime import LLM, EngineboxError
 
-from support.checkpoints import random_ids, save_checkpoint
+from support.checkpoints import edit_tensors, random_ids, save_checkpoint
 from support.graphs import graph_divergence, write_tensorrt_graph
 from support.oracle import assert_generates_as
-from support.quantised import QUANTISED, SIZES, save_gptq
+from support.quantised import QUANTISED, SIZES, save_compressed, save_gptq
 
 
 def layer_bytes_per_weight(graph_file, model):
@@ -39,33 +39,42 @@ def test_checkpoint_stays_packed_and_exact_on_both_targets(tmp_path, kind, caplo
         assert_generates_as(llm, model, [random_ids(40), random_ids(3)])
     assert layer_bytes_per_weight(bundle / "model.onnx", model) < byte_limit(kind)
 
-    graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu")
-    assert graph_divergence(graph, model) < 2e-4
-    assert layer_bytes_per_weight(graph, model) < byte_limit(kind)
+    # A GPU with neither FP8 nor FP4, so that activations stay in 16 bits.
+    for target in ("tensorrt-rtx", "tensorrt"):
+        graph = write_tensorrt_graph(tmp_path, tmp_path / target, target, "sm80")
+        assert graph_divergence(graph, model) < 2e-4
+        assert layer_bytes_per_weight(graph, model) < byte_limit(kind)
     assert "Widened" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    "kind, target, gpu_arch, reason",
-    [
-        ("nvfp4", "tensorrt-rtx", "sm89", "sm89 has no FP4"),
-        ("fp8-by-row", "tensorrt", "sm80", "sm80 has no FP8"),
-        ("int4-asymmetric", "tensorrt", "sm90", "groups of 64 or 128"),
-        ("gptq-8-bit", "tensorrt", "sm90", "one scale to a row"),
-    ],
-)
-def test_what_a_target_cannot_keep_is_widened_and_priced(tmp_path, caplog, kind, target, gpu_arch, reason):
-    model = QUANTISED[kind](tmp_path)
-    graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", target, gpu_arch)
-    assert graph_divergence(graph, model) < 2e-4
-    assert reason in caplog.text and "MB more memory" in caplog.text
+@pytest.mark.parametrize("preset, group_size", [("W8A16", None), ("W4A16_ASYM", 8)])
+def test_ragged_matrices_stay_packed_on_a_gpu(tmp_path, caplog, preset, group_size):
+    model = save_checkpoint(tmp_path, vocab_size=401)
+    grouping = {"group_size": group_size, "strategy": "group" if group_size else "channel"}
+    save_compressed(tmp_path, preset, model, ignore=["embed"], **grouping)
+    assert graph_divergence(write_tensorrt_graph(tmp_path, tmp_path / "gpu"), model) < 2e-4
+    assert "Widened" not in caplog.text
+
+
+def test_what_a_gpu_cannot_keep_packed_is_widened_and_priced(tmp_path, caplog):
+    model = save_compressed(tmp_path, "NVFP4A16", ignore=["lm_head"])
+
+    def with_scales_beyond_fp8(tensors):
+        return {
+            name: each.float() * 1.01 if name.endswith("_scale") else each for name, each in tensors.items()
+        }
+
+    edit_tensors(tmp_path, with_scales_beyond_fp8)
+    assert graph_divergence(write_tensorrt_graph(tmp_path, tmp_path / "gpu"), model) < 2e-4
+    assert "for each 16 weights" in caplog.text and "quantised embedding" in caplog.text
+    assert "MB more memory" in caplog.text
 
 
 def test_mainline_gets_long_int4_groups_as_several_short_ones(tmp_path):
     model = QUANTISED["gptq-symmetric-by-row"](tmp_path)
     graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", "tensorrt", "sm90")
     nodes = onnx.load(graph, load_external_data=False).graph.node
-    assert {item.i for node in nodes for item in node.attribute if item.name == "block_size"} == {128}
+    assert {item.i for node in nodes for item in node.attribute if item.name == "block_size"} == {64, 128}
     assert graph_divergence(graph, model) < 2e-4
 
 

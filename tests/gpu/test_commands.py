@@ -138,4 +138,4 @@ def test_another_architecture_is_forecast_but_not_served(plug_in, tmp_path):
         '{"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}'
     )
     assert_refused(run("serve", tmp_path, "--port", 0, "--gpu-arch", "8.6"), "--gpu-arch 8.6", "sm89")
-    assert "12.6 GiB in float16" in succeeding("inspect", tmp_path, "--gpu-arch", "sm86")
+    assert "6.5 GiB in float16" in succeeding("inspect", tmp_path, "--gpu-arch", "sm86")

@@ -22,4 +22,5 @@ def test_dry_run_without_the_libraries_of_export_and_serving(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(": passed") == 7 and "Whole models: NOT RUN" in result.stdout
     assert re.search(r"\| decode .*%", result.stdout) and "| prefill" in result.stdout
+    assert "products are right" in result.stdout and re.search(r"\| int4-128 .*%", result.stdout)
     assert "nothing was measured" in result.stdout

@@ -1,5 +1,6 @@
 """Quantised tiny checkpoints. Each function returns the model with the weights that the files stand for."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from .checkpoints import save_checkpoint
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+_USUALLY_PLAIN = ("embed", "lm_head", "model.vision", "model.multi")
 
 
 def pack_fields(fields, bits):
@@ -49,15 +51,18 @@ def awq_tensors(codes, zeros, scales):
     return {"qweight": packed(codes), "qzeros": packed(zeros), "scales": torch.from_numpy(scales.T.copy())}
 
 
-def _save(folder, quantization_config, quantise_layer, model_type="llama", model=None):
-    """Given a saved `model`, it quantises that one's decoder."""
+def _save(folder, quantization_config, quantise_layer, model_type="llama", model=None, ignore=_USUALLY_PLAIN):
+    """Given a saved `model`, it quantises that one."""
     model = model or save_checkpoint(folder, model_type, **SIZES)
     state = dict(model.state_dict())
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not name.startswith(
-            ("lm_head", "model.vision", "model.multi")
+        if isinstance(module, (torch.nn.Linear, torch.nn.Embedding)) and not any(
+            part in name for part in ignore
         ):
             tensors, module.weight.data = quantise_layer(module.weight.data)
+            vars(module).update(
+                {suffix: tensors[suffix] for suffix in tensors if suffix.startswith("input_")}
+            )
             del state[f"{name}.weight"]
             state |= {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
     save_file(state, folder / "model.safetensors")
@@ -88,8 +93,11 @@ def save_awq(folder):
     return _save(folder, config, quantise, "qwen2")
 
 
-def save_compressed(folder, preset, model=None, **changes):
-    """Scales, rounding, packing and the config all come from the compressed-tensors library."""
+def save_compressed(folder, preset, model=None, fused=True, ignore=_USUALLY_PLAIN, **changes):
+    """Scales, rounding, packing and the config all come from the compressed-tensors library.
+
+    When `fused`, projections of one input share their global and input scales, as llm-compressor has them do.
+    """
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import QuantizationConfig, fake_quantize, preset_name_to_scheme
@@ -104,14 +112,20 @@ def save_compressed(folder, preset, model=None, **changes):
         if arguments.strategy == "tensor":
             height = len(weight)
         blocks = weight.reshape(len(weight) // height, height, -1, width)
-        global_scale = generate_gparam(weight.min(), weight.max()) if preset.startswith("NVFP4") else None
+        largest = torch.tensor(0.9) if fused else weight.abs().max()
+        largest_input = 30 * largest
+        global_scale = generate_gparam(-largest, largest) if preset.startswith("NVFP4") else None
         scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale)
         if arguments.strategy == "tensor":
             scale, zero = scale.reshape(1), zero.reshape(1)
         state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
         if global_scale is not None:
-            state |= {"weight_global_scale": global_scale, "input_global_scale": torch.ones(1)}
+            state["weight_global_scale"] = global_scale
         compressed = BaseCompressor.get_value_from_registry(format_name).compress(state, scheme)
+        if preset == "NVFP4":
+            compressed["input_global_scale"] = generate_gparam(-largest_input, largest_input)
+        elif preset == "FP8":
+            compressed["input_scale"] = (largest_input / 448).reshape(1)
         return compressed, fake_quantize(weight, scale, zero, arguments, global_scale=global_scale).float()
 
     config = QuantizationConfig(
@@ -120,7 +134,32 @@ def save_compressed(folder, preset, model=None, **changes):
         quantization_status="compressed",
         ignore=["lm_head"],
     )
-    return _save(folder, config.model_dump(mode="json"), quantise, model=model)
+    model = _save(folder, config.model_dump(mode="json"), quantise, model=model, ignore=ignore)
+    model.input_activations = scheme.input_activations
+    return model
+
+
+def rounded_by_the_library(module, inputs, arguments):
+    """The activations as compressed-tensors itself quantises them for this layer."""
+    from compressed_tensors.quantization import QuantizationStatus
+    from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
+    module.quantization_status = QuantizationStatus.FROZEN
+    return forward_quantize(module, inputs, "input", arguments)
+
+
+@contextlib.contextmanager
+def quantising_activations(model):
+    """For a model from `save_compressed`, which otherwise runs with its weights alone quantised."""
+
+    def hook(module, inputs):
+        return rounded_by_the_library(module, *inputs, model.input_activations)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear) and not any(part in name for part in _USUALLY_PLAIN):
+                hooks.enter_context(module.register_forward_pre_hook(hook))
+        yield model
 
 
 def save_fp8_blocks(folder):
@@ -151,4 +190,6 @@ QUANTISED = {
     "int4": lambda folder: save_compressed(folder, "W4A16"),
     "int4-asymmetric": lambda folder: save_compressed(folder, "W4A16_ASYM", group_size=32),
     "nvfp4": lambda folder: save_compressed(folder, "NVFP4"),
+    "nvfp4-unfused": lambda folder: save_compressed(folder, "NVFP4", fused=False),
+    "nvfp4-weights-only": lambda folder: save_compressed(folder, "NVFP4A16"),
 }

@@ -6,10 +6,12 @@ import mmap
 from typing import Any
 
 from ....trt_plugins.checks import checker_for
+from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.paged_attention import PagedAttention
-from ...bundle import PLAN, Bundle
+from ....trt_plugins.host import Attention
+from ....trt_plugins.packed_products import SUM_SPLITS, PackedProducts
+from ...bundle import KERNELS, PLAN, Bundle
 from ...cache import recall, remember
 
 
@@ -29,6 +31,9 @@ class LoadedPlan:
         self._configs: list[Any] = []
         self._jit_cache: Any = None
         self._jit_cache_name = f"jit/{bundle.manifest.files[name].sha256}"
+        self._is_decoder = name == PLAN
+        cubins = Cubins(device, bundle.path / KERNELS)
+        self._products = PackedProducts(device, cubins) if SUM_SPLITS in cubins.index.kernels else None
 
         self._runtime = check(trt.Runtime(check.logger), "start")
         device.on_close(self._release)
@@ -64,17 +69,15 @@ class LoadedPlan:
                 self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape}"
             )
 
-    def enqueue(self, context: int, attention: PagedAttention | None) -> None:
-        """With no `attention`, the plugins only zero their output."""
-        plugins = self._check.plugins
-        with plugins.using(attention):
+    def enqueue(self, context: int, attention: Attention | None) -> None:
+        """With no `attention`, a decoder's plugins only zero their output. A vision tower needs none."""
+        is_warm_up = self._is_decoder and attention is None
+        with self._check.plugins.using(attention, None if is_warm_up else self._products) as run:
             self._check(self._contexts[context].execute_async_v3(self._device.stream), "run the engine")
-        if attention and plugins.layers_run != self._num_layers:
-            raise GpuError(
-                f"TensorRT ran {plugins.layers_run} of the model's {self._num_layers} attention layers."
-            )
+        if attention and run.layers != self._num_layers:
+            raise GpuError(f"TensorRT ran {run.layers} of the model's {self._num_layers} attention layers.")
 
-    def capture(self, context: int, attention: PagedAttention) -> int:
+    def capture(self, context: int, attention: Attention) -> int:
         """The context must have run with its present shapes, and must keep them."""
         if self._is_rtx:
             self._check(self._contexts[context].is_stream_capturable(self._device.stream), "allow a capture")

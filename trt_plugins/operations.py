@@ -1,0 +1,70 @@
+"""What sets one plugin apart from another. Each takes rows of 16-bit activations first, and returns such rows."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from .host import EngineRun
+from .interface import PLUGIN_NAME, PRODUCT_PLUGIN_NAME, LayerAttributes, ProductAttributes
+from .packed_products import Operands
+from .paged_attention import Batch
+
+_CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS = 3, 4, 5
+_ROW_SCALES = 3
+
+
+class Operation(NamedTuple):
+    name: str
+    attributes: type
+    """A dataclass of integers and floats."""
+    float_input: int
+    """Which input is float32. The others after the first are int32."""
+    width: Callable[[Any], int]
+    """Of the output, given the attributes."""
+    enqueue: Callable[[EngineRun, Any, Any, list[int], int, int], bool]
+    """Returns False, having done nothing, if the run did not lend it what it needs."""
+
+
+def _attend(
+    run: EngineRun, layer: LayerAttributes, described: Any, inputs: list[int], output: int, stream: int
+) -> bool:
+    if run.attention is None:
+        return False
+    qkv, slots, query_starts, context_lens, block_tables, *position_terms = inputs
+    batch = Batch(
+        qkv=qkv,
+        slots=slots,
+        query_starts=query_starts,
+        context_lens=context_lens,
+        block_tables=block_tables,
+        position_terms=position_terms[0] if position_terms else 0,
+        output=output,
+        tokens=described[0].dims[0],
+        sequences=described[_CONTEXT_LENS].dims[0],
+        table_width=described[_BLOCK_TABLES].dims[1],
+    )
+    run.attention.enqueue(layer, batch, stream)
+    run.layers += 1
+    return True
+
+
+def _multiply(
+    run: EngineRun, product: ProductAttributes, described: Any, inputs: list[int], output: int, stream: int
+) -> bool:
+    if run.products is None:
+        return False
+    x, codes, scales, row_scales = inputs
+    run.products.enqueue(
+        product, Operands(x, codes, scales, row_scales, output, described[0].dims[0]), stream
+    )
+    return True
+
+
+OPERATIONS = (
+    Operation(
+        PLUGIN_NAME, LayerAttributes, _POSITION_TERMS, lambda layer: layer.num_heads * layer.head_dim, _attend
+    ),
+    Operation(
+        PRODUCT_PLUGIN_NAME, ProductAttributes, _ROW_SCALES, lambda product: product.output_size, _multiply
+    ),
+)
