@@ -1,5 +1,6 @@
 """What `LLM` takes and returns. frontend/test_same_as_server.py compares its replies with the server's."""
 
+import importlib.util
 import subprocess
 import sys
 import threading
@@ -16,6 +17,10 @@ BYE = [{"role": "user", "content": "Bye now"}]
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 SHORT = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
 LONGER = SamplingParams(max_tokens=7, seed=1, n=2, ignore_eos=True)
+
+# These tests also run on Python 3.8.
+needs_grammars = pytest.mark.skipif(not importlib.util.find_spec("llguidance"), reason="needs llguidance")
+needs_export = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the exporter")
 
 
 @pytest.fixture(scope="module")
@@ -49,18 +54,21 @@ def test_a_batch_with_one_bad_request_starts_nothing(llm):
     assert not llm._engine.busy
 
 
+@needs_grammars
 def test_text_is_all_that_the_model_wrote(llm):
     reply = "<think>Hm</think> Yes"
     (choice,) = llm.chat(HI, SamplingParams(structured_outputs={"choice": [reply]})).choices
     assert (choice.text, choice.reasoning, choice.content, choice.tool_calls) == (reply, "Hm", "Yes", [])
 
 
+@needs_grammars
 def test_an_echoed_prompt_is_not_parsed_as_the_reply(llm):
     params = SamplingParams(echo=True, structured_outputs={"choice": ["Yes"]})
     (choice,) = llm.chat(HI, params).choices
     assert choice.text.endswith("Hiassistant\nYes") and choice.content == "Yes"
 
 
+@needs_grammars
 def test_calls_go_back_as_they_came_or_as_transformers_writes_them(llm):
     reply = llm.chat(HI, SamplingParams(seed=0), tools=[CLOCK], tool_choice=CLOCK)
     (call,) = reply.choices[0].tool_calls
@@ -112,6 +120,7 @@ def test_bad_input_is_refused_by_name(llm, messages, options, param):
     assert refusal.value.param == param and str(refusal.value).startswith(param)
 
 
+@needs_export
 def test_a_hub_name_is_exported_once_and_gives_the_bundle_s_output(llm, tiny_llama, tmp_path, monkeypatch):
     with FakeHub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -129,6 +138,7 @@ def test_a_hub_name_is_exported_once_and_gives_the_bundle_s_output(llm, tiny_lla
             hub.shutdown()
 
 
+@needs_export
 def test_a_folder_that_holds_no_model_is_refused(tmp_path):
     with pytest.raises(EngineboxError, match=r"config\.json"):
         LLM(tmp_path)
