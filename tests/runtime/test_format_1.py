@@ -237,10 +237,10 @@ def test_a_bundle_of_format_1_opens_and_means_what_it_did(tmp_path, in_pairs, in
 def test_a_stored_bundle_still_equals_transformers(tmp_path, name):
     model = bundles.write_bundle(tmp_path, name)
     with LLM(tmp_path, threads=1) as llm:
-        checks.assert_completes_as(llm, model, tolerance=2e-4)
+        checks.assert_completes_as(llm, model, tolerance=5e-5)
 
 
 def test_a_stored_vision_tower_still_equals_transformers(tmp_path):
     model = bundles.write_bundle(tmp_path, "vision")
     with serving(tmp_path, "--threads", 1) as server:
-        checks.assert_sees_as(server, model, tolerance=2e-4)
+        checks.assert_sees_as(server, model, tolerance=5e-5)
