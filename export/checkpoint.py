@@ -299,12 +299,20 @@ def _fetch(
     from .config import read_config_file
 
     config = read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
-    if check:
-        absent = [shard for shard in weights.shards if not (folder / shard).is_file()]
-        files = hub.model_info(name, revision=revision, files_metadata=True).siblings or []
-        size = sum(file.size or 0 for file in files if file.rfilename in absent)
-        check(config, Download(folder.parents[2], size))  # CACHE/MODEL/snapshots/COMMIT
+    if check and (download := _pending_download(name, folder, weights.shards)):
+        check(config, download)
     return snapshot(wanted + weights.shards)
+
+
+def _pending_download(name: str, snapshot: Path, shards: list[str]) -> Download | None:
+    """None if the cache has every shard, as it does when a new commit has left the weights alone."""
+    import huggingface_hub as hub
+
+    model_folder = snapshot.parents[1]  # CACHE/MODEL/snapshots/COMMIT
+    urls = [hub.hf_hub_url(name, shard, revision=snapshot.name) for shard in shards]
+    files = [hub.get_hf_file_metadata(url) for url in urls]
+    absent = [file for file in files if not (model_folder / "blobs" / str(file.etag)).exists()]
+    return Download(model_folder.parent, sum(file.size or 0 for file in absent)) if absent else None
 
 
 def _cached(name: str, revision: str | None, cache: str | None, file: str) -> Path | None:

@@ -44,9 +44,8 @@ def check_room_to_export(
     from .sizes import weight_bytes
 
     if download:
-        resolve_gpu_arch(
-            options.target, options.gpu_arch
-        )  # so that no download ends at a missing GPU or extra
+        # So that no download ends at a missing GPU or extra.
+        resolve_gpu_arch(options.target, options.gpu_arch)
     weights = weight_bytes(config, "float16", options)  # as many as in bfloat16
     check_room_to_build(weights, destination, keeps_graph=True, download=download)
 

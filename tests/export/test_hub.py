@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
 import threading
 from concurrent.futures import ProcessPoolExecutor
 
@@ -13,7 +14,7 @@ from enginebox.export import export
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.bundle import Bundle
 
-from support.hub import COMMIT, FakeHub
+from support.hub import COMMIT, FakeHub, announced_downloads
 
 MODEL = "harbour/tiny"
 UNNEEDED = (
@@ -88,6 +89,15 @@ def test_only_the_shards_that_the_index_lists_are_downloaded(hub, download):
     assert [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))] == [
         "part[1].safetensors"
     ]
+
+
+def test_the_weights_size_is_announced_unless_the_cache_holds_them(client, hub, files, tmp_path):
+    assert client.submit(announced_downloads, MODEL, str(tmp_path)).result() == [
+        len(files["model.safetensors"])
+    ]
+    # As after a commit that changed only the model's card.
+    shutil.rmtree(next(tmp_path.glob("*/snapshots")))
+    assert client.submit(announced_downloads, MODEL, str(tmp_path)).result() == []
 
 
 def test_another_models_tokenizer_comes_without_its_weights(hub, download, tiny_llama):

@@ -1,5 +1,6 @@
 """Host memory and disk are checked before the download and before the build."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -136,3 +137,14 @@ def test_a_hub_model_that_cannot_be_built_is_refused_before_the_download(huge, m
         hub.shutdown()
     assert_refused(result, "of host memory", "--quantize")
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
+def test_a_disk_that_fills_under_the_real_builder_is_reported_as_that(tiny_llama, tmp_path):
+    from support import rtx
+    from support.graphs import write_tensorrt_graph
+
+    graph = write_tensorrt_graph(tiny_llama.checkpoint, tmp_path / "gpu")
+    graph.with_name("model.plan").symlink_to("/dev/full")
+    with rtx.builder(tmp_path) as build, pytest.raises(OSError, match="No space left"):
+        build(graph, "sm120")

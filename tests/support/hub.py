@@ -60,8 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             {"type": "file", "path": name, "size": len(content), "oid": _hash(content)}
             for name, content in files.items()
         ]
-        siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
-        info = {"id": model, "sha": COMMIT, "siblings": siblings}
+        info = {"id": model, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
         self._reply(200, body=json.dumps(tree if as_tree else info).encode())
 
     def _reply(self, status, headers=None, body=b""):
@@ -75,3 +74,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _hash(content):
     return hashlib.sha1(content).hexdigest()
+
+
+def announced_downloads(model, cache):
+    """The sizes that downloading it tells of beforehand. Here, since a child process cannot import a test."""
+    from enginebox.export.checkpoint import locate
+
+    sizes = []
+    locate(model, download_dir=cache, before_download=lambda config, download: sizes.append(download.size))
+    return sizes
