@@ -89,7 +89,7 @@ class PackedReader:
         if not 0 < scale < np.inf:
             raise EngineboxError(
                 f"{name} is {scale}, so the checkpoint's activations were not calibrated. Use another "
-                "checkpoint, or remove input_activations from its quantization_config to keep them in 16 bits."
+                "checkpoint, or remove that tensor to keep the layer's activations in 16 bits."
             )
         return scale
 

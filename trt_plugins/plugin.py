@@ -121,9 +121,8 @@ def _plugin_class(trt: Any, host: PluginHost, operation: Operation) -> Any:
             stream: int,
         ) -> None:
             run = host.current_run()
-            if not (
-                run and operation.enqueue(run, self._attributes, input_descs, inputs, outputs[0], stream)
-            ):
+            arguments = self._attributes, input_descs, inputs, outputs[0], stream
+            if run is None or not operation.enqueue(run, *arguments):
                 driver.zero(outputs[0], 2 * math.prod(output_descs[0].dims), stream)
 
     return Plugin

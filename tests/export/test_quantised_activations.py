@@ -23,8 +23,10 @@ from enginebox.export.tensorrt_products import Products
 from enginebox.export.tensors import Tensors
 from enginebox.runtime import EngineboxError
 
+from support import rtx
 from support.checkpoints import edit_json, edit_tensors
 from support.graphs import graph_divergence, write_tensorrt_graph
+from support.pictures import save_mistral3
 from support.quantised import quantising_activations, rounded_by_the_library, save_compressed
 
 LAYER = "layers.1.mlp.down_proj"
@@ -129,10 +131,19 @@ def test_an_uncalibrated_scale_is_refused_only_where_it_is_used(tmp_path, scale)
     write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm89")
 
 
-def test_verify_quantises_the_references_activations_too(tmp_path, caplog, monkeypatch):
+def test_mistral_small_as_published_verifies_in_four_bits(tmp_path, caplog, monkeypatch):
+    """It passes only if the reference, too, quantises activations."""
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     caplog.set_level(logging.INFO, "enginebox")
-    save_compressed(tmp_path, "NVFP4")
-    export(tmp_path, tmp_path / "bundle", target="tensorrt-rtx", gpu_arch="sm120", verify=True)
-    assert "Verified" in caplog.text
+    save_compressed(tmp_path, "NVFP4", save_mistral3(tmp_path))
+
+    def published(name):
+        name = name.replace("model.language_model.", "language_model.model.")
+        return name.removeprefix("model.").replace("lm_head", "language_model.lm_head")
+
+    edit_tensors(tmp_path, lambda tensors: {published(name): each for name, each in tensors.items()})
+    bundle = export(tmp_path, tmp_path / "bundle", target="tensorrt-rtx", gpu_arch="sm120", verify=True)
+    assert "Verified" in caplog.text and "stay in 16 bits" not in caplog.text
+    assert rtx.product_types(bundle / "model.plan") == {"fp4_e2m1", "half summed in float32"}
+    assert not rtx.weight_rewrites(bundle / "model.plan") | rtx.weight_rewrites(bundle / "vision.plan")

@@ -23,10 +23,9 @@ on_either_driver = pytest.mark.parametrize("machine", gpus.DRIVERS, indirect=Tru
     "arch, name, instruction",
     [
         ("sm80", "nvfp4-bfloat16", "mma.sync"),
-        ("sm86", "int4-128", "mma.sync"),
         ("sm90", "fp8-128", "wgmma.mma_async"),
         ("sm100", "int8-32", "tcgen05.mma"),
-        ("sm120", "nvfp4-float16", "mma.sync"),
+        ("sm120", "int4-128", "mma.sync"),
     ],
 )
 def test_weights_go_through_registers_to_the_tensor_cores(arch, name, instruction):

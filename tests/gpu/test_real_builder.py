@@ -84,6 +84,11 @@ def test_older_gpus_with_a_quantised_embedding_and_an_odd_head(build, tmp_path, 
     assert rtx.product_types(assert_builds(build, graph, gpu_arch)) == types
 
 
+def test_ragged_quantised_matrices(build, tmp_path):
+    save_checkpoint(tmp_path, with_tokenizer=False, num_hidden_layers=1)
+    assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", quantize="int4"), "sm120")
+
+
 @pytest.mark.parametrize(("kind", "is_named"), [("fp8-plain", True), ("gptq-symmetric-by-row", False)])
 def test_a_plan_that_widens_is_noticed(build, tmp_path, monkeypatch, kind, is_named):
     """A widening kernel's name does not always show it, but what it writes does."""

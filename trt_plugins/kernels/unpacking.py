@@ -48,7 +48,7 @@ def tile_product(
         words = tl.load(first_words + chunk * outputs * WORDS, is_column[:, None])
         for plane in tl.static_range(PLANES):
             start = (chunk * PLANES + plane) * PLANE_INPUTS
-            if plane // PLANES_PER_SCALE * PLANES_PER_SCALE == plane:
+            if plane // PLANES_PER_SCALE * PLANES_PER_SCALE == plane:  # the interpreter has no % for these
                 scale_row = chunk if CODE == _FP4 else tl.minimum(start, inputs - 1) // group_size
                 scale_words = tl.load(scales + scale_row * outputs + columns, is_column)[:, None]
             weights = _as_floats(_weight_pairs(words, scale_words, plane, CODE, dtype), dtype)
