@@ -44,6 +44,8 @@ def _report_setup(settings: Settings) -> bool:
             doctor_command.run(settings)
         except EngineboxError as error:
             problem = str(error)
+        except Exception as error:  # a broken library can raise anything on import
+            problem = f"{type(error).__name__}: {error}"
     _print(
         f"System: {platform.platform()}\nNVIDIA kernel module: {driver_version()}\n\n{doctor_said.getvalue()}"
     )

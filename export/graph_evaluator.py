@@ -1,6 +1,7 @@
 """Evaluates a TensorRT bundle's graph in NumPy, for one sequence, with no TensorRT and no GPU.
 
 It goes node by node, and through each matrix a band of rows at a time, so memory does not grow with the model.
+Only a plugin is handed a whole matrix, still packed.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ from enginebox.runtime.reference_logits import relative_error
 
 from support.checkpoints import edit_tensors, random_ids, save_checkpoint
 from support.graphs import write_tensorrt_graph
-from support.quantised import QUANTISED
+from support.quantised import QUANTISED, quantising_activations
 from support.variants import VARIANTS
 
 
@@ -159,6 +159,26 @@ def test_bands_of_a_quantised_matrix_add_up_to_the_whole(tmp_path, monkeypatch, 
     whole = evaluate(graph, step)
     monkeypatch.setattr(lazy_weights, "_BAND_VALUES", 7000)
     assert max(map(relative_error, whole, evaluate(graph, step))) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "activations"), [("nvfp4", "fp4"), ("fp8-by-row", "fp8"), ("nvfp4-weights-only", "bfloat16")]
+)
+def test_a_quantised_graphs_tolerance_follows_its_activations(llama, tmp_path, kind, activations):
+    model = QUANTISED[kind](tmp_path)
+    folder = write_tensorrt_graph(tmp_path, tmp_path / "gpu", dtype="bfloat16").parent
+    shutil.copy(tmp_path / "tokenizer.json", folder)
+    reference = compute_reference(folder, llama.bundle.manifest)
+    assert reference.activations == activations
+
+    rounding = contextlib.nullcontext() if activations == "bfloat16" else quantising_activations(model)
+    with torch.no_grad(), rounding:
+        logits = model(torch.tensor([reference.token_ids])).logits[0].numpy()
+    allowed = tolerance(activations, reference.rounding_error, "auto")
+    errors, errors_a_row_late = (
+        list(map(relative_error, reference.logits[1:], rows)) for rows in (logits[1:], logits)
+    )
+    assert max(errors) < allowed < max(errors_a_row_late)
 
 
 def test_evaluating_holds_less_than_one_matrix_in_memory(tmp_path, monkeypatch):
