@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_check.py [--dry-run]
 
-It runs from a checkout that is not installed, given NumPy, torch, Triton and cuda-bindings. Whole models are
-checked too if the libraries for export and for testing are there. --dry-run takes the same steps on the doubles,
-at toy sizes, and its timings mean nothing.
+It runs from a checkout that is not installed, given NumPy, torch, Triton and cuda-bindings. With msgspec it also
+times a whole model through our engine, and with the libraries for export and testing it checks tiny models against
+transformers. --dry-run takes the same steps on the test doubles, at toy sizes, and its timings mean nothing.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def check_kernels(gpu_arch, scratch, dry_run):
     from enginebox.trt_plugins.driver import Device
     from enginebox.trt_plugins.interface import supports_fp8
 
-    from support import kernels
+    from support import device_draws, kernels
 
     checks = {
         "mixed step": lambda *given: kernels.check_attention(*given, kernels.MIXED_STEP),
@@ -47,14 +47,16 @@ def check_kernels(gpu_arch, scratch, dry_run):
         "graph replay": kernels.check_replay,
         "far blocks": kernels.check_far_blocks,
         "block copies": kernels.check_block_copies,
-        "draws": lambda device, cubins, _: kernels.check_draws(device, cubins, 101 if dry_run else 9001),
     }
+    # The sampler is the same for every case, so it goes with the first.
+    vocab_size = 101 if dry_run else 152_064
+    only_once = {"draws": lambda device, cubins, _: device_draws.check_draws(device, cubins, vocab_size)}
     failed = []
     for name in ["80-partly-rotary"] if dry_run else kernels.CASES:
         case = kernels.CASES[name]
         if case.fp8 and not supports_fp8(gpu_arch):
             continue
-        for title, check in checks.items():
+        for title, check in (checks | only_once).items():
             try:
                 with contextlib.closing(Device()) as device:
                     check(device, kernels.load_kernels(device, case, gpu_arch, scratch / name), case)
@@ -62,7 +64,21 @@ def check_kernels(gpu_arch, scratch, dry_run):
                 traceback.print_exc()
                 failed.append(f"{name}: {title}")
             print(f"{name}: {title}: {'FAILED' if f'{name}: {title}' in failed else 'passed'}", flush=True)
+        only_once = {}
     return failed
+
+
+def time_whole_model(gpu, scratch, bandwidth, dry_run):
+    if not importlib.util.find_spec("msgspec"):
+        print(
+            "\nWhole-model timings: NOT RUN. The engine needs msgspec: install it, or add it to PYTHONPATH."
+        )
+        return
+    import torch
+    from gpu_model import print_model_timings
+
+    torch.cuda.empty_cache()  # the KV pool takes what is free
+    print_model_timings(gpu, scratch / "model", bandwidth, dry_run)
 
 
 def check_models(scratch, dry_run):
@@ -103,9 +119,10 @@ def main():
             gpu = probe.find_gpu() or sys.exit("No NVIDIA GPU was found. --dry-run needs none.")
             print(f"{gpu.name}, {gpu.arch}, CUDA {gpu.cuda}", flush=True)
             failed = check_kernels(gpu.arch, scratch, dry_run)
-            print_timings(gpu.arch, scratch / "timed", dry_run)
             failed += check_products(gpu.arch, scratch / "products", dry_run)
+            bandwidth = print_timings(gpu.arch, scratch / "timed", dry_run)
             print_product_timings(gpu.arch, scratch / "products", dry_run)
+            time_whole_model(gpu, scratch, bandwidth, dry_run)
         failed += check_models(scratch, dry_run)
 
     print(f"Took {time.monotonic() - began:.0f} s.", "A dry run: nothing was measured." if dry_run else "")

@@ -133,6 +133,7 @@ def peer_seconds(timer, case, workload):
 
 
 def print_timings(gpu_arch, folder, dry_run):
+    """Returns the copy bandwidth."""
     timer, case, workloads, copy_bytes = Timer(), LLAMA_3_8B, WORKLOADS, 1 << 30
     if dry_run:
         timer, case = Timer("cpu", layers=1, replays=1, rounds=1), Case("bfloat16", 6, 2, 64, rotary_dim=64)
@@ -169,3 +170,4 @@ def print_timings(gpu_arch, folder, dry_run):
                 f"{peer * 1e6:.1f} ({peer_name})",
             )
             print("|", " | ".join(map(str, cells)), f"| {peer / ours:.2f}x | {share} |", flush=True)
+    return bandwidth

@@ -8,6 +8,7 @@ from ..export.checkpoint import locate_config
 from ..export.options import require_export_libraries
 from ..runtime.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ..runtime.manifest import EngineInfo, Geometry
+from ..trt_plugins.profiles import MAX_TOKENS
 from .bundle_settings import named_bundle, refuse_export_settings
 from .settings import Settings
 from .targets import export_options
@@ -66,12 +67,7 @@ def activation_bytes(facts: ModelFacts) -> int:
     geometry = facts.geometry
     if not geometry.hidden_size or not geometry.mlp_size:
         return _UNKNOWN_ACTIVATION_BYTES
-    if facts.engine:
-        tokens = facts.engine.max_tokens
-    else:
-        from ..export.engine_profiles import MAX_TOKENS  # not on Python 3.8, which has only bundles
-
-        tokens = MAX_TOKENS
+    tokens = facts.engine.max_tokens if facts.engine else MAX_TOKENS
     # The gate, up and their product, beside the MLP's input and the residual, all in 16 bits.
     return 2 * tokens * (3 * geometry.mlp_size + 2 * geometry.hidden_size)
 

@@ -13,9 +13,10 @@ from ..runtime.manifest import EngineInfo
 from ..trt_plugins import bindings, extras
 from ..trt_plugins.errors import GpuError
 from ..trt_plugins.interface import KERNEL_INTERFACE_VERSION, supports_fp4, supports_fp8
+from ..trt_plugins.profiles import MAX_SEQUENCES, MAX_TOKENS
 from .engine_build import BuildOrder, BuildOutcome
 from .engine_kernels import write_engine_kernels
-from .engine_profiles import MAX_SEQUENCES, MAX_TOKENS, Profile, decoder_profiles, vision_profile
+from .engine_profiles import Profile, decoder_profiles, vision_profile
 
 _DUAL_GEMM_KNOB = "peep:match_dual_gemm"
 

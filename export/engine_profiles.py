@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from ..runtime.manifest import Manifest, Vision, blocks_for
 from ..runtime.step import PICTURE_ROWS_NAME, input_shapes, vision_input_shapes
+from ..trt_plugins.profiles import MAX_SEQUENCES, PROFILES
 
 Profile = list[dict[str, tuple[int, ...]]]
 """The inputs' shapes at least, typically and at most."""
 
-MAX_TOKENS = 8192
-MAX_SEQUENCES = 1024
-
-# (tokens, sequences) at least, typically and at most. The backend knows them by their place in this list.
-_PROFILES = (
-    ((1, 1), (32, 32), (MAX_SEQUENCES, MAX_SEQUENCES)),  # decode
-    ((1, 1), (2048, 64), (MAX_TOKENS, MAX_SEQUENCES)),  # mixed
-)
+# A step with more tokens than this is mostly prompts, which come in few sequences.
+_MOST_TYPICAL_SEQUENCES = 256
 
 
 def decoder_profiles(manifest: Manifest) -> list[Profile]:
     widest_table = blocks_for(manifest.geometry.max_positions)
-    profiles = []
-    for sizes, picture_rows in zip(_PROFILES, (1, MAX_TOKENS), strict=True):
-        profile = [
-            input_shapes(tokens, sequences, width, rows=sequences)
-            for (tokens, sequences), width in zip(sizes, (1, widest_table, widest_table), strict=True)
-        ]
+
+    def shapes(tokens: int, most_sequences: int, table_width: int) -> dict[str, tuple[int, ...]]:
+        sequences = min(tokens, most_sequences)
+        result = input_shapes(tokens, sequences, table_width, rows=sequences)
         if manifest.vision:
-            for shapes, rows in zip(profile, (1, 1, picture_rows), strict=True):
-                shapes[PICTURE_ROWS_NAME] = rows, manifest.vision.hidden_size
-        profiles.append(profile)
-    return profiles
+            result[PICTURE_ROWS_NAME] = tokens, manifest.vision.hidden_size
+        return result
+
+    return [
+        [
+            shapes(1, 1, 1),
+            shapes(tokens.typical, _MOST_TYPICAL_SEQUENCES, widest_table),
+            shapes(tokens.most, MAX_SEQUENCES, widest_table),
+        ]
+        for tokens in PROFILES
+    ]
 
 
 def vision_profile(vision: Vision) -> Profile:

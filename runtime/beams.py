@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .logprobs import best_ids, logprobs_of, top_logprobs
 from .messages import FinishReason, Job, Token, TopLogprobs
-from .penalties import penalised
+from .sampler import Answers, DrawBatch
 from .scheduler import Scheduler
 from .sequence import Sequence
-
-if TYPE_CHECKING:
-    from .backends import Logits
 
 
 class _Link(NamedTuple):
@@ -26,19 +22,35 @@ class _Link(NamedTuple):
     previous: _Link | None
 
 
+class _Asked(NamedTuple):
+    """Where a beam's answers are."""
+
+    candidates: list[int]
+    top: int | None
+
+
 class BeamSearch:
-    def __init__(self, job: Job, token_count: int) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._token_count = token_count
+        self._asked: dict[Sequence, _Asked] = {}
         self._ends: dict[Sequence, _Link] = {}
         self._finished: list[tuple[float, _Link, FinishReason]] = []
 
-    def advance(self, logits: Logits, beams: list[tuple[Sequence, int]], scheduler: Scheduler) -> bool:
-        """Takes each beam with its row of logits. Returns whether the search goes on."""
+    def ask(self, batch: DrawBatch, beam: Sequence, row: int) -> None:
+        """Each beam offers enough to fill the search alone, even if all of its best tokens are stop tokens."""
         job = self._job
-        length = beams[0][0].generated + 1
+        candidates = [batch.candidates(beam, row, may_stop=True)]
+        if job.stop_token_ids:
+            candidates.append(batch.candidates(beam, row, may_stop=False))
+        self._asked[beam] = _Asked(candidates, batch.score(job, row, token_id=0) if job.logprobs else None)
+
+    def advance(self, answers: Answers, scheduler: Scheduler) -> bool:
+        """Returns whether the search goes on."""
+        job = self._job
+        beams = list(self._asked)
+        length = beams[0].generated + 1
         divisor = length**job.length_penalty
-        candidates = [(link, beam) for beam, row in beams for link in self._continuations(logits, beam, row)]
+        candidates = [(link, beam) for beam in beams for link in self._continuations(answers, beam)]
         candidates.sort(key=lambda candidate: -candidate[0].score)
 
         going_on = []
@@ -55,7 +67,7 @@ class BeamSearch:
             return False
         if len(self._finished) == job.beam_width and going_on[0][0].score / divisor <= self._finished[-1][0]:
             return False
-        self._replace_beams([beam for beam, _ in beams], going_on, scheduler)
+        self._replace_beams(beams, going_on, scheduler)
         return True
 
     def results(self) -> list[Token]:
@@ -71,15 +83,18 @@ class BeamSearch:
             tokens += reversed(backwards)
         return tokens
 
-    def _continuations(self, logits: Logits, beam: Sequence, row: int) -> list[_Link]:
-        job = self._job
-        end = self._ends.get(beam)
-        logprobs = logprobs_of(logits.row(row))
-        scores = penalised(logprobs, beam)[: self._token_count] + np.float32(end.score if end else 0)
-        top = top_logprobs(logprobs[: self._token_count], job.logprobs)
-        # Enough for this beam alone to fill the search, even if every stop token is among its best.
-        best = best_ids(scores, job.beam_width + len(job.stop_token_ids))
-        return [_Link(float(scores[token]), int(token), float(logprobs[token]), top, end) for token in best]
+    def _continuations(self, answers: Answers, beam: Sequence) -> list[_Link]:
+        asked, end = self._asked.pop(beam), self._ends.get(beam)
+        top = None if asked.top is None else answers.top(asked.top, self._job.logprobs)
+        so_far = np.float32(end.score if end else 0)
+        links: dict[int, _Link] = {}
+        for index in asked.candidates:
+            answers.token_id(index)
+            for token_id, logprob, score in answers.ranked[index, : self._job.beam_width].tolist():
+                links.setdefault(
+                    token_id, _Link(float(so_far + np.float32(score)), token_id, logprob, top, end)
+                )
+        return list(links.values())
 
     def _replace_beams(
         self, old: list[Sequence], chosen: list[tuple[_Link, Sequence]], scheduler: Scheduler
@@ -89,7 +104,7 @@ class BeamSearch:
             beam = scheduler.fork(parent, choice=0) if parent in self._ends else parent
             self._ends[beam] = link
         for beam, link in self._ends.items():
-            beam.tokens.append(link.token_id)
+            beam.append(link.token_id)
         for beam in old:
             if beam not in self._ends:
                 scheduler.finish(beam)

@@ -1,31 +1,48 @@
-"""Prompt lookup: guesses that a sequence goes on as it did when its last tokens last appeared."""
+"""Drafts for speculative decoding: guesses at a sequence's next tokens, which one step then checks together."""
 
 from __future__ import annotations
 
 from array import array
+from typing import Protocol
+
+from .sequence import Sequence
 
 _MATCH_LENGTHS = (16, 8, 4, 2)
 _TOKEN_BYTES = array("i").itemsize
 
 
-class Lookup:
-    """Follows one sequence. Its tokens are mirrored as bytes, which Python searches at memory speed."""
+class Proposer(Protocol):
+    def propose(self, sequence: Sequence, limit: int) -> list[int]:
+        """At most `limit` tokens to follow `sequence.tokens`, the last of which may be a placeholder."""
 
-    def __init__(self) -> None:
-        self._seen = bytearray()
 
-    def draft(self, tokens: list[int], limit: int) -> list[int]:
-        self._seen += array("i", tokens[len(self._seen) // _TOKEN_BYTES :])
+class PromptLookup:
+    """Guesses that a sequence goes on as it did when its last tokens last appeared."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+
+    def propose(self, sequence: Sequence, limit: int) -> list[int]:
+        tokens = sequence.tokens
+        # The token behind a placeholder is guessed too, and left out of the draft.
+        unknown = int(tokens[-1] < 0)
+        known = len(tokens) - unknown
+        # The tokens are mirrored as bytes, which Python searches at memory speed.
+        seen = sequence.draft_state = sequence.draft_state or bytearray()
+        seen += array("i", tokens[len(seen) // _TOKEN_BYTES : known])
         for length in _MATCH_LENGTHS:
-            start = self._earlier_match(length) if length < len(tokens) else None
+            start = _earlier_match(seen, length) if length < known else None
             if start is not None:
                 # A wrong guess costs time, so a short match earns only a short draft.
-                return tokens[start + length : start + length + min(limit, length - 1)]
+                count = min(limit, self._max_tokens, length - 1 - unknown)
+                first = start + length + unknown
+                return tokens[first : min(first + count, known)]
         return []
 
-    def _earlier_match(self, length: int) -> int | None:
-        tail = self._seen[-length * _TOKEN_BYTES :]
-        at = self._seen.rfind(tail, 0, -_TOKEN_BYTES)
-        while at > 0 and at % _TOKEN_BYTES:
-            at = self._seen.rfind(tail, 0, at + len(tail) - 1)
-        return at // _TOKEN_BYTES if at >= 0 else None
+
+def _earlier_match(seen: bytearray, length: int) -> int | None:
+    tail = seen[-length * _TOKEN_BYTES :]
+    at = seen.rfind(tail, 0, -_TOKEN_BYTES)
+    while at > 0 and at % _TOKEN_BYTES:
+        at = seen.rfind(tail, 0, at + len(tail) - 1)
+    return at // _TOKEN_BYTES if at >= 0 else None

@@ -1,36 +1,87 @@
-"""A draw: picking one token from one row of logits. This is the definition that the GPU kernel follows.
+"""A draw is one question about one row of logits: which token comes next, or how likely a token is.
 
-Weights are exp((logit - max) / temperature). Top-k, top-p and min-p, in that order, each drop the weights
-below a threshold, so ties stay together. The token is where the running sum of what is left, in id order,
-passes `uniform` times its total.
+The engine describes a step's draws as plain arrays, and the backend answers them wherever the logits are.
+host_draws.py defines the answers, and the GPU's kernel follows it.
 """
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, get_type_hints
 
 import numpy as np
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-DRAW = np.dtype(
-    [
-        ("row", "<i4"),
-        ("top_k", "<i4"),  # 0 keeps all
-        ("temperature", "<f4"),  # 0 takes the best
-        ("top_p", "<f4"),
-        ("min_p", "<f4"),
-        ("uniform", "<f4"),
-        ("wants_logprob", "<i4"),
-    ]
-)
+SAMPLE, SCORE, CANDIDATES = 0, 1, 2
+"""The kinds of draw: pick the next token, give the logprob of a known token, or list a beam's best next tokens."""
 
 NO_TOKEN = -1
 """Drawn from a row that holds NaN or has no finite best."""
 
-_FIRST_NUCLEUS_SIZE = 256
+UNSEEN = -1
+
+
+class Draw(NamedTuple):
+    row: int = 0
+    kind: int = SAMPLE
+    top_k: int = 0
+    """0 keeps all."""
+    temperature: float = 0.0
+    """0 takes the best."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    first_edit: int = 0
+    edit_count: int = 0
+    mask: int = -1
+    """Its row in `Draws.masks`, if a grammar holds it."""
+    wants_logprob: int = 0
+    top_count: int = 0
+    """How many tokens to rank: by their scores for CANDIDATES, and otherwise by the model's own logits."""
+    token_id: int = NO_TOKEN
+    """For SCORE, the token to score. For SAMPLE, a draft token: unless the draw before picks it, nobody reads
+    this draw's answer, and a backend may skip the work."""
+
+
+DRAW = np.dtype([(name, "<i4" if kind is int else "<f4") for name, kind in get_type_hints(Draw).items()])
+
+EDIT = np.dtype([("token_id", "<i4"), ("bias", "<f4"), ("count", "<i4")])
+"""A token whose score changes. `count` is how often it was generated: 0 if it is only in the prompt, or UNSEEN."""
+
+RANKED = np.dtype([("token_id", "<i4"), ("logprob", "<f4"), ("score", "<f4")])
+
+
+class Draws(NamedTuple):
+    records: NDArray[np.void]
+    """Of type DRAW."""
+    edits: bytes = b""
+    """Of type EDIT. Each draw has a run of its own, in the draws' order, which names no token twice."""
+    masks: bytes = b""
+    """Rows of `mask_bytes`, with a bit set for each token that is allowed."""
+    most_ranked: int = 0
+    """The largest `top_count`."""
+
+
+class Drawn(NamedTuple):
+    """The answers, in the draws' order."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    ranked: NDArray[np.void]
+    """[draws, most_ranked] of type RANKED: best first, and the lower id first among equals."""
+
+
+def mask_bytes(token_count: int) -> int:
+    return 4 * -(-token_count // 32)
+
+
+def most_draws(batch_slots: int) -> int:
+    """In one step. A beam takes three: its candidates with and without stop tokens, and its top logprobs."""
+    return 3 * batch_slots
 
 
 def random_key(seed: int, choice: int) -> int:
@@ -48,44 +99,3 @@ def _splitmix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return state ^ state >> np.uint64(31)
-
-
-def log_total(logits: NDArray[np.float32]) -> float:
-    """What to subtract from a logit to get its logprob."""
-    peak = logits.max()
-    return float(peak + np.log(np.exp(logits - peak).sum()))
-
-
-def draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
-    best = int(logits.argmax())
-    if not math.isfinite(logits[best]):
-        return NO_TOKEN
-    if draw["temperature"] == 0:
-        return best
-
-    weights = np.exp((logits - logits[best]) / draw["temperature"])
-    threshold = max(_threshold(weights, int(draw["top_k"]), float(draw["top_p"])), float(draw["min_p"]))
-    candidates = np.flatnonzero(weights >= threshold) if threshold > 0 else None
-    running = np.cumsum(weights if candidates is None else weights[candidates], dtype=np.float64)
-    index = int(running.searchsorted(float(draw["uniform"]) * running[-1], side="right"))
-    return index if candidates is None else int(candidates[index])
-
-
-def _threshold(weights: NDArray[np.float32], top_k: int, top_p: float) -> float:
-    threshold = 0.0
-    if top_k:
-        threshold = float(np.partition(weights, -top_k)[-top_k])
-        weights = weights[weights >= threshold]
-    if top_p >= 1:
-        return threshold
-
-    # The nucleus is usually small, so sort only as much of the top as it takes.
-    wanted = top_p * weights.sum(dtype=np.float64)
-    size = _FIRST_NUCLEUS_SIZE
-    while True:
-        top = weights if size >= len(weights) else np.partition(weights, -size)[-size:]
-        descending = np.sort(top)[::-1]
-        index = int(np.cumsum(descending, dtype=np.float64).searchsorted(wanted))
-        if index < len(top) or top is weights:
-            return float(descending[min(index, len(top) - 1)])
-        size *= 16

@@ -11,9 +11,6 @@ from .errors import RequestError
 from .manifest import Manifest
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
     from .tokenizer import Tokenizer
 
 
@@ -38,12 +35,14 @@ class Guide:
     def copy(self) -> Guide:
         return Guide(self._matcher.deep_copy())
 
-    def forbid(self, scores: NDArray[np.float32]) -> None:
-        import numpy as np  # only the engine's process comes here, and the server's starts sooner without it
-
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+    def allowed_tokens(self) -> bytes:
+        """A bit for each token, from the lowest bit of the first byte on."""
+        mask = self._matcher.compute_bitmask()
         self._check()
-        scores[allowed[: len(scores)] == 0] = -np.inf
+        return mask
+
+    def allows(self, token_id: int) -> bool:
+        return self._matcher.validate_tokens([token_id]) == 1
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -23,10 +23,26 @@ class Plan:
     """Those that want logits for every token of their chunk."""
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
     """Guessed tokens to compute after a chunk, each with its logits."""
+    rows: dict[Sequence, range] = field(default_factory=dict)
+    """Each sequence's rows of logits. They belong to the last tokens that the step computes for it."""
+
+    def assign_rows(self) -> None:
+        end = 0
+        for sequence, count in self.chunks:
+            start = end
+            if self.scored and sequence in self.scored:
+                end += count
+            elif count == sequence.pending:
+                end += 1 + len(self.drafts.get(sequence, ())) if self.drafts else 1
+            else:
+                continue
+            self.rows[sequence] = range(start, end)
 
     def by_request(self) -> dict[Request, Plan]:
         parts: dict[Request, Plan] = {}
         for sequence, count in self.chunks:
+            if sequence.is_finished:
+                continue
             part = parts.setdefault(sequence.request, Plan())
             part.chunks.append((sequence, count))
             part.block_copies += [copy for copy in self.block_copies if copy[1] in sequence.blocks]
@@ -34,4 +50,6 @@ class Plan:
                 part.scored.append(sequence)
             if sequence in self.drafts:
                 part.drafts[sequence] = self.drafts[sequence]
+        for part in parts.values():
+            part.assign_rows()
         return parts

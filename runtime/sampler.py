@@ -1,132 +1,201 @@
-"""Picks each due sequence's next token: where the logits are if it can, on the host if it must."""
+"""Gathers the draws that one step's requests need, has the backend answer them, and reads the answers."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import struct
+from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 
-from .draws import DRAW, NO_TOKEN, draw_token, keyed_uniforms, random_key
+from .draws import (
+    CANDIDATES,
+    DRAW,
+    EDIT,
+    NO_TOKEN,
+    SCORE,
+    Draw,
+    Drawn,
+    Draws,
+    keyed_uniforms,
+    mask_bytes,
+    random_key,
+)
 from .errors import DeviceError
-from .logprobs import NOT_FINITE, logprobs_of, top_logprobs
+from .host_draws import HostDraws
 from .logs import describe_fault
 from .messages import Job, TopLogprobs
-from .penalties import has_penalties, penalised
+from .penalties import TokenEdits, needs_edits
 from .sequence import Sequence
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
     from .backends import Logits
+    from .guides import Guide
 
 logger = logging.getLogger(__name__)
 
 # Colder than this, dividing by the temperature could overflow, and the best token wins anyway.
 _GREEDY_BELOW = 1e-5
+_NOT_FINITE = "No token can be drawn: the logits are not finite."
 _KEYED_DRAW = np.dtype([("draw", DRAW), ("key", "<u8")])
+_KEYED_LAYOUT = struct.Struct("<" + "".join(DRAW[name].char for name in Draw._fields) + "Q")
 
 
-@dataclass
-class Picks:
-    token_ids: list[int]
-    logprobs: list[float]
-    top: dict[Sequence, TopLogprobs | None] = field(default_factory=dict)
-    faults: dict[int, str] = field(default_factory=dict)
+def prepare(sequence: Sequence, token_count: int) -> None:
+    """Packs the part of a sequence's draws that never changes, so that a step only joins bytes."""
+    job = sequence.request.job
+    draw = Draw(
+        top_k=job.top_k,
+        temperature=job.temperature if job.temperature >= _GREEDY_BELOW else 0,
+        top_p=job.top_p,
+        min_p=job.min_p,
+        repetition_penalty=job.repetition_penalty,
+        presence_penalty=job.presence_penalty,
+        frequency_penalty=job.frequency_penalty,
+        wants_logprob=job.logprobs is not None,
+        top_count=min(job.logprobs or 0, token_count),
+    )
+    if job.beam_width:
+        draw = draw._replace(kind=CANDIDATES, temperature=0, wants_logprob=True, top_count=job.beam_width)
+    sequence.draw = _KEYED_LAYOUT.pack(*draw, random_key(job.seed, sequence.choice))
+    if sequence.edits is None and needs_edits(job):
+        sequence.edits = TokenEdits(job, token_count)
 
 
-class Sampler:
+class DrawBatch:
+    """One step's draws. Each method that adds a draw returns its index, which later finds its answer."""
+
     def __init__(self, token_count: int) -> None:
         self._token_count = token_count
-        self._needs_host: set[int] = set()
+        self._records: list[bytes] = []
+        self._rows: list[int] = []
+        self._positions: list[int] = []
+        self._edits: dict[int, bytes | bytearray] = {}
+        self._masks: dict[int, bytes] = {}
+        self._draft_tokens: dict[int, int] = {}
+        self._faults: dict[int, str] = {}
+        self._wait: Callable[[], Drawn] | None = None
 
-    def add(self, sequence: Sequence) -> None:
-        """Packs what never changes, so that a step only joins bytes."""
-        job = sequence.request.job
-        temperature = job.temperature if job.temperature >= _GREEDY_BELOW else 0
-        draw = (0, job.top_k, temperature, job.top_p, job.min_p, 0, job.logprobs is not None)
-        sequence.draw = np.array((draw, random_key(job.seed, sequence.choice)), _KEYED_DRAW).tobytes()
-        if job.min_tokens or _always_needs_host(job):
-            self._needs_host.add(job.id)
-
-    def remove(self, job: Job) -> None:
-        self._needs_host.discard(job.id)
-
-    def sample(self, logits: Logits, sequences: list[Sequence], rows: list[int]) -> Picks:
-        draws = self._pack(sequences, rows)
-        on_host = self._host_indices(sequences) if self._needs_host else []
+    def sample(self, sequence: Sequence, row: int, draft: list[int] | None = None) -> int:
+        """The next token. Each draft token adds a draw after this one, for the token that would follow it."""
+        index = self._add(sequence.draw, row, len(sequence.tokens), sequence.edits)
         try:
-            token_ids, logprobs = _draw_except(logits, draws, on_host)
+            if sequence.guide:
+                self._add_mask(index, sequence.guide)
+            if draft:
+                self._sample_after(draft, sequence, row)
+        except Exception as error:  # whatever it was, it must end this request only
+            self._note_fault(index, error)
+        return index
+
+    def score(self, job: Job, row: int, token_id: int) -> int:
+        top_count = min(job.logprobs or 0, self._token_count)
+        draw = Draw(kind=SCORE, token_id=token_id, wants_logprob=True, top_count=top_count)
+        return self._add(_KEYED_LAYOUT.pack(*draw, 0), row, 0, None)
+
+    def candidates(self, beam: Sequence, row: int, may_stop: bool) -> int:
+        edits, job = beam.edits, beam.request.job
+        if not may_stop:
+            edits = edits.copy() if edits else TokenEdits(job, self._token_count)
+            edits.ban(job.stop_token_ids)
+        return self._add(beam.draw, row, 0, edits)
+
+    def start(self, logits: Logits) -> bool:
+        """Returns whether the backend took the draws. If not, the host has answered them."""
+        if not self._records:
+            return True
+        draws = self._pack()
+        try:
+            self._wait = logits.draw(draws)
         except DeviceError:
             raise
         except Exception as error:
             logger.error("Sampling failed for a batch, so each row is tried alone: %s", describe_fault(error))
-            on_host = list(range(len(draws)))
-            token_ids, logprobs = _draw_except(logits, draws, on_host)
+            self._answer_one_by_one(HostDraws(draws, logits.row, self._token_count))
+            return False
+        return True
 
-        picks = Picks(token_ids.tolist(), logprobs.tolist())
-        for index in on_host:
+    def wait(self) -> Answers:
+        drawn = self._wait() if self._wait else Drawn([], [], np.empty((0, 0), np.void))
+        for index in self._faults:
+            drawn.token_ids[index] = NO_TOKEN
+        return Answers(drawn, self._faults)
+
+    def _add(self, record: bytes, row: int, position: int, edits: TokenEdits | None) -> int:
+        index = len(self._records)
+        self._records.append(record)
+        self._rows.append(row)
+        self._positions.append(position)
+        if edits:
+            self._edits[index] = edits.records
+        return index
+
+    def _add_mask(self, index: int, guide: Guide) -> None:
+        self._masks[index] = guide.allowed_tokens()[: mask_bytes(self._token_count)]
+
+    def _sample_after(self, draft: list[int], sequence: Sequence, row: int) -> None:
+        edits, guide = sequence.edits, sequence.guide and sequence.guide.copy()
+        for offset, token_id in enumerate(draft, 1):
+            if guide:
+                # A token that cannot be drawn ends the draft: nothing after it will be read.
+                if not guide.allows(token_id):
+                    return
+                guide.advance(token_id)
+            if edits:
+                edits = edits.copy()
+                edits.advance(token_id)
+            index = self._add(sequence.draw, row + offset, len(sequence.tokens) + offset, edits)
+            self._draft_tokens[index] = token_id
+            if guide:
+                self._add_mask(index, guide)
+
+    def _pack(self) -> Draws:
+        keyed = np.frombuffer(b"".join(self._records), _KEYED_DRAW)
+        records = keyed["draw"].copy()
+        records["row"] = self._rows
+        if any(records["temperature"].tolist()):
+            records["uniform"] = keyed_uniforms(keyed["key"], self._positions)
+        if self._edits:
+            counts = records["edit_count"]
+            counts[list(self._edits)] = [len(edits) // EDIT.itemsize for edits in self._edits.values()]
+            records["first_edit"] = counts.cumsum() - counts
+        if self._masks:
+            records["mask"][list(self._masks)] = range(len(self._masks))
+        if self._draft_tokens:
+            records["token_id"][list(self._draft_tokens)] = list(self._draft_tokens.values())
+        most_ranked = max(records["top_count"].tolist())
+        return Draws(records, b"".join(self._edits.values()), b"".join(self._masks.values()), most_ranked)
+
+    def _answer_one_by_one(self, on_host: HostDraws) -> None:
+        for index in range(len(self._records)):
             try:
-                self._pick_on_host(logits.row(rows[index]), sequences[index], draws[index], picks, index)
+                on_host.answer(index)
             except DeviceError:
                 raise
-            except Exception as error:  # whatever it was, it must end this request only
-                logger.error("Sampling failed: %s", describe_fault(error))
-                picks.faults[index] = f"Sampling failed: {error}"
-        if NO_TOKEN in picks.token_ids:
-            for index in np.flatnonzero(np.array(picks.token_ids) == NO_TOKEN):
-                picks.faults[int(index)] = NOT_FINITE
-        return picks
+            except Exception as error:
+                self._note_fault(index, error)
+        self._wait = lambda: on_host.drawn
 
-    def _pack(self, sequences: list[Sequence], rows: list[int]) -> NDArray[np.void]:
-        keyed = np.frombuffer(b"".join([sequence.draw for sequence in sequences]), _KEYED_DRAW)
-        draws = keyed["draw"].copy()
-        draws["row"] = rows
-        if any(draws["temperature"].tolist()):
-            draws["uniform"] = keyed_uniforms(keyed["key"], [sequence.computed for sequence in sequences])
-        return draws
-
-    def _host_indices(self, sequences: list[Sequence]) -> list[int]:
-        def needs_host_now(sequence: Sequence) -> bool:
-            job = sequence.request.job
-            return sequence.generated < job.min_tokens or _always_needs_host(job)
-
-        return [
-            index
-            for index, sequence in enumerate(sequences)
-            if sequence.request.job.id in self._needs_host and needs_host_now(sequence)
-        ]
-
-    def _pick_on_host(
-        self, row: NDArray[np.float32], sequence: Sequence, draw: np.void, picks: Picks, index: int
-    ) -> None:
-        scores = penalised(row, sequence)[: self._token_count]
-        if sequence.guide:
-            sequence.guide.forbid(scores)
-        token = picks.token_ids[index] = draw_token(scores, draw)
-        if token == NO_TOKEN:
-            return
-        if sequence.guide:
-            sequence.guide.advance(token)
-        wanted = sequence.request.job.logprobs
-        if wanted is not None:
-            logprobs = logprobs_of(row)[: self._token_count]
-            picks.logprobs[index] = float(logprobs[token])
-            picks.top[sequence] = top_logprobs(logprobs, wanted)
+    def _note_fault(self, index: int, error: Exception) -> None:
+        logger.error("Sampling failed: %s", describe_fault(error))
+        self._faults[index] = str(error)
 
 
-def _draw_except(
-    logits: Logits, draws: NDArray[np.void], left_out: list[int]
-) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    if not left_out:
-        return logits.draw(draws)
-    token_ids, logprobs = np.zeros(len(draws), np.int32), np.zeros(len(draws), np.float32)
-    others = np.delete(np.arange(len(draws)), left_out)
-    if len(others):
-        token_ids[others], logprobs[others] = logits.draw(draws[others])
-    return token_ids, logprobs
+class Answers:
+    def __init__(self, drawn: Drawn, faults: dict[int, str]) -> None:
+        self.logprobs = drawn.logprobs
+        self.ranked = drawn.ranked
+        self._token_ids = drawn.token_ids
+        self._faults = faults
 
+    def token_id(self, index: int) -> int:
+        """Raises if the draw failed, so read this before the rest of its answer."""
+        token_id = self._token_ids[index]
+        if token_id == NO_TOKEN:
+            raise ValueError(self._faults.get(index, _NOT_FINITE))
+        return token_id
 
-def _always_needs_host(job: Job) -> bool:
-    return bool(job.logprobs or job.grammar) or has_penalties(job)
+    def top(self, index: int, count: int | None) -> TopLogprobs | None:
+        if not count:
+            return None
+        return [(token_id, logprob) for token_id, logprob, _ in self.ranked[index, :count].tolist()]

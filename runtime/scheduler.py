@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter, deque
 
 from .blocks import BlockPool
-from .drafts import Lookup
+from .drafts import Proposer
 from .manifest import BLOCK_SIZE, blocks_for
 from .options import Capacity
 from .plan import Chunk, Plan
@@ -18,14 +18,14 @@ from .sequence import Request, Sequence, shared_prompt_blocks
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_caching: bool, speculative_tokens: int = 0) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, proposer: Proposer | None = None) -> None:
         self.pool = BlockPool(capacity.num_blocks)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
         self._capacity = capacity
         self._prefix_caching = prefix_caching
-        self._speculative_tokens = speculative_tokens
+        self._proposer = proposer
 
     def schedule(self) -> Plan:
         seats_taken = sum([request.seats for request in self.running])
@@ -41,30 +41,22 @@ class Scheduler:
             if is_simple and (sequence.computed % BLOCK_SIZE or self._add_block(sequence)):
                 plan.chunks.append((sequence, 1))
                 plan.budget -= 1
-            else:
+            elif sequence.pending:  # or else it waits for the last step's answers
                 self._continue(request, plan)
         if self.waiting and self.preemptions == preemptions_before:
             self._admit(plan)
-        if self._speculative_tokens:
-            self._speculate(plan)
+        if self._proposer:
+            self._speculate(plan, self._proposer)
+        plan.assign_rows()
         return plan
 
-    def commit(self, plan: Plan) -> dict[Sequence, int]:
-        """Record that the plan has run. Returns the row of logits of each chunk's last token that has one."""
-        rows = {}
-        next_row = 0
-        scored, drafts = plan.scored, plan.drafts
+    def commit(self, plan: Plan) -> None:
+        """Record that the backend has taken the plan. Later steps run after it, so they may rely on it."""
         for sequence, count in plan.chunks:
-            sequence.computed += count
-            if sequence.computed % BLOCK_SIZE < count:
-                self._publish(sequence, count)
-            if scored and sequence in scored:
-                next_row += count
-                rows[sequence] = next_row - 1
-            elif sequence.computed == len(sequence.tokens):
-                rows[sequence] = next_row
-                next_row += 1 + len(drafts.get(sequence, ())) if drafts else 1
-        return rows
+            if not sequence.is_finished:
+                sequence.computed += count
+                if sequence.computed % BLOCK_SIZE < count:
+                    self._publish(sequence, count)
 
     def accept_draft_token(self, sequence: Sequence) -> None:
         sequence.computed += 1
@@ -85,6 +77,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Drop a sequence, and its request with the last of them."""
         request = sequence.request
+        sequence.is_finished = True
         self._release(sequence)
         request.sequences.remove(sequence)
         request.seats = len(request.sequences)
@@ -218,8 +211,8 @@ class Scheduler:
         fills_it = (sequence.computed + count) // BLOCK_SIZE > index
         return sequence.block_hash(index) if fills_it and self._prefix_caching else None
 
-    def _speculate(self, plan: Plan) -> None:
-        """Drafts get only what is left over, so they never delay or preempt a request."""
+    def _speculate(self, plan: Plan, proposer: Proposer) -> None:
+        """Speculation never displaces a request: it uses only budget, batch slots and blocks that are left over."""
         for sequence, count in plan.chunks:
             request = sequence.request
             if count > 1 or not sequence.generated or sequence.pending > 1 or request.seats > 1:
@@ -229,9 +222,8 @@ class Scheduler:
             length = len(sequence.tokens)
             block_room = (len(sequence.blocks) + self.pool.free) * BLOCK_SIZE - length
             token_room = request.max_length - length - 1
-            limit = min(self._speculative_tokens, plan.budget, plan.spare_seats, block_room, token_room)
-            sequence.lookup = sequence.lookup or Lookup()
-            draft = sequence.lookup.draft(sequence.tokens, limit) if limit > 0 else None
+            limit = min(plan.budget, plan.spare_seats, block_room, token_room)
+            draft = proposer.propose(sequence, limit) if limit > 0 else None
             if draft:
                 self._reserve(sequence, 1 + len(draft), plan)
                 plan.drafts[sequence] = draft

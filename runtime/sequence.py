@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from array import array
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .blocks import chain_hash
 from .manifest import BLOCK_SIZE
 from .messages import Job, Picture
 
 if TYPE_CHECKING:
-    from .drafts import Lookup
     from .guides import Guide
+    from .penalties import TokenEdits
 
 
 def shared_prompt_blocks(prompt_length: int) -> int:
@@ -44,9 +44,25 @@ class Request:
 
 
 class Sequence:
-    """Tokens, of which the first `computed` have their keys and values in `blocks`."""
+    """Tokens, of which the first `computed` have their keys and values in `blocks`.
 
-    __slots__ = ("_hashes", "blocks", "choice", "computed", "draw", "guide", "lookup", "request", "tokens")
+    While its next token is being drawn, a sequence either ends in a placeholder for that token (see
+    `step.placeholder`), or has no pending tokens and sits the next step out.
+    """
+
+    __slots__ = (
+        "_hashes",
+        "blocks",
+        "choice",
+        "computed",
+        "draft_state",
+        "draw",
+        "edits",
+        "guide",
+        "is_finished",
+        "request",
+        "tokens",
+    )
 
     def __init__(self, request: Request, choice: int, tokens: list[int]) -> None:
         self.request = request
@@ -54,9 +70,11 @@ class Sequence:
         self.tokens = tokens
         self.computed = 0
         self.blocks = array("i")
+        self.is_finished = False
         self.draw = b""  # the sampler's record of it
+        self.edits: TokenEdits | None = None
         self.guide: Guide | None = None
-        self.lookup: Lookup | None = None
+        self.draft_state: Any = None  # belongs to the proposer
         self._hashes: list[bytes] = []
 
     @property
@@ -71,8 +89,21 @@ class Sequence:
         """The same tokens, with none computed yet."""
         twin = Sequence(self.request, choice, list(self.tokens))
         twin._hashes = list(self._hashes)
+        twin.draw = self.draw
+        twin.edits = self.edits and self.edits.copy()
         twin.guide = self.guide and self.guide.copy()
         return twin
+
+    def append(self, token_id: int) -> None:
+        """Takes the token that was drawn for it, in its placeholder's place if it has one."""
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token_id
+        else:
+            self.tokens.append(token_id)
+        if self.edits:
+            self.edits.advance(token_id)
+        if self.guide:
+            self.guide.advance(token_id)
 
     def block_hash(self, index: int) -> bytes:
         hashes = self._hashes

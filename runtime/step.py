@@ -28,6 +28,13 @@ KV_POOL_NAME = "kv_pool"
 # Only in bundles that take pictures: the vision graph's output, and one more input of the decoder.
 PICTURE_ROWS_NAME = "picture_rows"
 
+FIRST_PLACEHOLDER = -(1 << 30)
+
+
+def placeholder(draw_index: int) -> int:
+    """Stands for the token of one of the last step's draws, which the device will know before the host does."""
+    return FIRST_PLACEHOLDER - draw_index
+
 
 def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> dict[str, tuple[int, ...]]:
     return {
@@ -50,7 +57,7 @@ def vision_input_shapes(vision: Vision, rows: int) -> dict[str, tuple[int, ...]]
 class Step:
     """T tokens of S sequences, R of which want logits."""
 
-    token_ids: NDArray[np.int32]  # [T]; -1 - k stands for row k of picture_rows
+    token_ids: NDArray[np.int32]  # [T]; an id, a placeholder, or -1 - k for row k of picture_rows
     positions: NDArray[np.int32]  # [T], negated past Geometry.short_length
     slots: NDArray[np.int32]  # [T], block * BLOCK_SIZE + offset
     query_starts: NDArray[np.int32]  # [S + 1]
@@ -69,7 +76,7 @@ def pack(plan: Plan) -> Step:
     query_starts = [0]
     context_lens = []
     logit_rows: list[int] = []
-    scored, drafts = plan.scored, plan.drafts
+    rows, drafts = plan.rows, plan.drafts
     for sequence, count in plan.chunks:
         tokens, blocks, start = sequence.tokens, sequence.blocks, sequence.computed
         end = start + count
@@ -77,11 +84,8 @@ def pack(plan: Plan) -> Step:
         if drafts and sequence in drafts:
             token_ids += drafts[sequence]
             end += len(drafts[sequence])
-            logit_rows += range(query_starts[-1], len(token_ids))
-        elif scored and sequence in scored:
-            logit_rows += range(query_starts[-1], len(token_ids))
-        elif end == len(tokens):
-            logit_rows.append(len(token_ids) - 1)
+        if sequence in rows:
+            logit_rows += range(len(token_ids) - len(rows[sequence]), len(token_ids))
         query_starts.append(len(token_ids))
         context_lens.append(end)
         is_long = sequence.request.is_long

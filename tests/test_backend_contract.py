@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from enginebox.runtime.backends import open_backend
 from enginebox.runtime.bundle import Bundle
-from enginebox.runtime.draws import DRAW, draw_token, log_total
+from enginebox.runtime.draws import CANDIDATES, DRAW, EDIT, SCORE, UNSEEN, Draw, Draws, mask_bytes
+from enginebox.runtime.host_draws import log_total
 from enginebox.runtime.manifest import BLOCK_SIZE, blocks_for
 from enginebox.runtime.options import EngineOptions
-from enginebox.runtime.step import Step
+from enginebox.runtime.step import Step, placeholder
 
 from support import gpus
 from support.checkpoints import random_ids
@@ -41,7 +44,7 @@ class Session:
     def sequence(self, length):
         return Sequence(random_ids(length, seed=length), [self.free.pop() for _ in range(blocks_for(length))])
 
-    def run(self, chunks, rows=None, copies=()):
+    def run(self, chunks, rows=None, copies=(), token_ids=None):
         """`chunks` are (sequence, count of new tokens). By default each one's last row is wanted."""
         owned = [(each, each.computed + offset) for each, count in chunks for offset in range(count)]
         starts = list(itertools.accumulate((count for _, count in chunks), initial=0))
@@ -53,7 +56,7 @@ class Session:
         for table, (each, _) in zip(tables, chunks, strict=True):
             table[: blocks_for(each.computed)] = each.blocks[: blocks_for(each.computed)]
         arrays = {
-            "token_ids": [each.tokens[at] for each, at in owned],
+            "token_ids": token_ids or [each.tokens[at] for each, at in owned],
             "positions": [at for _, at in owned],
             "slots": [each.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for each, at in owned],
             "query_starts": starts,
@@ -138,19 +141,73 @@ def test_a_freed_block_keeps_nothing_of_its_last_holder(session):
     session.run([(second, 1)])
 
 
-def test_draws_follow_their_definition(session):
+def token_that_transformers_draws(scores, draw):
+    if draw.temperature == 0:
+        return int(scores.argmax())
+    warpers = [transformers.TemperatureLogitsWarper(float(draw.temperature))]
+    warpers += [transformers.TopKLogitsWarper(draw.top_k)] if draw.top_k else []
+    warpers += [transformers.TopPLogitsWarper(draw.top_p), transformers.MinPLogitsWarper(draw.min_p)]
+    shares = transformers.LogitsProcessorList(warpers)(None, scores[None])[0].softmax(-1)
+    return int((shares.cumsum(0) <= draw.uniform).sum())
+
+
+def test_draws_equal_transformers(session):
     logits = session.run([(session.sequence(3), 3), (session.sequence(2), 2)])
-    settings = [
-        (0, 0, 1, 0),
-        (0, 1, 1, 0),
-        (5, 2, 1, 0),
-        (0, 1, 0.7, 0),
-        (0, 1.3, 1, 0.2),
-        (30, 0.8, 0.9, 0.01),
+    rows = torch.tensor(np.stack([logits.row(index).copy() for index in range(2)])).double()
+    filters = [{}, {"temperature": 1}, {"temperature": 2, "top_k": 5}, {"temperature": 1, "top_p": 0.7}]
+    filters += [{"temperature": 1.3, "min_p": 0.2}, {"temperature": 0.8, "top_k": 30, "top_p": 0.9}]
+    draws = [
+        Draw(index % 2, uniform=0.13 + index / 7, wants_logprob=True, top_count=index, **each)
+        for index, each in enumerate(filters)
     ]
-    draws = np.array([(index % 2, *each, 0.13 + index / 7, 1) for index, each in enumerate(settings)], DRAW)
-    token_ids, logprobs = logits.draw(draws)
-    for draw, token, logprob in zip(draws, token_ids, logprobs, strict=True):
-        row = logits.row(int(draw["row"]))
-        assert token == draw_token(row, draw)
-        assert logprob == pytest.approx(row[token] - log_total(row), abs=1e-4)
+    draws.append(Draw(1, SCORE, token_id=9, wants_logprob=True, top_count=2))
+    drawn = logits.draw(Draws(np.array(draws, DRAW), most_ranked=5))()
+    for draw, token, logprob, ranked in zip(draws, *drawn, strict=True):
+        logprobs = rows[draw.row].log_softmax(0)
+        assert token == (9 if draw.kind == SCORE else token_that_transformers_draws(rows[draw.row], draw))
+        assert logprob == pytest.approx(logprobs[token].item(), abs=1e-4)
+        best = logprobs.sort(descending=True, stable=True)
+        assert ranked["token_id"][: draw.top_count].tolist() == best.indices[: draw.top_count].tolist()
+        np.testing.assert_allclose(
+            ranked["logprob"][: draw.top_count], best.values[: draw.top_count], atol=1e-4
+        )
+
+
+def test_penalties_bias_and_masks_change_scores_as_in_transformers(session):
+    logits = session.run([(session.sequence(3), 3)])
+    row = torch.tensor(logits.row(0).copy()).double()
+    in_prompt, generated, biased, forbidden = row.topk(4).indices.tolist()
+    edits = np.array([(in_prompt, 0, 0), (generated, 0.25, 3), (biased, -0.5, UNSEEN)], EDIT)
+    allowed = np.arange(8 * mask_bytes(len(row))) != forbidden
+
+    def changed(scores):
+        scores = scores.clone()
+        scores[[generated, biased]] += torch.tensor([0.25, -0.5])
+        penalise = transformers.RepetitionPenaltyLogitsProcessor(1.5)
+        scores = penalise(torch.tensor([[in_prompt, generated]]), scores[None])[0]
+        scores[generated] -= 0.2 + 3 * 0.1
+        scores[forbidden] = -torch.inf
+        return scores
+
+    common = Draw(edit_count=3, mask=0, repetition_penalty=1.5, presence_penalty=0.2, frequency_penalty=0.1)
+    draws = [common._replace(kind=CANDIDATES, wants_logprob=True, top_count=100)]
+    draws += [common._replace(first_edit=3 * n, temperature=0.5, uniform=n / 9) for n in range(1, 9)]
+    masks = np.packbits(allowed, bitorder="little").tobytes()
+    drawn = logits.draw(Draws(np.array(draws, DRAW), edits.tobytes() * len(draws), masks, most_ranked=100))()
+    expected = changed(row.log_softmax(0))
+    np.testing.assert_allclose(drawn.ranked[0]["score"], expected.topk(100).values, atol=1e-4)
+    np.testing.assert_allclose(
+        drawn.ranked[0]["score"], expected[drawn.ranked[0]["token_id"].copy()], atol=1e-4
+    )
+    assert drawn.token_ids[1:] == [token_that_transformers_draws(changed(row), draw) for draw in draws[1:]]
+
+
+def test_a_step_may_take_its_tokens_from_the_last_draws(session):
+    if not session.backend.runs_ahead:
+        pytest.skip("this backend is never given placeholders")
+    first, second = session.sequence(4), session.sequence(6)
+    logits = session.run([(first, 3), (second, 5)])
+    first.tokens[-1], second.tokens[-1] = (int(logits.row(index).argmax()) for index in range(2))
+    wait = logits.draw(Draws(np.array([Draw(row=1), Draw(row=0)], DRAW)))
+    session.run([(first, 1), (second, 1)], token_ids=[placeholder(1), placeholder(0)])
+    assert wait().token_ids == [second.tokens[-1], first.tokens[-1]]

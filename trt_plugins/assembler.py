@@ -18,6 +18,8 @@ from .interface import SHARED_MEMORY_BYTES, KernelRecord
 TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "fp8": "fp8e4nv"}
 # Of sm100 and sm103. A kernel that asks for more still compiles.
 _TENSOR_MEMORY_COLUMNS = 512
+_THREAD_REGISTERS = 255
+_MULTIPROCESSOR_REGISTERS = 1 << 16
 
 
 class Tiling(NamedTuple):
@@ -46,9 +48,14 @@ def compile_fitting(
     """
     spilling = []
     for tiling in tilings:
-        compiled = _compile(function, types, {**constants, **tiling.constants}, tiling, gpu_arch)
-        fits = compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]
-        if fits and compiled.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS:
+        # Left to itself, ptxas may spill a little to fit more programs on a multiprocessor.
+        for registers in (None, min(_THREAD_REGISTERS, _MULTIPROCESSOR_REGISTERS // (32 * tiling.warps))):
+            compiled = _compile(
+                function, types, {**constants, **tiling.constants}, tiling, gpu_arch, registers
+            )
+            fits = compiled.record.shared_bytes <= SHARED_MEMORY_BYTES[gpu_arch]
+            if not fits or compiled.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
+                break
             if not compiled.spilled_bytes:
                 return compiled
             spilling.append(compiled)
@@ -60,7 +67,12 @@ def compile_fitting(
 
 
 def _compile(
-    function: Any, types: dict[str, str], constants: dict[str, int], tiling: Tiling, gpu_arch: str
+    function: Any,
+    types: dict[str, str],
+    constants: dict[str, int],
+    tiling: Tiling,
+    gpu_arch: str,
+    registers: int | None,
 ) -> Compiled:
     names = function.arg_names
     used = {name: constants[name] for name in names if name.isupper()}
@@ -71,7 +83,12 @@ def _compile(
     kernel = triton.compile(
         ASTSource(function, signature, used, aligned),
         target=GPUTarget("cuda", int(gpu_arch[2:]), 32),
-        options={"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": tiling.fuses},
+        options={
+            "num_warps": tiling.warps,
+            "num_stages": tiling.stages,
+            "enable_fp_fusion": tiling.fuses,
+            "maxnreg": registers,
+        },
     )
     metadata, ptx = kernel.metadata, kernel.asm["ptx"]
     expected = [64 if name in pointers else int(kind[-2:]) for name, kind in parameters.items()]

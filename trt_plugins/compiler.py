@@ -13,14 +13,17 @@ from .interface import MAX_SPLITS, KernelIndex, KernelShape, supports_fp8
 from .kernels import attention, cache, sampling
 
 _PARAMETER_TYPES = {
-    "*i32": "slots query_starts context_lens block_tables words pairs draws results",
-    "*fp32": "position_terms partials log_totals logits",
-    "i32": "sequences table_width window splits block_words vocab_size token_count",
+    "*i32": "slots query_starts context_lens block_tables words pairs draws edits masks results ranked token_ids",
+    "*fp32": "position_terms partials log_totals logits scratch",
+    "i32": "sequences table_width window splits block_words vocab_size token_count first_draw end_draw most_ranked "
+    "tokens first_placeholder",
     "i64": "layer_words",
     "fp32": "scale soft_cap rotary_gain",
 }
 _MAX_HEAD_DIM = 256
 _MIN_DOT_SIZE = 16
+# Unfused, so that penalties round as they do on the host.
+_SAMPLER_TILINGS = [Tiling({"CHUNK": size}, warps=16, fuses=False) for size in (4096, 2048)]
 
 
 def write_kernels(
@@ -58,7 +61,8 @@ def compile_kernels(shape: KernelShape, gpu_arch: str, cache_dtypes: list[str]) 
     kernels = {
         "merge_splits": build(attention.merge_splits, [Tiling(merge_constants, warps=4)]),
         "copy_blocks": build(cache.copy_blocks, [Tiling({"CHUNK": 1024}, warps=4)]),
-        "draw_tokens": build(sampling.draw_tokens, [Tiling({"CHUNK": 4096}, warps=16)]),
+        "draw_tokens": build(sampling.draw_tokens, _SAMPLER_TILINGS),
+        "feed_tokens": build(sampling.feed_tokens, [Tiling({"CHUNK": 256}, warps=4)]),
     }
     for dtype in cache_dtypes:
         kernels[f"write_cache.{dtype}"] = build(cache.write_cache, [Tiling({}, warps=2)], dtype)
@@ -89,7 +93,7 @@ def _prefill_tilings(constants: dict[str, int], gpu_arch: str) -> list[Tiling]:
     rows = max(64 if is_wide else 128, constants["PADDED_GROUP"])
     keys = 32 if is_wide else 64
     warps = 4 if constants["PADDED_DIM"] <= 64 and gpu_arch != "sm90" else 8
-    choices = [(keys, 4), (keys, 3), (keys, 2), (keys // 2, 2), (keys // 2, 1)]
+    choices = [(keys, 4), (keys, 3), (keys, 2), (keys // 2, 3), (keys // 2, 2), (keys // 2, 1)]
     is_plain = not (constants["ALIBI"] or constants["WINDOWED"] or constants["SOFT_CAPPED"])
     if gpu_arch == "sm90" and constants["PADDED_DIM"] == 128 and is_plain:
         choices.insert(0, (128, 3))  # just fits, and halves the rescaling of the sums

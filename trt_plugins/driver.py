@@ -93,6 +93,17 @@ class Device:
     def synchronize(self) -> None:
         call(cuda.cuStreamSynchronize, self.stream)
 
+    def create_event(self) -> int:
+        flags = int(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return self._own(cuda.cuEventDestroy, cuda.cuEventCreate, flags)
+
+    def record(self, event: int) -> None:
+        call(cuda.cuEventRecord, event, self.stream)
+
+    def wait(self, event: int) -> None:
+        """For the work that came before the event was last recorded, and none after."""
+        call(cuda.cuEventSynchronize, event)
+
     def is_sound(self) -> bool:
         """After a kernel's fault, such as a bad address, every call fails until the process ends."""
         try:
@@ -126,9 +137,11 @@ class Device:
             raise
         graph = call(cuda.cuStreamEndCapture, self.stream)
         try:
-            return self._own(cuda.cuGraphExecDestroy, cuda.cuGraphInstantiate, graph, 0)
+            executable = self._own(cuda.cuGraphExecDestroy, cuda.cuGraphInstantiate, graph, 0)
         finally:
             call(cuda.cuGraphDestroy, graph)
+        call(cuda.cuGraphUpload, executable, self.stream)  # or its first replay would do that
+        return executable
 
     def replay(self, graph: int) -> None:
         call(cuda.cuGraphLaunch, graph, self.stream)

@@ -56,7 +56,7 @@ class PagedAttention:
         self._partials = device.allocate(partial_rows * shape.head_dim * 4)
         self._log_totals = device.allocate(partial_rows * 4)
 
-    def enqueue(self, layer: LayerAttributes, batch: Batch, stream: int) -> None:
+    def enqueue(self, layer: LayerAttributes, batch: Batch, stream: int, has_prompts: bool = True) -> None:
         """Launches depend on sizes alone, never on lengths, so a captured graph fits any batch of those sizes."""
         kv_heads = self._shape.num_kv_heads
         splits = min(MAX_SPLITS, -(-self._wanted_programs // (batch.sequences * kv_heads)))
@@ -73,7 +73,7 @@ class PagedAttention:
         }
         self._write_cache.launch((batch.tokens, kv_heads, 1), stream, arguments)
         # Each of the two kernels skips the other's sequences.
-        if batch.tokens > batch.sequences:
+        if has_prompts:
             tokens_per_tile = self._prefill.constants["ROWS"] // self._prefill.constants["GROUP"]
             tiles = batch.tokens // tokens_per_tile + batch.sequences
             self._prefill.launch((tiles * kv_heads, 1, 1), stream, arguments)
@@ -90,3 +90,14 @@ class PagedAttention:
             "block_words": self._block_bytes // 4,
         }
         self._copy_blocks.launch((count, self._num_layers, 1), stream, arguments)
+
+
+class StepAttention(NamedTuple):
+    """Attention for a step whose tensors are padded, with what the host knows of the real part."""
+
+    attention: PagedAttention
+    sequences: int
+    has_prompts: bool
+
+    def enqueue(self, layer: LayerAttributes, batch: Batch, stream: int) -> None:
+        self.attention.enqueue(layer, batch._replace(sequences=self.sequences), stream, self.has_prompts)

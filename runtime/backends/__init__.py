@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Callable, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
     from ..bundle import Bundle
+    from ..draws import Drawn, Draws
     from ..options import Capacity, EngineOptions
     from ..step import Step
 
@@ -16,8 +17,11 @@ if TYPE_CHECKING:
 class Logits(Protocol):
     """A step's logits, wherever they are. Valid until the next step."""
 
-    def draw(self, draws: NDArray[np.void]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """A token id and its logprob for each record of type `draws.DRAW`."""
+    def draw(self, draws: Draws) -> Callable[[], Drawn]:
+        """Starts on the draws, and returns a function that waits for the answers.
+
+        That function may be called after the next step has begun, but must be before the next `draw`.
+        """
 
     def row(self, index: int) -> NDArray[np.float32]:
         """One whole row on the host, to be read only, and only until the next call."""
@@ -26,6 +30,8 @@ class Logits(Protocol):
 class Backend(Protocol):
     capacity: Capacity
     description: str
+    runs_ahead: bool
+    """Whether `run` only queues a step. If so, the next step may hold placeholders for this one's tokens."""
 
     def run(self, step: Step) -> Logits: ...
 

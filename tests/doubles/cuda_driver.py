@@ -27,7 +27,14 @@ _MAX_DYNAMIC_SHARED = 8
 _HOST, _DEVICE = 1, 2
 _CONTEXT = 0xC0
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent")
-_NOT_DURING_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuModule", "cuStreamSynchronize")
+_NOT_DURING_CAPTURE = (
+    "cuMemAlloc",
+    "cuMemFree",
+    "cuMemHostAlloc",
+    "cuModule",
+    "cuStreamSynchronize",
+    "cuEvent",
+)
 
 
 class Refusal(Exception):
@@ -97,6 +104,11 @@ class Driver:
     def held(self):
         """How many things were made and not given back."""
         return len(self.device_memory) + len(self.pinned_memory) + len(self.handles) + self._retained
+
+    @property
+    def queued(self):
+        """How much work waits on the stream. With none, a GPU would be idle."""
+        return len(self._queue)
 
     def admit(self, name):
         self.calls[name] += 1
@@ -197,6 +209,21 @@ class Driver:
         self._find("stream", stream)
         self._drain()
 
+    def cuEventCreate(self, out, flags: c_uint):
+        _put(out, self._new("event", []))
+
+    def cuEventDestroy(self, event):
+        self._destroy("event", event)
+
+    def cuEventRecord(self, event, stream):
+        waited_for = self._find("event", event)
+        waited_for[:] = [mark := object()]
+        self._submit(stream, lambda: mark in waited_for and waited_for.clear())
+
+    def cuEventSynchronize(self, event):
+        waited_for = self._find("event", event)
+        self._drain(until=lambda: not waited_for)
+
     def cuLaunchHostFunc(self, stream, function, data):
         self._submit(stream, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
 
@@ -271,6 +298,10 @@ class Driver:
     def cuGraphExecDestroy(self, executable):
         self._destroy("executable", executable)
 
+    def cuGraphUpload(self, executable, stream):
+        self._find("executable", executable)
+        self._find("stream", stream)
+
     def cuGraphLaunch(self, executable, stream):
         for work in self._find("executable", executable):
             self._submit(stream, work)
@@ -279,12 +310,12 @@ class Driver:
         self._find("stream", stream)
         (self._captured if self.is_capturing else self._queue).append(work)
 
-    def _drain(self):
+    def _drain(self, until=lambda: False):
         if self._is_draining:
             return
         self._is_draining = True
         try:
-            while self._queue:
+            while self._queue and not until():
                 self._queue.popleft()()
         except Exception as error:
             traceback.print_exc()

@@ -3,6 +3,7 @@
 TRITON_INTERPRET would stop the same process from compiling, so the interpreter is patched in for each launch.
 """
 
+import collections
 import contextlib
 import dataclasses
 import importlib
@@ -19,6 +20,8 @@ from triton.runtime.jit import JITFunction
 _ALIGNMENT = 16
 # The interpreter holds these as unsigned integers, and neither multiplies nor rounds them as a GPU does.
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+
+traffic = collections.Counter()
 
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
@@ -51,6 +54,7 @@ def _interpreting(memory):
             if touched.size:
                 first, width = int(touched.min()), pointers.get_element_ty().primitive_bitwidth // 8
                 assert memory.holds(first, int(touched.max()) - first + width), "out of bounds"
+                traffic["bytes read" if access is load else "bytes written"] += touched.size * width
             return access(pointers, *arguments)
 
         return within_bounds

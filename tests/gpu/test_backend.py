@@ -15,11 +15,12 @@ from doubles import cuda_driver
 from enginebox.export.verify import step_over
 from enginebox.runtime import LLM, SamplingParams
 from enginebox.runtime.backends import open_backend
-from enginebox.runtime.backends.tensorrt import sizing
+from enginebox.runtime.backends.tensorrt import logits, sizing
+from enginebox.runtime.backends.tensorrt.graphs import GraphKeys
 from enginebox.runtime.bundle import PLAN, Bundle
 from enginebox.runtime.cache import cache_root
 from enginebox.runtime.errors import DeviceError, EngineboxError
-from enginebox.runtime.options import EngineOptions
+from enginebox.runtime.options import Capacity, EngineOptions
 from enginebox.trt_plugins.paged_attention import PagedAttention
 
 from support.checkpoints import random_ids
@@ -43,15 +44,69 @@ def answer(backend):
     return backend.run(DECODE).row(0).copy()
 
 
-def test_a_decode_step_is_one_graph_and_copies_no_logits(gpu):
-    params = SamplingParams(max_tokens=5, temperature=0.7, top_k=9, top_p=0.9, logprobs=0, ignore_eos=True)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "logprobs": 0},
+        {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "logit_bias": {7: 2}, "min_tokens": 2},
+        {"echo": True, "logprobs": 3},
+        {"use_beam_search": True, "n": 2, "logprobs": 1},
+        {"structured_outputs": {"regex": "[a-z]{30}"}},
+    ],
+)
+def test_every_step_is_a_graph_and_no_logits_leave_the_device(gpu, monkeypatch, fields):
     with LLM(gpu.model().bundle, **SMALL) as llm:
-        gpu.driver.calls.clear()
-        llm.generate([[5]], params)
+        monkeypatch.delattr(logits.DeviceLogits, "row")
         calls = gpu.driver.calls
-        # The one launch draws the token, and the one copy fetches it.
-        assert calls["cuGraphLaunch"] == calls["cuLaunchKernel"] == calls["cuMemcpyDtoHAsync"] == 5
-        assert calls["cuMemAlloc"] == calls["cuMemHostAlloc"] == 0
+        calls.clear()
+        (result,) = llm.generate([[5, 6]], SamplingParams(max_tokens=3, seed=0, **fields))
+        assert len(result.choices[0].token_ids) == calls["cuGraphLaunch"] == 3
+        assert calls["cuLaunchKernel"] <= 6  # to draw, and to feed tokens or copy blocks
+        assert calls["cuStreamSynchronize"] == calls["cuMemAlloc"] == calls["cuMemHostAlloc"] == 0
+
+
+def test_the_next_step_is_on_the_stream_whenever_the_host_waits(gpu, monkeypatch):
+    queued = []
+
+    def wait(self, *arguments, real=logits.DeviceLogits._wait):
+        drawn = real(self, *arguments)
+        queued.append(gpu.driver.queued > 0)
+        return drawn
+
+    params = SamplingParams(max_tokens=4, repetition_penalty=1.1, structured_outputs={"regex": "[a-z]{40}"})
+    with LLM(gpu.model().bundle, **SMALL) as llm:
+        monkeypatch.setattr(logits.DeviceLogits, "_wait", wait)
+        llm.generate([[5, 6]], params)
+    assert queued == [True, True, True, False]
+
+
+def test_edits_that_overflow_their_buffer_take_several_launches(gpu, monkeypatch):
+    made = gpu.model()
+    bias = {token: token % 7 / 2 for token in range(made.model.config.vocab_size)}
+    params = SamplingParams(max_tokens=2, n=2, seed=1, logit_bias=bias, ignore_eos=True)
+    answers, launches = [], []
+    for room in (10**6, 1):
+        monkeypatch.setattr(logits, "_EDITS_PER_ROW", room)
+        with LLM(made.bundle, **SMALL) as llm:
+            gpu.driver.launched.clear()
+            answers.append([choice.token_ids for choice in llm.generate([[5]], params)[0].choices])
+            launches.append(gpu.driver.launched["draw_tokens"])
+    assert answers[0] == answers[1] and launches == [2, 4]
+
+
+def test_every_kernel_has_run_before_the_first_request(gpu):
+    with opened(gpu.model().bundle):
+        kernels = {
+            "write_cache",
+            "prefill",
+            "decode",
+            "merge_splits",
+            "copy_blocks",
+            "draw_tokens",
+            "feed_tokens",
+        }
+        assert set(gpu.driver.launched) == kernels
+        assert gpu.driver.calls["cuGraphUpload"] == gpu.driver.calls["cuStreamBeginCapture"] > 0
 
 
 def test_enforce_eager_captures_nothing(gpu):
@@ -80,7 +135,7 @@ def test_rtx_replays_graphs_and_keeps_its_compiled_kernels(plug_in):
     made = gpu.model()
     with LLM(made.bundle, **SMALL) as llm:
         assert_generates_as(llm, made.model, [random_ids(3)], new_tokens=3, tolerance=0.03)
-    assert gpu.driver.calls["cuGraphLaunch"] == 2
+    assert gpu.driver.calls["cuGraphLaunch"] == 3
 
     (stored,) = (cache_root() / "jit").iterdir()
     sound = stored.read_bytes()
@@ -148,12 +203,19 @@ def test_fp8_is_refused_before_sm89():
         sizing.cache_dtype("float16", "sm86", "fp8")
 
 
-@pytest.mark.parametrize("most", [1, 3, 8, 100, 256, 1024])
-def test_every_batch_has_a_graph_that_is_not_much_larger(most):
-    sizes = sizing.graph_sizes(most)
-    assert sizes == sorted(set(sizes)) and sizes[-1] == most
-    for batch in range(1, most + 1):
-        assert min(size for size in sizes if size >= batch) <= 1.6 * batch
+@pytest.mark.parametrize(
+    ("most_sequences", "budget"), [(1, 2048), (3, 19), (100, 300), (256, 2048), (1024, 8192)]
+)
+def test_every_short_step_has_a_graph_that_is_not_much_larger(most_sequences, budget):
+    keys = GraphKeys(Capacity(4096, most_sequences, budget, num_blocks=0))
+    needed = set()
+    for tokens in range(1, min(max(512, most_sequences), budget) + 1):
+        for sequences in range(1, min(tokens, most_sequences) + 1):
+            key = keys.for_step(tokens, sequences)
+            assert tokens <= key.tokens <= min(budget, (1.25 if tokens >= 32 else 1.6) * tokens)
+            assert sequences <= key.sequences <= most_sequences and key.has_prompts == (tokens > sequences)
+            needed.add(key)
+    assert set(keys.all()) == needed
 
 
 @pytest.mark.parametrize("call", ["cuMemAlloc", "cuMemHostAlloc", "cuModuleLoadData", "cuStreamCreate"])
@@ -173,7 +235,7 @@ def test_tensorrts_own_reason_is_passed_on(gpu, tmp_path):
 
 
 def test_an_exception_in_the_plugin_reaches_the_caller_and_spoils_nothing(gpu, monkeypatch):
-    with opened(gpu.model().bundle) as backend:
+    with opened(gpu.model().bundle, enforce_eager=True) as backend:
         expected = answer(backend)
         with monkeypatch.context() as patch:
             patch.setattr(PagedAttention, "enqueue", lambda *_: 1 / 0)
@@ -185,7 +247,7 @@ def test_an_exception_in_the_plugin_reaches_the_caller_and_spoils_nothing(gpu, m
 
 @pytest.mark.parametrize("call", ["cuLaunchKernel", "cuGraphLaunch", "cuMemcpy2DAsync", "cuMemcpyDtoHAsync"])
 def test_a_refused_call_fails_one_step(gpu, call):
-    with opened(gpu.model().bundle) as backend:
+    with opened(gpu.model().bundle, enforce_eager=call == "cuLaunchKernel") as backend:
         expected = answer(backend)
         gpu.driver.failing[call] = cuda_driver.INVALID_VALUE
         with pytest.raises(EngineboxError, match=f"{call} failed with CUDA_ERROR_INVALID_VALUE") as caught:

@@ -29,8 +29,6 @@ PREFILL_PRODUCTS = {
     "sm100": "tcgen05.mma",
     "sm120": "mma.sync",
 }
-# A few registers may spill outside the loops. Many would mean that the tiles are too large.
-MOST_STACK_BYTES = 128
 
 
 def stack_bytes(cubin, folder):
@@ -74,13 +72,15 @@ def test_every_architecture(plug_in, monkeypatch, tmp_path, arch):
         assert re.search(r"cp\.async\.cg.*0x10", ptx) and re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)
     # The fast sine is far off at the angles of a long context.
     assert "sin.approx" not in kernels["write_cache.bfloat16"].ptx
-    assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) <= MOST_STACK_BYTES
+    assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) == 0
 
 
 @pytest.mark.parametrize("arch", ["sm100", "sm120"])
-def test_the_widest_heads_with_an_fp8_cache(plug_in, monkeypatch, arch):
+def test_the_widest_heads_with_an_fp8_cache(plug_in, monkeypatch, tmp_path, arch):
     plug_in(arch=arch)
-    assert_launches(compile_kernels(CASES["256-window-soft-cap"].shape, arch, ["fp8"]), monkeypatch)
+    kernels = compile_kernels(CASES["256-window-soft-cap"].shape, arch, ["fp8"])
+    assert_launches(kernels, monkeypatch)
+    assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) == 0
 
 
 @pytest.mark.parametrize("head_dim", [512, 33])

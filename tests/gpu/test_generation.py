@@ -1,5 +1,7 @@
 """Rungs 4 to 6: the backend, the plugin and the kernels together give transformers' tokens."""
 
+from collections import Counter
+
 import pytest
 
 from enginebox.runtime import LLM, SamplingParams
@@ -31,13 +33,22 @@ def test_matches_transformers(machine, variant, dtype):
         assert_generates_as(llm, made.model, prompts, new_tokens=4, tolerance=TOLERANCES[dtype])
 
 
-def test_graphs_give_the_tokens_of_eager_steps(machine):
+def test_graphs_give_the_tokens_of_eager_steps(machine, monkeypatch):
+    from enginebox.trt_plugins.driver import Device
+
     params = SamplingParams(max_tokens=4, n=3, seed=5, top_p=0.9, ignore_eos=True)
-    answers = []
+    answers, replays = [], Counter()
+
+    def replay(device, graph, real=Device.replay):
+        replays[enforce_eager] += 1
+        real(device, graph)
+
     for enforce_eager in (False, True):
         with LLM(machine.model().bundle, enforce_eager=enforce_eager, **SMALL) as llm:
+            monkeypatch.setattr(Device, "replay", replay)
             answers.append([choice.token_ids for choice in llm.generate([random_ids(5)], params)[0].choices])
     assert answers[0] == answers[1] and len(set(map(tuple, answers[0]))) == 3
+    assert replays == {False: 4}
 
 
 def test_fp8_cache(machine):

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
-HIDDEN = ["msgspec", "onnx", "onnxruntime", "pytest", "tokenizers", "transformers"]
+HIDDEN = ["onnx", "onnxruntime", "pytest", "tokenizers", "transformers"]
 
 
 def test_dry_run_without_the_libraries_of_export_and_serving(tmp_path):
@@ -23,4 +23,5 @@ def test_dry_run_without_the_libraries_of_export_and_serving(tmp_path):
     assert result.stdout.count(": passed") == 7 and "Whole models: NOT RUN" in result.stdout
     assert re.search(r"\| decode .*%", result.stdout) and "| prefill" in result.stdout
     assert "products are right" in result.stdout and re.search(r"\| int4-128 .*%", result.stdout)
+    assert re.search(r"\| 2 \| penalties \|.*%", result.stdout)
     assert "nothing was measured" in result.stdout

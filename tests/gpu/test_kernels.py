@@ -4,14 +4,17 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 pytest.importorskip("triton")
 
+from doubles import interpreter
+
 from enginebox.trt_plugins.driver import Device
 from enginebox.trt_plugins.interface import supports_fp8
 
-from support import gpus, kernels
+from support import device_draws, gpus, kernels
 from support.kernels import CASES
 
 
@@ -72,4 +75,29 @@ def test_blocks_are_copied_in_every_layer(gpu, case):
 
 
 def test_draws_equal_those_on_the_host(gpu):
-    kernels.check_draws(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=9001)
+    device_draws.check_draws(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=9001)
+
+
+@pytest.mark.parametrize("gpu", gpus.DRIVERS[:1], indirect=True)
+@pytest.mark.parametrize(
+    ("spread", "fields", "most_passes"),
+    [
+        (4, {"wants_logprob": False}, 1.1),
+        (4, {"wants_logprob": False, "temperature": 0.7, "top_k": 20, "top_p": 0.8}, 2.1),
+        (4, {"temperature": 1, "top_p": 0.9, "top_count": 5, "edit_count": 500}, 6),
+        (
+            0.5,
+            {"wants_logprob": False, "temperature": 1, "top_p": 0.9},
+            7.5,
+        ),  # nearly flat, so the worst case
+    ],
+)
+def test_the_sampler_reads_a_row_only_a_few_times(gpu, spread, fields, most_passes):
+    vocab_size = 50_000
+    logits = np.random.default_rng(0).normal(0, spread, (1, vocab_size)).astype(np.float32)
+    wanted = device_draws.DrawList(logits, vocab_size)
+    wanted.add(0, **fields)
+    cubins = gpu.load(CASES["32-alibi"])
+    interpreter.traffic.clear()
+    device_draws.draw_on_device(gpu.device, cubins, logits, wanted.draws(), vocab_size)
+    assert 1 <= interpreter.traffic["bytes read"] / logits.nbytes < most_passes

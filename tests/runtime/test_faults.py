@@ -1,10 +1,12 @@
 """A fault in the engine ends the request that caused it, and no other."""
 
+import functools
+
 import msgspec
 import numpy as np
 import pytest
 
-from enginebox.runtime import SamplingParams, sampler
+from enginebox.runtime import SamplingParams, host_draws
 from enginebox.runtime.backends.cpu.backend import HostLogits
 from enginebox.runtime.errors import DeviceError
 from enginebox.runtime.messages import Failed, Token
@@ -15,11 +17,16 @@ CURSED_POSITION = 100
 BYSTANDERS = [{}, {"n": 3}, {"n": 2, "use_beam_search": True}, {"echo": True, "logprobs": 1}]
 
 
-def run_beside_bystanders(backend=ToyBackend, change_job=lambda job: job, **fields):
+@pytest.fixture(params=[False, True], ids=["in lockstep", "running ahead"])
+def run_beside_bystanders(request):
+    return functools.partial(_run_beside_bystanders, request.param)
+
+
+def _run_beside_bystanders(runs_ahead, backend=ToyBackend, change_job=lambda job: job, **fields):
     """The message with which the culprit failed. Everyone else must be untouched."""
 
     def run(backend, with_culprit):
-        engine, _, admission = toy_engine(backend=backend)
+        engine, _, admission = toy_engine(backend=backend, runs_ahead=runs_ahead)
         for extra in BYSTANDERS:
             engine.add(
                 admission.admit([1, 2, 3], SamplingParams(max_tokens=20, ignore_eos=True, seed=1, **extra))
@@ -58,34 +65,34 @@ class ReturningNan(ToyBackend):
 
 
 @pytest.mark.parametrize("fields", BYSTANDERS)
-def test_a_failed_step_is_tried_again_request_by_request(fields):
+def test_a_failed_step_is_tried_again_request_by_request(run_beside_bystanders, fields):
     assert "out of workspace" in run_beside_bystanders(Raising, **fields)
 
 
 @pytest.mark.parametrize("fields", BYSTANDERS)
-def test_nan_logits_end_their_own_request(fields):
+def test_nan_logits_end_their_own_request(run_beside_bystanders, fields):
     assert "not finite" in run_beside_bystanders(ReturningNan, **fields)
 
 
-def test_a_fault_in_sampling_ends_its_own_request(monkeypatch):
+def test_a_fault_in_sampling_ends_its_own_request(run_beside_bystanders, monkeypatch):
     def broken_draw(*_):
         raise RuntimeError("the batch failed")
 
-    def penalised(row, sequence, real=sampler.penalised):
-        return real(row, sequence) if sequence.computed < CURSED_POSITION else 1 / 0
+    def sample_token(scores, draw, real=host_draws.sample_token):
+        return 1 / 0 if draw.top_k == 7 else real(scores, draw)
 
     monkeypatch.setattr(HostLogits, "draw", broken_draw)
-    monkeypatch.setattr(sampler, "penalised", penalised)
-    assert "division by zero" in run_beside_bystanders()
+    monkeypatch.setattr(host_draws, "sample_token", sample_token)
+    assert "division by zero" in run_beside_bystanders(top_k=7)
 
 
-def test_a_grammar_that_does_not_compile_ends_its_own_request():
+def test_a_grammar_that_does_not_compile_ends_its_own_request(run_beside_bystanders):
     assert "grammar" in run_beside_bystanders(
         change_job=lambda job: msgspec.structs.replace(job, grammar="(")
     )
 
 
-def test_an_unsound_device_ends_the_engine():
+def test_an_unsound_device_ends_the_engine(run_beside_bystanders):
     class Unsound(Raising):
         error = DeviceError("illegal address")
 

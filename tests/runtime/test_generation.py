@@ -9,7 +9,8 @@ import transformers
 
 from enginebox.export import export
 from enginebox.runtime import LLM, EngineboxError, RequestError, SamplingParams
-from enginebox.runtime.draws import DRAW, draw_token
+from enginebox.runtime.draws import Draw
+from enginebox.runtime.host_draws import sample_token
 
 from support.checkpoints import EOS, random_ids, save_checkpoint
 from support.oracle import reference_logprobs
@@ -92,8 +93,8 @@ def test_draws_have_the_distribution_that_transformers_samples_from(top_k, top_p
     )
 
     uniforms = (np.arange(2000) + 0.5) / 2000
-    draws = np.array([(0, top_k, 0.9, top_p, min_p, uniform, 0) for uniform in uniforms], DRAW)
-    shares = np.bincount([draw_token(logits, draw) for draw in draws], minlength=len(logits)) / len(draws)
+    draws = [Draw(top_k=top_k, temperature=0.9, top_p=top_p, min_p=min_p, uniform=each) for each in uniforms]
+    shares = np.bincount([sample_token(logits, draw) for draw in draws], minlength=len(logits)) / len(draws)
     np.testing.assert_allclose(shares, expected, atol=1.01 / len(draws))
     assert not shares[expected == 0].any()
 

@@ -23,7 +23,10 @@ def random_request(rng, stems):
     if kind == "scored":
         fields.update(echo=True, max_tokens=rng.randint(0, 5), n=rng.randint(1, 2))
     if kind == "penalised":
-        fields.update(repetition_penalty=1.2, frequency_penalty=0.1, min_tokens=1)
+        fields.update(
+            repetition_penalty=1.2, frequency_penalty=0.1, min_tokens=rng.randint(1, fields["max_tokens"])
+        )
+        fields["logit_bias"] = {rng.randrange(VOCAB_SIZE): 1.5}
     return prompt, SamplingParams(**fields)
 
 
@@ -50,8 +53,9 @@ def assert_blocks_are_accounted_for(scheduler):
     assert scheduler.pool.free == scheduler.pool.num_blocks - len(held)
 
 
+@pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("seed", range(24))
-def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed):
+def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
     rng = random.Random(seed)
     short_length = rng.choice([None, None, 40])
     engine, _, admission = toy_engine(
@@ -59,6 +63,7 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed):
         seats=rng.randint(6, 12),
         budget=rng.randint(5, 48),
         short_length=short_length,
+        runs_ahead=runs_ahead,
         enable_prefix_caching=seed % 4 != 0,
         speculative_tokens=rng.choice([0, 7]),
     )
@@ -121,12 +126,37 @@ def test_a_long_prompt_does_not_stop_running_requests():
         assert [event.job for event in engine.step() if isinstance(event, Token)] == [running.id]
 
 
-def test_drafts_save_steps_on_text_that_repeats():
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_drafts_save_steps_on_text_that_repeats(runs_ahead):
     steps = {}
     for speculative_tokens in (0, 7):
-        engine, backend, admission = toy_engine(speculative_tokens=speculative_tokens)
+        engine, backend, admission = toy_engine(speculative_tokens=speculative_tokens, runs_ahead=runs_ahead)
         params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
         engine.add(admission.admit(list(range(1, VOCAB_SIZE)) * 3, params))
         run_to_end(engine)
         steps[speculative_tokens] = len(backend.steps)
     assert steps[0] == 100 and steps[7] < 70
+
+
+def test_each_step_is_queued_before_the_last_is_waited_for():
+    engine, backend, admission = toy_engine(runs_ahead=True)
+    common = {"max_tokens": 30, "ignore_eos": True}
+    for fields in ({}, {"n": 2}, {"repetition_penalty": 1.2, "logprobs": 3}, {"min_tokens": 9}):
+        engine.add(admission.admit([1, 2, 3], SamplingParams(**common, **fields)))
+    # Beams need the host between steps, so they join every second step and hold nobody up.
+    engine.add(
+        admission.admit([4], SamplingParams(max_tokens=15, n=2, use_beam_search=True, ignore_eos=True))
+    )
+    run_to_end(engine)
+    assert len(backend.steps) == 30 and backend.steps_queued_in_time == 29
+    assert [len(step.context_lens) for step in backend.steps[1:5]] == [5, 7, 5, 7]
+
+
+def test_beams_join_every_step_when_they_are_the_majority():
+    engine, backend, admission = toy_engine(runs_ahead=True)
+    engine.add(admission.admit([1], SamplingParams(max_tokens=20, ignore_eos=True)))
+    engine.add(
+        admission.admit([4], SamplingParams(max_tokens=19, n=4, use_beam_search=True, ignore_eos=True))
+    )
+    run_to_end(engine)
+    assert len(backend.steps) == 20

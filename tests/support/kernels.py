@@ -6,14 +6,11 @@ benchmarks/gpu_check.py uses this too, on machines that have only NumPy, torch, 
 import ctypes
 import itertools
 import math
-import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from enginebox.trt_plugins import driver
 from enginebox.trt_plugins.compiler import write_kernels
 from enginebox.trt_plugins.cubins import Cubins
 from enginebox.trt_plugins.interface import KernelShape, LayerAttributes
@@ -232,38 +229,3 @@ def check_block_copies(device, cubins, case):
     upload(device, expected, to=attention.pool)
     attention.copy_blocks(upload(device, torch.tensor([[4, 0], [4, 2], [1, 3]]).int()), 3, device.stream)
     assert download(device, attention.pool, expected.shape, torch.int32).equal(expected[:, [4, 1, 4, 1, 4]])
-
-
-def check_draws(device, cubins, vocab_size):
-    """Beside runtime/draws.py, which is read by path because its package needs all of serving's libraries."""
-    host = runpy.run_path(str(Path(driver.__file__).parents[1] / "runtime/draws.py"))
-    token_count = vocab_size - 7
-    random = np.random.default_rng(0)
-    logits = (4 * random.standard_normal((5, vocab_size))).astype(np.float32)
-    logits[0, -1] = 30  # a padding id, which counts for logprobs only
-    logits[1] = np.round(logits[1])  # ties
-    logits[1, [token_count - 1, 50]] = logits[1].max() + 1
-    logits[2, 9:] = -np.inf
-    logits[3, token_count // 2] = np.nan
-    logits[4] = -np.inf
-    # top_k, temperature, top_p, min_p
-    settings = [(0, 0, 1, 0), (0, 1, 1, 0), (1, 2, 1, 0), (40, 3, 1, 0), (0, 1.5, 0.8, 0), (0, 2, 1, 0.05)]
-    settings += [(50, 5, 0.5, 0.01), (0, 1e-5, 1e-9, 1)]
-    draws = [(row, *setting, random.random(), 1) for row in range(3) for setting in settings]
-    draws += [(2, 0, 1, 1, 0, uniform, 1) for uniform in (0, 1 - 2**-24)]
-    draws = np.array(
-        draws + [(row, *setting, 0.5, 1) for row in (3, 4) for setting in settings[:2]], host["DRAW"]
-    )
-
-    arguments = {
-        "vocab_size": vocab_size,
-        "token_count": token_count,
-        "results": device.allocate(8 * len(draws)),
-    }
-    arguments |= {"logits": upload(device, logits), "draws": upload(device, draws.view(np.int32))}
-    cubins.load("draw_tokens").launch((len(draws), 1, 1), device.stream, arguments)
-    results = download(device, arguments["results"], (len(draws), 2), torch.int32).numpy()
-    for draw, token, logprob in zip(draws, results[:, 0], results[:, 1].view(np.float32), strict=True):
-        row = logits[draw["row"]]
-        assert token == host["draw_token"](row[:token_count], draw), draw
-        assert token == host["NO_TOKEN"] or abs(logprob - row[token] + host["log_total"](row)) < 1e-4, draw

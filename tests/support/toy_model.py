@@ -1,5 +1,6 @@
 """A model small enough for thousands of steps, whose logits depend on all that its block table leads to."""
 
+import dataclasses
 import zlib
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from enginebox.runtime.backends.cpu.backend import HostLogits
 from enginebox.runtime.bundle import Bundle
+from enginebox.runtime.draws import most_draws
 from enginebox.runtime.engine import Engine
 from enginebox.runtime.frontend.admission import Admission
 from enginebox.runtime.manifest import BLOCK_SIZE, GenerationDefaults, Geometry, Manifest, Source, Vocabulary
 from enginebox.runtime.options import Capacity, EngineOptions
+from enginebox.runtime.step import FIRST_PLACEHOLDER
 
 VOCAB_SIZE = 12
 EOS = 0
@@ -27,6 +30,7 @@ def toy_logits(context):
 
 class ToyBackend:
     description = "a toy"
+    runs_ahead = False
 
     def __init__(self, capacity):
         self.capacity = capacity
@@ -38,6 +42,7 @@ class ToyBackend:
         assert max(len(step.context_lens), len(step.logit_rows)) <= self.capacity.max_num_seqs
         assert len(set(step.slots.tolist())) == len(step.slots)
         assert step.context_lens.max() <= self.capacity.max_model_len
+        assert step.token_ids.min() >= 0
         self.steps.append(step)
         for source, destination in step.block_copies:
             self._pool[destination] = self._pool[source]
@@ -49,7 +54,44 @@ class ToyBackend:
         return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE), VOCAB_SIZE)
 
 
-def toy_engine(blocks=64, seats=16, budget=64, short_length=None, backend=ToyBackend, **options):
+class RunningAhead:
+    """Makes a backend behave as a GPU's: it is given placeholders, and a step's logits last until the next."""
+
+    runs_ahead = True
+
+    def __init__(self, backend):
+        self._backend = backend
+        self.capacity, self.steps = backend.capacity, backend.steps
+        self.is_unread = False
+        self.steps_queued_in_time = 0
+        """Those that came before the host had waited for the step before."""
+
+    def run(self, step):
+        self.steps_queued_in_time += self.is_unread
+        token_ids = step.token_ids.copy()
+        for index in np.flatnonzero(token_ids <= FIRST_PLACEHOLDER):
+            token_ids[index] = max(self._drawn.token_ids[FIRST_PLACEHOLDER - token_ids[index]], 0)
+        self._logits = None
+        self._logits = self._backend.run(dataclasses.replace(step, token_ids=token_ids))
+        return self
+
+    def draw(self, draws):
+        assert not self.is_unread and len(draws.records) <= most_draws(self.capacity.max_num_seqs)
+        self._drawn = self._logits.draw(draws)()
+        self.is_unread = True
+        return self._wait
+
+    def row(self, index):
+        return self._logits.row(index)
+
+    def _wait(self):
+        self.is_unread = False
+        return self._drawn
+
+
+def toy_engine(
+    blocks=64, seats=16, budget=64, short_length=None, backend=ToyBackend, runs_ahead=False, **options
+):
     """The engine, its backend, and the admission that makes its jobs."""
     manifest = Manifest(
         target="cpu",
@@ -61,6 +103,7 @@ def toy_engine(blocks=64, seats=16, budget=64, short_length=None, backend=ToyBac
         tools={},
     )
     toy = backend(Capacity(MAX_LENGTH, seats, budget, blocks))
+    toy = RunningAhead(toy) if runs_ahead else toy
     engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
     return engine, toy, Admission(manifest, toy.capacity)
 

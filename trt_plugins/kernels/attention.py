@@ -113,6 +113,29 @@ def _owner_of_tile(
 
 
 @triton.jit
+def _rows_of_tile(
+    output: tl.tensor,
+    query_start: tl.tensor,
+    skipped: tl.tensor,
+    heads: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> tl.tuple:
+    """The addresses of a tile's queries, and which are real.
+
+    The loads are volatile so that each call works them out afresh. Kept across the loops, they would spill.
+    """
+    first_query = tl.load(query_start, volatile=True) + skipped
+    token_count = tl.minimum(heads.shape[0] // GROUP, tl.load(query_start + 1, volatile=True) - first_query)
+    tokens = tl.arange(0, heads.shape[0]) // GROUP
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    row_starts = ((first_query + tokens).to(tl.int64) * GROUP * KV_HEADS + heads) * HEAD_DIM
+    return output + row_starts[:, None] + dims, (tokens < token_count)[:, None] & (dims < HEAD_DIM)
+
+
+@triton.jit
 def prefill(
     output: tl.tensor,
     pool: tl.tensor,
@@ -155,10 +178,8 @@ def prefill(
     token_count = tl.minimum(TOKENS, query_count - skipped)
     in_use = tokens < token_count
     heads = kv_head * GROUP + row_numbers % GROUP
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    row_starts = ((first_query + skipped + tokens).to(tl.int64) * GROUP * KV_HEADS + heads) * HEAD_DIM
-    here = output + row_starts[:, None] + dims
-    mask = in_use[:, None] & (dims < HEAD_DIM)
+    query_start = query_starts + sequence
+    here, mask = _rows_of_tile(output, query_start, skipped, heads, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM)
 
     first_position = tl.load(context_lens + sequence) - query_count + skipped
     positions = first_position + tl.minimum(tokens, token_count - 1)
@@ -188,6 +209,7 @@ def prefill(
             part == 0,
         )
     weighted, total, _ = state
+    here, mask = _rows_of_tile(output, query_start, skipped, heads, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM)
     tl.store(here, (weighted / total[:, None]).to(output.dtype.element_ty), mask=mask)
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import onnxruntime
 
 from ...bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
-from ...draws import NO_TOKEN, draw_token, log_total
+from ...draws import Drawn, Draws
 from ...errors import EngineboxError
+from ...host_draws import HostDraws
 from ...options import Capacity, EngineOptions
 from ...step import INPUT_NAMES, KV_POOL_NAME, PICTURE_ROWS_NAME, Step
 from .library import chosen_instruction_set
@@ -31,21 +32,17 @@ class HostLogits:
         self._values = values
         self._token_count = token_count
 
-    def draw(self, draws: NDArray[np.void]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        token_ids = np.empty(len(draws), np.int32)
-        logprobs = np.zeros(len(draws), np.float32)
-        for index, draw in enumerate(draws):
-            row = self._values[draw["row"]]
-            token = token_ids[index] = draw_token(row[: self._token_count], draw)
-            if draw["wants_logprob"] and token != NO_TOKEN:
-                logprobs[index] = row[token] - np.float32(log_total(row))
-        return token_ids, logprobs
+    def draw(self, draws: Draws) -> Callable[[], Drawn]:
+        drawn = HostDraws(draws, self.row, self._token_count).answer_all()
+        return lambda: drawn
 
     def row(self, index: int) -> NDArray[np.float32]:
         return self._values[index]
 
 
 class CpuBackend:
+    runs_ahead = False
+
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         manifest = bundle.manifest
         dtype = pool_dtype(manifest.dtype, options.kv_cache_dtype)

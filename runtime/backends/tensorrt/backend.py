@@ -1,8 +1,7 @@
-"""Runs a bundle's TensorRT engine. Decode steps replay CUDA graphs; other steps are enqueued afresh."""
+"""Runs a bundle's TensorRT engine. `run` only queues a step, as a CUDA graph if it is small enough."""
 
 from __future__ import annotations
 
-import bisect
 import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -12,14 +11,17 @@ import numpy as np
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.paged_attention import PagedAttention
+from ....trt_plugins.paged_attention import PagedAttention, StepAttention
+from ....trt_plugins.profiles import PROFILES, profile_for
 from ...bundle import KERNELS, Bundle
+from ...draws import DRAW, Draw, Draws
 from ...manifest import BLOCK_SIZE
 from ...options import EngineOptions
-from ...step import OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
+from ...step import FIRST_PLACEHOLDER, OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
+from .graphs import GraphKey, GraphKeys
 from .logits import DeviceLogits
 from .plan import LoadedPlan
 from .staging import InputStaging, Mirror
@@ -30,10 +32,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DECODE_PROFILE, MIXED_PROFILE = 0, 1
-
 
 class TensorRtBackend:
+    runs_ahead = True
+
     @translated()
     def __init__(self, bundle: Bundle, options: EngineOptions, platform: Platform) -> None:
         self.capacity = sizing.batch_limits(bundle.manifest, engine_info(bundle), options)
@@ -63,52 +65,62 @@ class TensorRtBackend:
         self.device.close()
 
     def _enqueue(self, step: Step) -> None:
-        self.device.make_current()
-        # A step that drew no token was not waited for, and may still be reading the staging buffers.
-        self.device.synchronize()
-        if step.block_copies:
-            count = len(step.block_copies)
-            self._copies.host[: 2 * count] = np.ravel(step.block_copies)
-            self._copies.upload(2 * count)
-            self.attention.copy_blocks(self._copies.address, count, self.device.stream)
-
         tokens, sequences = len(step.token_ids), len(step.context_lens)
-        picture_rows = 0
-        if self._vision and step.picture_rows is not None:
-            picture_rows = len(step.picture_rows)
-            self._vision.stage(step.picture_rows)
-        if tokens == sequences and self._graphs and not picture_rows:
-            size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, tokens)]
-            self._staging.upload(step, padded_to=size)
-            self.device.replay(self._graphs[size])
+        key = self._graph_keys.for_step(tokens, sequences) if self._graphs else None
+        self.device.make_current()
+        # The step before may still run, but must have read the staging buffers.
+        self.device.wait(self._staged)
+        try:
+            self._stage(step, key.tokens if key else tokens)
+        finally:
+            self.device.record(self._staged)
+
+        if key:
+            self.device.replay(self._graphs[key])
         else:
-            self._staging.upload(step)
-            self._set_shapes(
-                self._mixed_context, tokens, sequences, max(len(step.logit_rows), 1), picture_rows
-            )
-            self._plan.enqueue(self._mixed_context, self.attention)
+            context = self._eager_contexts[profile_for(tokens)]
+            self._set_shapes(context, tokens, sequences, rows=max(len(step.logit_rows), 1))
+            self._plan.enqueue(context, StepAttention(self.attention, sequences, tokens > sequences))
+
+    def _stage(self, step: Step, padded_tokens: int) -> None:
+        if step.block_copies:
+            self._copies.send(np.array(step.block_copies, np.int32).ravel())
+            self.attention.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
+        if self._vision and step.picture_rows is not None:
+            self._vision.step_rows.send(step.picture_rows.ravel())
+        self._staging.upload(step, padded_tokens, min(padded_tokens, self.capacity.max_num_seqs))
+        if step.token_ids.min() <= FIRST_PLACEHOLDER:
+            self._logits.feed(self._staging.addresses["token_ids"], len(step.token_ids))
 
     def _load(self, bundle: Bundle, options: EngineOptions, platform: Platform) -> None:
         device, manifest, max_sequences = self.device, bundle.manifest, self.capacity.max_num_seqs
+        step_tokens = self.capacity.max_num_batched_tokens
         free_at_start, _ = device.free_and_total_bytes()
         cubins = Cubins(device, bundle.path / KERNELS)
         self._staging = InputStaging(device, self.capacity)
+        self._staged = device.create_event()
         self._copies = Mirror(device, 2 * max_sequences, np.int32)
-        self._logits = DeviceLogits(device, cubins, manifest, max_rows=max_sequences)
+        self._logits = DeviceLogits(
+            device, cubins, manifest.geometry.vocab_size, manifest.vocabulary.token_count, max_sequences
+        )
         addresses = {**self._staging.addresses, OUTPUT_NAME: self._logits.address}
         self._vision = None
         self._hidden_size = manifest.vision.hidden_size if manifest.vision else None
         if manifest.vision:
-            step_tokens = self.capacity.max_num_batched_tokens
             self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
             addresses[PICTURE_ROWS_NAME] = self._vision.step_rows.address
-        self._plan = LoadedPlan(platform.trt, device, bundle, addresses)
+        self._plan = self._load_plan(bundle, platform, addresses)
 
         # TensorRT allocates on a context's first run, so each runs once before free memory is measured.
-        self._mixed_context = self._warm_context(MIXED_PROFILE, max_sequences)
-        self._graph_sizes = [] if options.enforce_eager else sizing.graph_sizes(max_sequences)
+        self._staging.upload_empty()
+        self._eager_contexts = [
+            self._warm_context(min(profile.most, step_tokens), is_captured=False)
+            for profile in PROFILES[: profile_for(step_tokens) + 1]
+        ]
+        self._graph_keys = GraphKeys(self.capacity)
         # One context each: changing a context's shapes invalidates a graph captured from it.
-        contexts = {size: self._warm_context(DECODE_PROFILE, size) for size in self._graph_sizes}
+        buckets = [] if options.enforce_eager else self._graph_keys.buckets
+        contexts = {tokens: self._warm_context(tokens, is_captured=True) for tokens in buckets}
         self._plan.save_jit_cache()
 
         free, total = device.free_and_total_bytes()
@@ -118,36 +130,47 @@ class TensorRtBackend:
         self.attention = PagedAttention(
             device, cubins, self.cache_dtype, manifest.geometry.num_layers, num_blocks
         )
+        self._warm_kernels()
+        self._graphs = self._capture(contexts) if contexts else {}
+        device.synchronize()
 
-        self._graphs = self._capture(contexts)
+    def _load_plan(self, bundle: Bundle, platform: Platform, addresses: dict[str, int]) -> LoadedPlan:
+        return LoadedPlan(platform.trt, self.device, bundle, addresses)
 
-    def _set_shapes(
-        self, context: int, tokens: int, sequences: int, rows: int, picture_rows: int = 0
-    ) -> None:
+    def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
         if self._hidden_size:
-            shapes[PICTURE_ROWS_NAME] = max(picture_rows, 1), self._hidden_size
+            shapes[PICTURE_ROWS_NAME] = tokens, self._hidden_size
         self._plan.set_shapes(context, shapes)
 
-    def _warm_context(self, profile: int, size: int) -> int:
-        context = self._plan.add_context(profile, is_captured=profile == DECODE_PROFILE)
-        self._set_shapes(context, size, size, size)
-        self._run_empty_rows(context, size, attention=None)
+    def _warm_context(self, tokens: int, is_captured: bool) -> int:
+        context = self._plan.add_context(profile_for(tokens), is_captured)
+        sequences = min(tokens, self.capacity.max_num_seqs)
+        self._set_shapes(context, tokens, sequences, rows=sequences)
+        self._plan.enqueue(context, None)
+        self.device.synchronize()
         return context
 
-    def _capture(self, contexts: dict[int, int]) -> dict[int, int]:
-        """A graph for each size, or none at all."""
-        for size, context in contexts.items():
-            self._run_empty_rows(context, size, self.attention)  # no kernel's first launch may be captured
+    def _warm_kernels(self) -> None:
+        """Launches each of ours once, on an empty step: a first launch is slow, and must not be captured."""
+        context = self._eager_contexts[0]
+        self._set_shapes(context, tokens=1, sequences=1, rows=1)
+        self._plan.enqueue(context, StepAttention(self.attention, sequences=1, has_prompts=True))
+        self._copies.send(np.zeros(2, np.int32))
+        self.attention.copy_blocks(self._copies.address, 1, self.device.stream)
+        self._logits.feed(self._staging.addresses["token_ids"], 1)
+        self._logits.draw(Draws(np.array([Draw()], DRAW)))()
+
+    def _capture(self, contexts: dict[int, int]) -> dict[GraphKey, int]:
+        """Every graph, or none at all."""
+        graphs = {}
         try:
-            return {size: self._plan.capture(context, self.attention) for size, context in contexts.items()}
+            for key in self._graph_keys.all():
+                attention = StepAttention(self.attention, key.sequences, key.has_prompts)
+                graphs[key] = self._plan.capture(contexts[key.tokens], attention)
         except GpuError as error:
             if not self.device.is_sound():
                 raise
-            logger.warning("CUDA graphs cannot be used, so decoding will be slower. %s", error)
+            logger.warning("CUDA graphs cannot be used, so short steps will be slower. %s", error)
             return {}
-
-    def _run_empty_rows(self, context: int, size: int, attention: PagedAttention | None) -> None:
-        self._staging.upload_padding(size)
-        self._plan.enqueue(context, attention)
-        self.device.synchronize()
+        return graphs

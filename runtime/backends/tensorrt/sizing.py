@@ -66,15 +66,5 @@ def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, 
     return min(blocks, _MAX_BLOCKS)
 
 
-def graph_sizes(max_sequences: int) -> list[int]:
-    """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on: beyond the first few, padding adds less than half."""
-    sizes = [1, 2, 4]
-    power = 8
-    while power < max_sequences:
-        sizes += [power, power * 3 // 2]
-        power *= 2
-    return [size for size in sizes if size < max_sequences] + [max_sequences]
-
-
 def _gib(size: int) -> str:
     return f"{size / 2**30:.1f} GiB"

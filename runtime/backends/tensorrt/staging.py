@@ -29,6 +29,14 @@ class Mirror:
         self._host_address = ctypes.addressof(pinned)
         self._device = device
 
+    def send(self, values: NDArray[Any]) -> None:
+        """The last copy from this buffer must have been waited for."""
+        if values.size:
+            self.host[: values.size].view(np.uint8)[:] = values.view(
+                np.uint8
+            )  # records are copied faster as bytes
+            self.upload(values.size)
+
     def upload(self, count: int) -> None:
         self._device.upload(self.address, self._host_address, count * self.host.itemsize)
 
@@ -62,10 +70,9 @@ class InputStaging:
         self.addresses = {name: self._vectors.address + 4 * start for name, start in starts.items()}
         self.addresses["block_tables"] = self._tables.address
 
-    def upload(self, step: Step, padded_to: int = 0) -> None:
-        """Steps of one token per sequence may be padded with empty rows, to a graph's size."""
-        self._pad(padded_to)
-        self._views["logit_rows"][0] = 0  # an engine computes at least one row, wanted or not
+    def upload(self, step: Step, tokens: int, sequences: int) -> None:
+        """Padded to so many tokens, and so many sequences and rows of logits."""
+        self._pad(tokens, sequences, len(step.token_ids))
         for name, view in self._views.items():
             values = getattr(step, name)
             view[: len(values)] = values
@@ -75,13 +82,15 @@ class InputStaging:
         rows, width = step.block_tables.shape
         self._tables.upload_rows(rows, width, self.table_width)
 
-    def upload_padding(self, size: int) -> None:
-        self._pad(size)
+    def upload_empty(self) -> None:
+        """A step of any size in which nothing is real."""
+        self._pad(len(self._views["token_ids"]), len(self._views["context_lens"]), real_tokens=0)
         self._vectors.upload(len(self._vectors.host))
 
-    def _pad(self, size: int) -> None:
-        # An empty row has no slot and no context, so the kernels leave the pool alone.
-        for name in ("token_ids", "positions", "context_lens", "logit_rows"):
-            self._views[name][:size] = 0
-        self._views["slots"][:size] = -1
-        self._views["query_starts"][: size + 1] = np.arange(size + 1)
+    def _pad(self, tokens: int, sequences: int, real_tokens: int) -> None:
+        # A padding token has no slot and a padding sequence no tokens, so the kernels leave the pool alone.
+        views = self._views
+        views["token_ids"][:tokens] = views["positions"][:tokens] = 0
+        views["slots"][:tokens] = -1
+        views["context_lens"][:sequences] = views["logit_rows"][:sequences] = 0
+        views["query_starts"][: sequences + 1] = real_tokens

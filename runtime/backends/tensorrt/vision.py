@@ -45,15 +45,10 @@ class VisionEngine:
 
     def encode(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         for name, values in inputs.items():
-            self._inputs[name].host[: values.size] = values.ravel()
-            self._inputs[name].upload(values.size)
+            self._inputs[name].send(values.ravel())
         self._plan.set_shapes(self._context, {name: values.shape for name, values in inputs.items()})
         self._plan.enqueue(self._context, attention=None)
         rows = len(inputs["patches"]) // self._vision.merge_size**2
         self._output.download(rows * self._vision.hidden_size)
         self._device.synchronize()
         return self._output.host[: rows * self._vision.hidden_size].reshape(rows, -1).copy()
-
-    def stage(self, rows: NDArray[np.float32]) -> None:
-        self.step_rows.host[: rows.size] = rows.ravel()
-        self.step_rows.upload(rows.size)
