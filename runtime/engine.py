@@ -81,9 +81,8 @@ class Engine:
 
     def load(self) -> Load:
         scheduler = self.scheduler
-        usage = 1 - scheduler.pool.free / scheduler.pool.num_blocks
         waiting = len(scheduler.waiting) + len(self._compiling)
-        return Load(len(scheduler.running), waiting, usage, scheduler.preemptions)
+        return Load(len(scheduler.running), waiting, scheduler.cache.usage, scheduler.preemptions)
 
     def add(self, job: Job) -> None:
         if job.grammar:
@@ -285,9 +284,9 @@ class Engine:
         for following, token_id in enumerate(draft, index + 1):
             if not sequence.blocks or token_id != sequence.tokens[-1]:
                 break
-            self.scheduler.accept_draft_token(sequence)
+            self.scheduler.cache.commit(sequence, 1)
             self._extend(sequence, following, answers)
-        self.scheduler.drop_draft_blocks(sequence)
+        self.scheduler.cache.trim(sequence)
 
     def _restart_if_outgrown(self, sequence: Sequence) -> None:
         if self._short_length and len(sequence.tokens) > self._short_length and not sequence.request.is_long:

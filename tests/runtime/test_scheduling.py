@@ -49,8 +49,8 @@ def answers(events):
 def assert_blocks_are_accounted_for(scheduler):
     sequences = [sequence for request in scheduler.running for sequence in request.sequences]
     held = Counter(block for sequence in sequences for block in sequence.blocks)
-    assert scheduler.pool.holders == [held[block] for block in range(scheduler.pool.num_blocks)]
-    assert scheduler.pool.free == scheduler.pool.num_blocks - len(held)
+    assert scheduler.cache.pool.holders == [held[block] for block in range(scheduler.cache.pool.num_blocks)]
+    assert scheduler.cache.pool.free == scheduler.cache.pool.num_blocks - len(held)
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
