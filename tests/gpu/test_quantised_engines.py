@@ -1,7 +1,7 @@
 """Quantised engines on the backend, and engines side by side in one process."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -48,17 +48,21 @@ def test_two_engines_with_packed_products_step_at_once(machine, tmp_path, monkey
         LLM(bundle, **SMALL) as second,
         ThreadPoolExecutor(1) as other_thread,
     ):
-        interruptions = []
+        layers_run, interruptions = [], []
 
-        def interrupted(*arguments):
-            monkeypatch.setattr(PagedAttention, "enqueue", enqueue)
-            interruptions.append(other_thread.submit(answer, second, seed=2))
-            interruptions[0].result()
-            enqueue(*arguments)
+        def interrupted(attention, layer, *arguments):
+            if threading.current_thread() is threading.main_thread():
+                layers_run.append(layer.layer)
+                if not interruptions:
+                    interruptions.append(other_thread.submit(answer, second, seed=2))
+                    wait(interruptions)
+            enqueue(attention, layer, *arguments)
 
         monkeypatch.setattr(PagedAttention, "enqueue", interrupted)
         answer(first, seed=1)
-    assert len(interruptions) == 1 and interruptions[0].exception() is None
+        interruptions[0].result()
+    # The tokens alone would not show a step that lost its pool, since a failed step is tried again.
+    assert layers_run[:2] == [0, 1]
     assert not machine.driver or machine.driver.launched["packed_product"]
 
 
