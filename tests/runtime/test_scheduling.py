@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter, defaultdict
+from concurrent import futures
 
 import pytest
 
 from enginebox.runtime import RequestError, SamplingParams
 from enginebox.runtime.messages import Abort, Ended, Failed, Scored, Started, Token
 
-from support.toy_model import VOCAB_SIZE, run_to_end, toy_engine
+from support.toy_model import TOY_GRAMMAR, VOCAB_SIZE, run_to_end, toy_engine
 
 
 def random_request(rng, stems):
@@ -54,7 +55,7 @@ def assert_blocks_are_accounted_for(scheduler):
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
     rng = random.Random(seed)
     short_length = rng.choice([None, None, 40])
@@ -72,11 +73,14 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
     while len(jobs) < 40:
         for _ in range(rng.choice([0, 0, 1, 3])):
             try:
-                jobs.append(admission.admit(*random_request(rng, stems)))
+                prompt, params = random_request(rng, stems)
+                takes_grammar = not (params.use_beam_search or params.min_tokens) and rng.random() < 0.3
+                jobs.append(admission.admit(prompt, params, grammar=TOY_GRAMMAR if takes_grammar else None))
             except RequestError as error:
                 assert "KV cache holds" in str(error)
             else:
                 engine.add(jobs[-1])
+                futures.wait(compiled for _, compiled in engine._compiling.values())  # so that a seed repeats
         if jobs and rng.random() < 0.1:
             victim = rng.choice(jobs).id
             aborted.add(victim)

@@ -18,6 +18,7 @@ from enginebox.runtime.step import FIRST_PLACEHOLDER
 VOCAB_SIZE = 12
 EOS = 0
 MAX_LENGTH = 160
+TOY_GRAMMAR = "toy"
 
 
 def toy_logits(context):
@@ -89,6 +90,26 @@ class RunningAhead:
         return self._drawn
 
 
+class ToyMatcher:
+    """A grammar whose state depends on every token so far, and which forbids two tokens at a time."""
+
+    def __init__(self, state=0):
+        self._state = state
+
+    def copy(self):
+        return ToyMatcher(self._state)
+
+    def allows(self, token_id):
+        return token_id not in (self._state % VOCAB_SIZE, self._state // 7 % VOCAB_SIZE)
+
+    def allowed_tokens(self):
+        return sum(self.allows(token) << token for token in range(VOCAB_SIZE)).to_bytes(4, "little")
+
+    def advance(self, token_id):
+        assert self.allows(token_id)
+        self._state = (self._state * 31 + token_id + 1) % 1009
+
+
 def toy_engine(
     blocks=64, seats=16, budget=64, short_length=None, backend=ToyBackend, runs_ahead=False, **options
 ):
@@ -105,6 +126,9 @@ def toy_engine(
     toy = backend(Capacity(MAX_LENGTH, seats, budget, blocks))
     toy = RunningAhead(toy) if runs_ahead else toy
     engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
+    engine._guides.compile = lambda grammar, real=engine._guides.compile: (
+        ToyMatcher() if grammar == TOY_GRAMMAR else real(grammar)
+    )
     return engine, toy, Admission(manifest, toy.capacity)
 
 
