@@ -23,12 +23,13 @@ from .guides import Guide, Guides
 from .logs import describe_fault
 from .messages import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
 from .options import EngineOptions
+from .packing import pack
 from .picture_rows import PictureRows
 from .plan import Plan
 from .sampler import Answers, DrawBatch, prepare
 from .scheduler import Scheduler
 from .sequence import Request, Sequence
-from .step import pack, placeholder
+from .step import placeholder
 
 logger = logging.getLogger(__name__)
 
