@@ -13,9 +13,9 @@ import contextlib
 import torch
 import transformers
 
-from enginebox.export.reference_run import PROBE_TEXT, PROBE_TOKENS
-from enginebox.runtime.engine_check import tolerance
-from enginebox.runtime.reference_logits import relative_error
+from enginebox.export.verify.reference_run import PROBE_TEXT, PROBE_TOKENS
+from enginebox.runtime.backends.engine_check import tolerance
+from enginebox.runtime.bundle.reference_logits import relative_error
 
 FP8_MAX = 448
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

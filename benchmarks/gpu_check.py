@@ -29,7 +29,10 @@ _FOR_WHOLE_MODELS = (
     "jinja2",
     "tqdm",
 )
-_MODEL_TESTS = ("tests/test_backend_contract.py", "tests/gpu/test_generation.py")
+_MODEL_TESTS = (
+    "tests/runtime/backends/test_contract.py",
+    "tests/runtime/backends/tensorrt/test_generation.py",
+)
 
 
 def check_kernels(gpu_arch, scratch, dry_run):

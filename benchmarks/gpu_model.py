@@ -17,10 +17,8 @@ from torch_decoder import Shapes, TorchDecoder, TorchOnDoubles, TorchOnGpu
 
 from enginebox.runtime.backends.tensorrt import sizing
 from enginebox.runtime.backends.tensorrt.backend import TensorRtBackend
-from enginebox.runtime.bundle import KERNELS, Bundle
-from enginebox.runtime.engine import Engine
-from enginebox.runtime.frontend.admission import Admission
-from enginebox.runtime.manifest import (
+from enginebox.runtime.bundle.bundle import KERNELS, Bundle
+from enginebox.runtime.bundle.manifest import (
     BLOCK_SIZE,
     EngineInfo,
     GenerationDefaults,
@@ -29,9 +27,11 @@ from enginebox.runtime.manifest import (
     Source,
     Vocabulary,
 )
-from enginebox.runtime.messages import Abort, Failed
+from enginebox.runtime.engine.engine import Engine
+from enginebox.runtime.frontend.admission import Admission
 from enginebox.runtime.options import EngineOptions
-from enginebox.runtime.params import SamplingParams
+from enginebox.runtime.protocol import Abort, Failed
+from enginebox.runtime.sampling.params import SamplingParams
 from enginebox.trt_plugins.compiler import write_kernels
 from enginebox.trt_plugins.profiles import MAX_SEQUENCES, MAX_TOKENS
 

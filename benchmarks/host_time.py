@@ -23,11 +23,11 @@ from pathlib import Path
 
 import numpy as np
 
-from enginebox.runtime.child import python_command
-from enginebox.runtime.draws import RANKED, Drawn, mask_bytes
-from enginebox.runtime.manifest import blocks_for
+from enginebox.runtime.bundle.manifest import blocks_for
 from enginebox.runtime.options import Capacity
-from enginebox.runtime.tokenizer import Tokenizer
+from enginebox.runtime.sampling.draws import RANKED, Drawn, mask_bytes
+from enginebox.runtime.text.tokenizer import Tokenizer
+from enginebox.runtime.util.child import python_command
 from enginebox.server.engine import process as engine_process
 from enginebox.server.engine import worker as engine_worker
 

@@ -17,9 +17,9 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from enginebox.export import export
-from enginebox.export.verify import bundle_logits
-from enginebox.runtime.bundle import WEIGHTS, Bundle
-from enginebox.runtime.tokenizer import Tokenizer
+from enginebox.export.verify.compare import bundle_logits
+from enginebox.runtime.bundle.bundle import WEIGHTS, Bundle
+from enginebox.runtime.text.tokenizer import Tokenizer
 
 WINDOW = 512
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from enginebox.export import export
-from enginebox.export.verify import bundle_logits, compare
-from enginebox.runtime.bundle import Bundle
+from enginebox.export.verify.compare import bundle_logits, compare
+from enginebox.runtime.bundle.bundle import Bundle
 
 TOKENS = 512
 

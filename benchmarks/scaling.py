@@ -15,8 +15,8 @@ from pathlib import Path
 
 from servers import Server, enginebox_command, random_ids, started
 
-from enginebox.runtime.backends.cpu.machine import usable_cores
-from enginebox.runtime.bundle import WEIGHTS
+from enginebox.runtime.bundle.bundle import WEIGHTS
+from enginebox.runtime.util.machine import usable_cores
 
 ROUNDS = 3
 TOKENS = 64

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from ..runtime.options import flag
-from .settings import SETTINGS, Setting, Settings
-from .sources import load_settings
-from .values import convert, nearest
+from .settings.fields import SETTINGS, Setting, Settings
+from .settings.sources import load_settings
+from .settings.values import convert, nearest
 
 _COMMANDS = {
     "serve": "answer OpenAI clients with a model, exporting it first if need be",
@@ -26,7 +26,7 @@ _CLIENT_COMMANDS = ("chat", "bench")
 
 def command_module(command: str) -> ModuleType:
     """Each command imports only what it needs."""
-    return importlib.import_module(f"{__package__}.{command}_command")
+    return importlib.import_module(f"{__package__}.commands.{command}")
 
 
 def parse(arguments: list[str]) -> tuple[str, Settings | argparse.Namespace]:

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from ..runtime.errors import EngineboxError
-from ..runtime.logs import configure_logging
+from ..runtime.util.logs import configure_logging
 from .arguments import command_module, parse
 
 

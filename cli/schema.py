@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .settings import SETTINGS, Setting
+from .settings.fields import SETTINGS, Setting
 
 # A quoted number or truth value is read as one, so an editor must not mark it.
 _FORMS: dict[type, dict[str, Any]] = {

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from ..runtime.errors import EngineboxError
-from .checkpoint import locate
+from .checkpoint.files import locate
 from .options import ExportOptions, require_export_libraries
 
 __all__ = ["export"]
@@ -30,9 +30,9 @@ def export(
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
+    from .atomic_folder import check_destination
     from .pipeline import export_checkpoint
     from .room import check_room_to_export
-    from .staging import check_destination
 
     options = ExportOptions(target, dtype, gpu_arch, quantize, language_model_only)
     destination = Path(os.path.expanduser(output)).absolute()

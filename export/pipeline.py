@@ -7,18 +7,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import cast
 
-from ..runtime import bundle, manifest
-from .checkpoint import Checkpoint
-from .config import generation_defaults, read_config
-from .engine_build import build_engine, resolve_gpu_arch
+from ..runtime.bundle import bundle, manifest
+from .atomic_folder import staged
+from .checkpoint.config import generation_defaults, read_config
+from .checkpoint.files import Checkpoint
+from .checkpoint.sizes import geometry_of
+from .checkpoint.vision_config import read_vision
 from .options import ExportOptions
-from .reference_run import compute_reference
 from .room import check_room_to_export
-from .sizes import geometry_of
 from .source_model import SourceModel
-from .staging import staged
-from .tokenizer import export_tokenizer
-from .vision_config import read_vision
+from .targets.build import build_engine, resolve_gpu_arch
+from .tokenizer.convert import export_tokenizer
+from .verify.reference_run import compute_reference
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ def export_checkpoint(
             description = build_engine(folder, folder, description, gpu_arch)
         bundle.seal(folder, description)
         if verify:
-            from .reference_model import ReferenceModel  # imports torch
-            from .verify import verify_bundle
+            from .verify.compare import verify_bundle
+            from .verify.reference_model import ReferenceModel  # imports torch
 
             reference = ReferenceModel(checkpoint, config, model.tensors, model.packed)
             verify_bundle(bundle.Bundle.read(folder), reference, model.quantizer)

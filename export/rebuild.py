@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..runtime.bundle import (
+from ..runtime.bundle.bundle import (
     GRAPH,
     KERNELS,
     PLAN,
@@ -19,9 +19,9 @@ from ..runtime.bundle import (
     seal,
 )
 from ..runtime.errors import EngineboxError
-from .engine_build import build_engine, resolve_gpu_arch
+from .atomic_folder import check_destination, staged
 from .room import check_room_to_build
-from .staging import check_destination, staged
+from .targets.build import build_engine, resolve_gpu_arch
 
 
 def rebuild_engine(

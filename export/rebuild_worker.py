@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..runtime.bundle import Bundle
+from ..runtime.bundle.bundle import Bundle
 from .options import require_export_libraries
 
 

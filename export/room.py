@@ -10,14 +10,14 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..runtime.backends.cpu import machine
 from ..runtime.errors import EngineboxError
-from .checkpoint import Download
+from ..runtime.util import machine
+from .atomic_folder import remove_abandoned
+from .checkpoint.files import Download
 from .options import ExportOptions
-from .staging import remove_abandoned
 
 if TYPE_CHECKING:
-    from .config import ModelConfig
+    from .checkpoint.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ def check_room_to_export(
         _check_disk(destination, 0, download)
         return
 
-    from .engine_build import resolve_gpu_arch
-    from .sizes import weight_bytes
+    from .checkpoint.sizes import weight_bytes
+    from .targets.build import resolve_gpu_arch
 
     if download:
         # So that no download ends at a missing GPU or extra.

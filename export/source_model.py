@@ -7,26 +7,26 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime import bundle
+from ..runtime.backends.step import OUTPUT_NAME, PICTURE_ROWS_NAME
+from ..runtime.bundle import bundle
 from ..runtime.errors import EngineboxError
-from ..runtime.step import OUTPUT_NAME, PICTURE_ROWS_NAME
 from ..trt_plugins.interface import supports_fp8
-from .checkpoint import Checkpoint
-from .config import ModelConfig
-from .cpu_target import CpuTarget
-from .graph import DecoderGraph
-from .onnx_writer import OnnxWriter
+from .checkpoint.config import ModelConfig
+from .checkpoint.files import Checkpoint
+from .checkpoint.sizes import bundle_dtype
+from .checkpoint.vision_config import VisionConfig
+from .checkpoint.weights import Weights
+from .graph.decoder import DecoderGraph
+from .graph.onnx_writer import OnnxWriter
+from .graph.target import Target
+from .graph.vision import VisionGraph
 from .options import ExportOptions
-from .packed import PackedReader
-from .packed_config import IGNORED_TENSORS, packed_format
-from .quantize import Quantizer
-from .sizes import bundle_dtype
-from .target import Target
-from .tensorrt_target import TensorRtTarget
+from .quantization.config import IGNORED_TENSORS, packed_format
+from .quantization.packed import PackedReader
+from .quantization.rounding import Quantizer
+from .targets.cpu import CpuTarget
+from .targets.tensorrt import TensorRtTarget
 from .tensors import Tensors
-from .vision_config import VisionConfig
-from .vision_graph import VisionGraph
-from .weights import Weights
 
 logger = logging.getLogger(__name__)
 

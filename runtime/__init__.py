@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from .frontend.deltas import Logprob
     from .frontend.request import ToolCall
     from .llm import LLM
-    from .params import SamplingParams
     from .results import Completion, Result
+    from .sampling.params import SamplingParams
 
 __all__ = [
     "LLM",
@@ -28,7 +28,7 @@ _MODULE_OF = {
     "Completion": ".results",
     "Logprob": ".frontend.deltas",
     "Result": ".results",
-    "SamplingParams": ".params",
+    "SamplingParams": ".sampling.params",
     "ToolCall": ".frontend.request",
 }
 

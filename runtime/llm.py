@@ -7,7 +7,7 @@ import threading
 from typing import Any, Collection, Iterator, Mapping, Sequence, Union, overload
 
 from .backends import open_backend
-from .engine import Engine
+from .engine.engine import Engine
 from .errors import EngineboxError, RequestError
 from .frontend.chat import ChatEncoder
 from .frontend.chat_dicts import read_messages, read_tool_choice, read_tools
@@ -15,12 +15,12 @@ from .frontend.deltas import Delta, group_parts
 from .frontend.frontend import Frontend
 from .frontend.output_collector import OutputCollector
 from .frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt, ToolCall
-from .messages import Abort
 from .options import EngineOptions
-from .params import SamplingParams
+from .protocol import Abort
 from .resolve import resolve_bundle
 from .results import Completion, Result
-from .tokenizer import Tokenizer
+from .sampling.params import SamplingParams
+from .text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Params = Union[SamplingParams, Sequence[SamplingParams], None]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Optional
 
+from .bundle.manifest import Geometry
 from .errors import EngineboxError
-from .manifest import Geometry
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15

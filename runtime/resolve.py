@@ -10,7 +10,7 @@ import logging
 import os
 from pathlib import Path
 
-from .bundle import Bundle, is_bundle
+from .bundle.bundle import Bundle, is_bundle
 from .errors import EngineboxError
 
 logger = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ def resolve_bundle(model: str | os.PathLike[str]) -> Bundle:
     if os.fspath(model) and is_bundle(folder):
         return with_matching_engine(Bundle.open(folder))
 
-    from .child_call import call_in_child
+    from .util.child_call import call_in_child
 
     name = model if isinstance(model, str) else str(folder.absolute())  # a path object is never a hub name
-    return Bundle.open(call_in_child("The export", "enginebox.cli.bundles:default_bundle_path", name))
+    return Bundle.open(call_in_child("The export", "enginebox.cli.models.bundles:default_bundle_path", name))
 
 
 def with_matching_engine(bundle: Bundle, target: str | None = None) -> Bundle:
@@ -41,8 +41,8 @@ def with_matching_engine(bundle: Bundle, target: str | None = None) -> Bundle:
     if mismatch is None:
         return bundle
 
-    from .bundle_cache import cached_bundle
-    from .child_call import call_in_child
+    from .bundle.bundle_cache import cached_bundle
+    from .util.child_call import call_in_child
 
     def rebuild(destination: Path) -> None:
         logger.warning("%s Rebuilding it from the bundle's graph.", mismatch)

@@ -12,13 +12,13 @@ import ssl
 import uvicorn
 import uvloop
 
-from ..runtime.bundle import Bundle
+from ..runtime.bundle.bundle import Bundle
+from ..runtime.bundle.manifest import BLOCK_SIZE
 from ..runtime.errors import EngineboxError
 from ..runtime.frontend.chat import ChatEncoder
 from ..runtime.frontend.frontend import Frontend
-from ..runtime.manifest import BLOCK_SIZE
 from ..runtime.options import EngineOptions
-from ..runtime.tokenizer import Tokenizer
+from ..runtime.text.tokenizer import Tokenizer
 from .app import create_app
 from .engine.client import EngineClient
 from .engine.process import EngineProcess

@@ -1,5 +1,6 @@
 """Heavy imports stay inside fixtures: the server's tests also run on Python 3.8, which cannot export."""
 
+import contextlib
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,3 +36,17 @@ def tiny_llama(tmp_path_factory):
 def tiny_bundle(request):
     given = os.environ.get("TEST_BUNDLE")
     return Path(given) if given else request.getfixturevalue("tiny_llama").bundle
+
+
+@pytest.fixture
+def plug_in(tmp_path_factory):
+    """Makes a machine of test doubles, in place of the one before."""
+    from support import gpus
+
+    with contextlib.ExitStack() as stack:
+
+        def replace(**description):
+            stack.close()
+            return stack.enter_context(gpus.machine(tmp_path_factory, **description))
+
+        yield replace

@@ -8,7 +8,7 @@ import yaml
 
 from enginebox.cli.arguments import parse
 from enginebox.cli.ray_serve.options import read_options
-from enginebox.cli.sources import load_settings
+from enginebox.cli.settings.sources import load_settings
 
 from support.command import serving
 

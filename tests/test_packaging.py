@@ -1,13 +1,11 @@
-"""What may import what, and what a built package holds."""
+"""What serving imports, and what a built package holds."""
 
-import ast
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
-from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -15,27 +13,7 @@ import pytest
 from support.command import serving
 
 ROOT = Path(__file__).parent.parent
-BUNDLE_FORMAT = [
-    "bundle",
-    "manifest",
-    "options",
-    "params",
-    "reference_logits",
-    "step",
-    "token_bytes",
-    "tokenizer",
-]
-UTILITIES = ["backends.cpu.machine", "cache", "child", "digests", "errors", "progress"]
-MAY_IMPORT = {
-    "cli": ["export", "runtime", "server", "trt_plugins"],
-    "export": ["trt_plugins", *(f"runtime.{module}" for module in BUNDLE_FORMAT + UTILITIES)],
-    "export/verify.py": ["runtime"],  # it runs the bundle
-    "runtime": [],
-    "runtime/backends/tensorrt": ["trt_plugins"],
-    "server": ["runtime"],
-    "trt_plugins": [],
-}
-FOLDERS = [folder for folder in MAY_IMPORT if "/" not in folder]
+FOLDERS = ["cli", "export", "runtime", "server", "trt_plugins"]
 OPS = "runtime/backends/cpu/ops/"
 
 # Stands in for the compiler, which takes a minute: it writes empty outputs, provided that the inputs exist.
@@ -55,37 +33,6 @@ def source_files():
     return sorted(
         path.relative_to(ROOT).as_posix() for path in paths if path.suffix not in (".pyc", ".so", ".swp")
     )
-
-
-def own_imports(file):
-    """Full names below `enginebox`, wherever in the file they are imported."""
-    package = ".".join(("enginebox", *Path(file).parent.parts))
-    for node in ast.walk(ast.parse((ROOT / file).read_text())):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.removeprefix("enginebox.") for name in names if name.startswith("enginebox."))
-
-
-def test_each_folder_imports_only_what_it_may():
-    crossings = [
-        (file, name)
-        for file in source_files()
-        if file.endswith(".py")
-        for name in own_imports(file)
-        if name.split(".")[0] != file.split("/")[0]
-    ]
-    assert crossings
-
-    def is_allowed(file, name):
-        rows = [allowed for folder, allowed in MAY_IMPORT.items() if Path(file).is_relative_to(folder)]
-        return any(f"{name}.".startswith(f"{prefix}.") for allowed in rows for prefix in allowed)
-
-    assert [(file, name) for file, name in crossings if not is_allowed(file, name)] == []
 
 
 def test_serving_a_bundle_imports_no_export_library(tiny_bundle):

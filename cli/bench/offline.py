@@ -7,9 +7,9 @@ import random
 import time
 
 from ...runtime import LLM, SamplingParams
-from ...runtime.progress import progress_bar
-from ..bundles import runnable_bundle
-from ..settings import Settings
+from ...runtime.util.progress import progress_bar
+from ..models.bundles import runnable_bundle
+from ..settings.fields import Settings
 from .results import Run
 
 

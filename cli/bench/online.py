@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ...runtime.errors import EngineboxError
-from ...runtime.progress import progress_bar
+from ...runtime.util.progress import progress_bar
 from ..api_client import ApiClient, Json
 from .results import Run
 

@@ -9,12 +9,12 @@ import subprocess
 import sys
 import tempfile
 
-from ...runtime.child import python_command
 from ...runtime.errors import EngineboxError
-from ...runtime.logs import configure_logging
+from ...runtime.util.child import python_command
+from ...runtime.util.logs import configure_logging
 from ...server.http.listener import bind, url_of
-from .. import serve_command
-from ..settings import Settings
+from ..commands import serve
+from ..settings.fields import Settings
 
 # A variable, because other users can read a command line and the settings hold the API key.
 _SETTINGS_VARIABLE = "_ENGINEBOX_SETTINGS"
@@ -44,7 +44,7 @@ class LocalServer:
 def main(complaint_descriptor: str) -> None:
     configure_logging()
     try:
-        serve_command.run(Settings(**json.loads(os.environ.pop(_SETTINGS_VARIABLE))))
+        serve.run(Settings(**json.loads(os.environ.pop(_SETTINGS_VARIABLE))))
     except EngineboxError as error:
         os.write(int(complaint_descriptor), str(error).encode(errors="replace"))
         sys.exit(1)

@@ -8,11 +8,11 @@ from typing import Any, Mapping, Optional
 
 import pydantic
 
-from ...runtime.bundle import Bundle
+from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
-from ..bundle_settings import named_bundle
-from ..settings import Settings
-from ..sources import load_settings
+from ..models.bundle_settings import named_bundle
+from ..settings.fields import Settings
+from ..settings.sources import load_settings
 
 logger = logging.getLogger(__name__)
 

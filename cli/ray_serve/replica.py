@@ -18,7 +18,7 @@ from yarl import URL
 
 from ...runtime.errors import EngineboxError
 from ...server.errors import error_body
-from ..settings import Settings
+from ..settings.fields import Settings
 from .local_server import LocalServer
 from .messages import HOP_HEADERS, Call, Head
 

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..bundle import Bundle
-    from ..draws import Drawn, Draws
+    from ..bundle.bundle import Bundle
     from ..options import Capacity, EngineOptions
-    from ..step import Step
+    from ..sampling.draws import Drawn, Draws
+    from .step import Step
 
 
 class Logits(Protocol):

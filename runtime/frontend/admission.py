@@ -8,12 +8,12 @@ import random
 from numbers import Integral
 from typing import Iterable, Sequence, TypeVar
 
+from ..bundle.manifest import BLOCK_SIZE, Manifest
+from ..engine.sequence import shared_prompt_blocks
 from ..errors import RequestError
-from ..manifest import BLOCK_SIZE, Manifest
-from ..messages import Job, Picture
 from ..options import Capacity
-from ..params import SamplingParams
-from ..sequence import shared_prompt_blocks
+from ..protocol import Job, Picture
+from ..sampling.params import SamplingParams
 
 _Value = TypeVar("_Value")
 

@@ -7,11 +7,11 @@ import json
 import secrets
 from typing import Any, Mapping, Sequence
 
-from ..bundle import Bundle
-from ..control_tokens import ControlTokenGuard
+from ..bundle.bundle import Bundle
+from ..bundle.manifest import PICTURE_TOKEN
 from ..errors import RequestError
-from ..manifest import PICTURE_TOKEN
-from ..tokenizer import Tokenizer
+from ..text.control_tokens import ControlTokenGuard
+from ..text.tokenizer import Tokenizer
 
 TemplateMessage = Mapping[str, Any]
 """Its content is text, or a list of parts: {"type": "text", "text": ...} and IMAGE."""
@@ -30,7 +30,7 @@ class ChatEncoder:
         template: str | None = None,
         allow_control_tokens: bool = False,
     ) -> None:
-        from ..chat_template import ChatTemplate  # the engine's process has no use for Jinja
+        from ..text.chat_template import ChatTemplate  # the engine's process has no use for Jinja
 
         self.source = bundle.chat_template() if template is None else template
         self._template = None if self.source is None else ChatTemplate(self.source)

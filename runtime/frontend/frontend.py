@@ -8,10 +8,10 @@ import threading
 from typing import Collection, Iterator, NamedTuple, Sequence
 
 from ..errors import RequestError
-from ..grammars import Grammar
-from ..guides import Guides
-from ..messages import Picture
+from ..grammar.builder import Grammar
+from ..grammar.matcher import Guides
 from ..options import Capacity
+from ..protocol import Picture
 from .admission import Admission
 from .chat import ChatEncoder
 from .conversation import for_template

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from ..bundle.manifest import PICTURE_TOKEN, Vision
 from ..errors import RequestError
-from ..manifest import PICTURE_TOKEN, Vision
-from ..messages import Picture
+from ..protocol import Picture
 from .images import ImageFile, image_tokens, read_image
 
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ..bundle.manifest import Vision
 from ..errors import RequestError
-from ..manifest import Vision
-from ..messages import Picture
+from ..protocol import Picture
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable, Collection, Sequence
 
-from ..detokenizer import Detokenizer
-from ..messages import Abort, Ended, Event, Job, Scored, Started, Token, TopLogprobs
-from ..params import SamplingParams
-from ..tokenizer import Tokenizer
+from ..protocol import Abort, Ended, Event, Job, Scored, Started, Token, TopLogprobs
+from ..sampling.params import SamplingParams
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
 from .deltas import Delta, Logprob, Usage
 from .reply_parser import ReplyParser
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from ..errors import RequestError
-from ..grammars import Grammar
+from ..grammar.builder import Grammar
 from .reply_parser import Expectation
 from .request import ChatRequest, CompletionRequest, JsonSchema, Tool
 from .tool_formats.base import ToolFormat

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Mapping, Sequence, Union
 
-from ..params import SamplingParams
+from ..sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Callable
 
 from ...runtime.frontend.output_collector import OutputCollector
-from ...runtime.messages import Abort, Event, Failed, Started, Token
+from ...runtime.protocol import Abort, Event, Failed, Started, Token
 from ..monitoring.metrics import Metrics
 from ..monitoring.reports import JobStart, StepStats
 from ..monitoring.request_log import RequestRecord, log_fault

@@ -7,10 +7,10 @@ import subprocess
 
 import msgspec
 
-from ...runtime.bundle import Bundle
-from ...runtime.child import python_command
+from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
 from ...runtime.options import EngineOptions
+from ...runtime.util.child import python_command
 from .wire import FrameReader, Notice, Ready
 
 _EXIT_SECONDS = 2

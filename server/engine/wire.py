@@ -7,8 +7,8 @@ from typing import Any, List, Union
 
 import msgspec
 
-from ...runtime.messages import Abort, Event, Job, Load, Message
 from ...runtime.options import Capacity
+from ...runtime.protocol import Abort, Event, Job, Load, Message
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

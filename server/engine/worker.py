@@ -13,15 +13,15 @@ from typing import Any
 import msgspec
 
 from ...runtime.backends import Backend, open_backend
-from ...runtime.bundle import Bundle
-from ...runtime.engine import Engine
+from ...runtime.bundle.bundle import Bundle
+from ...runtime.bundle.manifest import Manifest
+from ...runtime.engine.engine import Engine
 from ...runtime.errors import DeviceError, EngineboxError
 from ...runtime.frontend.admission import Admission
-from ...runtime.logs import configure_logging, describe_fault
-from ...runtime.manifest import Manifest
-from ...runtime.messages import Abort, Event, Failed, Job
 from ...runtime.options import EngineOptions
-from ...runtime.params import SamplingParams
+from ...runtime.protocol import Abort, Event, Failed, Job
+from ...runtime.sampling.params import SamplingParams
+from ...runtime.util.logs import configure_logging, describe_fault
 from .wire import Command, Fatal, FrameReader, Ready, Report, frame
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ...runtime.messages import Load
+from ...runtime.protocol import Load
 
 Outcome = Literal["finished", "aborted", "failed"]
 RefusalReason = Literal["queue_full", "shutting_down", "body_too_large", "body_too_complex", "invalid_json"]

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...runtime.logs import describe_fault
+from ...runtime.util.logs import describe_fault
 from ..errors import error_response
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from ...runtime.errors import RequestError
 from ...runtime.frontend import request as frontend
 from ...runtime.frontend.chat_dicts import read_messages, read_tool_choice, read_tools
-from ...runtime.params import SamplingParams
+from ...runtime.sampling.params import SamplingParams
 from .chat_schemas import ChatRequest, Conversation
 from .schemas import CompletionRequest, GenerateRequest, GenerationRequest
 

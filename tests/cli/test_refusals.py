@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from enginebox.cli.bundles import runnable_bundle
-from enginebox.cli.settings import Settings
-from enginebox.cli.sources import load_settings
-from enginebox.export.checkpoint import locate
-from enginebox.runtime.bundle import is_bundle
+from enginebox.cli.models.bundles import runnable_bundle
+from enginebox.cli.settings.fields import Settings
+from enginebox.cli.settings.sources import load_settings
+from enginebox.export.checkpoint.files import locate
+from enginebox.runtime.bundle.bundle import is_bundle
 from enginebox.runtime.errors import EngineboxError
 
 

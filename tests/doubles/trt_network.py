@@ -16,7 +16,7 @@ from cuda.bindings import driver as cuda
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from enginebox.export.reference_operators import Gemm, TRT_FP4DynamicQuantize
+from enginebox.export.verify.reference_operators import Gemm, TRT_FP4DynamicQuantize
 from enginebox.trt_plugins.driver import call
 
 from . import trt_types as trt

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from enginebox.export import export, room
-from enginebox.export.checkpoint import Download
+from enginebox.export.checkpoint.files import Download
 from enginebox.runtime import EngineboxError
-from enginebox.runtime.backends.cpu import machine
+from enginebox.runtime.util import machine
 
 from support import gpus
 from support.command import assert_refused, run

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from enginebox.cli.bundles import runnable_bundle
-from enginebox.cli.settings import Settings
+from enginebox.cli.models.bundles import runnable_bundle
+from enginebox.cli.settings.fields import Settings
 from enginebox.runtime import EngineboxError
-from enginebox.runtime.child_call import call_in_child
 from enginebox.runtime.resolve import resolve_bundle
+from enginebox.runtime.util.child_call import call_in_child
 
 
 def test_a_bundle_is_opened_with_no_child(tiny_bundle, monkeypatch):
@@ -65,7 +65,7 @@ def test_an_interrupted_parent_lets_its_child_clean_up(tmp_path):
     )
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from enginebox.runtime.child_call import call_in_child; call_in_child('The work', 'slow:work')"
+        "from enginebox.runtime.util.child_call import call_in_child; call_in_child('The work', 'slow:work')"
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "KeyboardInterrupt" in result.stderr

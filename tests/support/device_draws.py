@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from enginebox.runtime.draws import (
+from enginebox.runtime.sampling.draws import (
     CANDIDATES,
     DRAW,
     EDIT,
@@ -16,7 +16,7 @@ from enginebox.runtime.draws import (
     Draws,
     mask_bytes,
 )
-from enginebox.runtime.host_draws import HostDraws
+from enginebox.runtime.sampling.host_draws import HostDraws
 
 from .kernels import download, upload
 

@@ -28,9 +28,9 @@ def before(owner, method, check):
 
 
 def plant_in_server():
-    from enginebox.runtime.child import python_command
     from enginebox.runtime.frontend.output_collector import OutputCollector
-    from enginebox.runtime.tokenizer import Tokenizer
+    from enginebox.runtime.text.tokenizer import Tokenizer
+    from enginebox.runtime.util.child import python_command
     from enginebox.server.engine import process
     from enginebox.server.http import backpressure
 
@@ -62,7 +62,7 @@ def plant_in_server():
 def main(*arguments):
     """The engine's process."""
     from enginebox.runtime.backends.cpu.backend import CpuBackend
-    from enginebox.runtime.engine import Engine
+    from enginebox.runtime.engine.engine import Engine
     from enginebox.runtime.errors import DeviceError
     from enginebox.server.engine import worker
 

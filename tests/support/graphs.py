@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from enginebox.export.checkpoint import locate
-from enginebox.export.config import read_config
-from enginebox.export.graph_evaluator import evaluate
+from enginebox.export.checkpoint.config import read_config
+from enginebox.export.checkpoint.files import locate
 from enginebox.export.options import ExportOptions
 from enginebox.export.source_model import SourceModel
-from enginebox.export.verify import compare, step_over
+from enginebox.export.verify.compare import compare, step_over
+from enginebox.export.verify.graph_evaluator import evaluate
 
 from .checkpoints import random_ids
 from .oracle import reference_logprobs

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-from enginebox.export.engine_build import BuildOrder, builder_environment
-from enginebox.export.engine_builder import write_plan
+from enginebox.export.targets.build import BuildOrder, builder_environment
+from enginebox.export.targets.build_worker import write_plan
 from enginebox.trt_plugins import bindings, plugin
 
 _made = []

@@ -7,13 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from enginebox.runtime.backends.cpu.backend import HostLogits
-from enginebox.runtime.bundle import Bundle
-from enginebox.runtime.draws import most_draws
-from enginebox.runtime.engine import Engine
+from enginebox.runtime.backends.step import FIRST_PLACEHOLDER
+from enginebox.runtime.bundle.bundle import Bundle
+from enginebox.runtime.bundle.manifest import (
+    BLOCK_SIZE,
+    GenerationDefaults,
+    Geometry,
+    Manifest,
+    Source,
+    Vocabulary,
+)
+from enginebox.runtime.engine.engine import Engine
 from enginebox.runtime.frontend.admission import Admission
-from enginebox.runtime.manifest import BLOCK_SIZE, GenerationDefaults, Geometry, Manifest, Source, Vocabulary
 from enginebox.runtime.options import Capacity, EngineOptions
-from enginebox.runtime.step import FIRST_PLACEHOLDER
+from enginebox.runtime.sampling.draws import most_draws
 
 VOCAB_SIZE = 12
 EOS = 0

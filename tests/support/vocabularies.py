@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import mistral_common
 
-from enginebox.export.config import read_config
-from enginebox.export.tokenizer import export_tokenizer
-from enginebox.runtime.bundle import Bundle
+from enginebox.export.checkpoint.config import read_config
+from enginebox.export.tokenizer.convert import export_tokenizer
+from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.frontend.chat import ChatEncoder
-from enginebox.runtime.tokenizer import Tokenizer
+from enginebox.runtime.text.tokenizer import Tokenizer
 
 _DATA = Path(mistral_common.__file__).parent / "data"
 MISTRAL_FILES = {

@@ -1,4 +1,4 @@
-"""Answers draws on the device, as runtime/host_draws.py defines them.
+"""Answers draws on the device, as runtime/sampling/host_draws.py defines them.
 
 Nothing is sorted. One pass finds the best score in each of CHUNK lanes (a lane is every CHUNK-th token), which
 gives the best tokens and a floor under those that sampling can pick. A second pass lists the tokens above that
@@ -8,7 +8,7 @@ floor, and the thresholds are searched for in that list.
 import triton
 import triton.language as tl
 
-# As in runtime/draws.py.
+# As in runtime/sampling/draws.py.
 SAMPLE = tl.constexpr(0)
 CANDIDATES = tl.constexpr(2)
 UNSEEN = tl.constexpr(-1)

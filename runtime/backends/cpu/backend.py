@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Callable
 import numpy as np
 import onnxruntime
 
-from ...bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
-from ...draws import Drawn, Draws
+from ...bundle.bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
 from ...errors import EngineboxError
-from ...host_draws import HostDraws
 from ...options import Capacity, EngineOptions
-from ...step import INPUT_NAMES, KV_POOL_NAME, PICTURE_ROWS_NAME, Step
+from ...sampling.draws import Drawn, Draws
+from ...sampling.host_draws import HostDraws
+from ...util.machine import usable_cores
+from ..step import INPUT_NAMES, KV_POOL_NAME, PICTURE_ROWS_NAME, Step
 from .library import chosen_instruction_set
-from .machine import usable_cores
 from .pool import pool_blocks, pool_dtype, pool_shape
 from .session import Session
 

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
+from ...bundle.manifest import BLOCK_SIZE, Geometry, blocks_for
 from ...errors import EngineboxError
-from ...manifest import BLOCK_SIZE, Geometry, blocks_for
 from ...options import EngineOptions
-from .machine import usable_memory
+from ...util.machine import usable_memory
 
 _DEFAULT_POOL_BYTES = 2 << 30
 

@@ -13,11 +13,11 @@ from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.paged_attention import PagedAttention, StepAttention
 from ....trt_plugins.profiles import PROFILES, profile_for
-from ...bundle import KERNELS, Bundle
-from ...draws import DRAW, Draw, Draws
-from ...manifest import BLOCK_SIZE
+from ...bundle.bundle import KERNELS, Bundle
+from ...bundle.manifest import BLOCK_SIZE
 from ...options import EngineOptions
-from ...step import FIRST_PLACEHOLDER, OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
+from ...sampling.draws import DRAW, Draw, Draws
+from ..step import FIRST_PLACEHOLDER, OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated

@@ -11,9 +11,9 @@ import msgspec
 from ....trt_plugins import bindings, extras, probe
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.interface import KERNEL_INTERFACE_VERSION
-from ...bundle import Bundle
+from ...bundle.bundle import Bundle
+from ...bundle.manifest import EngineInfo
 from ...errors import EngineboxError
-from ...manifest import EngineInfo
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import logging
 from pathlib import Path
 
 from ....trt_plugins.probe import GpuInfo
-from ...bundle import REFERENCE_LOGITS, Bundle
-from ...cache import recall, remember
-from ...engine_check import Comparison, Extent, tolerance, worst_row
+from ...bundle.bundle import REFERENCE_LOGITS, Bundle
+from ...bundle.disk_cache import recall, remember
+from ...bundle.manifest import Manifest
+from ...bundle.reference_logits import ReferenceLogits
 from ...errors import EngineboxError
-from ...manifest import Manifest
 from ...options import EngineOptions
-from ...reference_logits import ReferenceLogits
 from .. import Backend
+from ..engine_check import Comparison, Extent, tolerance, worst_row
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def _failure(
     options: EngineOptions,
     description: str,
 ) -> str:
-    from ...tokenizer import Tokenizer
+    from ...text.tokenizer import Tokenizer
 
     remedies = []
     if not options.enforce_eager:

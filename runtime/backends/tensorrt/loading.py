@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...bundle import Bundle
+from ...bundle.bundle import Bundle
 from ...options import EngineOptions
 from .. import Backend
 from .compatibility import matching_platform

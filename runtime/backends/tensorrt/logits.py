@@ -9,9 +9,9 @@ import numpy as np
 
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
-from ...draws import DRAW, EDIT, RANKED, Drawn, Draws, mask_bytes, most_draws
-from ...params import MAX_CHOICES, MAX_LOGPROBS
-from ...step import FIRST_PLACEHOLDER
+from ...sampling.draws import DRAW, EDIT, RANKED, Drawn, Draws, mask_bytes, most_draws
+from ...sampling.params import MAX_CHOICES, MAX_LOGPROBS
+from ..step import FIRST_PLACEHOLDER
 from .errors import translated
 from .staging import Mirror
 

@@ -11,8 +11,8 @@ from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.host import Attention
 from ....trt_plugins.packed_products import SUM_SPLITS, PackedProducts
-from ...bundle import KERNELS, PLAN, Bundle
-from ...cache import recall, remember
+from ...bundle.bundle import KERNELS, PLAN, Bundle
+from ...bundle.disk_cache import recall, remember
 
 
 class LoadedPlan:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ....trt_plugins.interface import supports_fp8
+from ...bundle.manifest import EngineInfo, Geometry, Manifest, blocks_for
 from ...errors import EngineboxError
-from ...manifest import EngineInfo, Geometry, Manifest, blocks_for
 from ...options import Capacity, EngineOptions
 
 _DEFAULT_BATCHED_TOKENS = 2048

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....trt_plugins.driver import Device
-from ...manifest import blocks_for
+from ...bundle.manifest import blocks_for
 from ...options import Capacity
-from ...step import Step, input_shapes
+from ..step import Step, input_shapes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....trt_plugins.driver import Device
-from ...bundle import VISION_PLAN, Bundle
-from ...manifest import Vision
-from ...step import PICTURE_ROWS_NAME, vision_input_shapes
+from ...bundle.bundle import VISION_PLAN, Bundle
+from ...bundle.manifest import Vision
+from ..step import PICTURE_ROWS_NAME, vision_input_shapes
 from .plan import LoadedPlan
 from .staging import Mirror
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...grammars import Grammar, literal
-from ...tokenizer import Tokenizer
+from ...grammar.builder import Grammar, literal
+from ...text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.+)/?"
 

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from ...grammars import literal
+from ...grammar.builder import literal
 from ..request import JsonSchema
 from .base import ToolFormat
 from .call_parser import CallParser

@@ -8,7 +8,7 @@ import re
 import secrets
 from typing import Any
 
-from ...grammars import literal
+from ...grammar.builder import literal
 from ..reply_parser import Expectation, ReplyParser
 from ..request import JsonSchema
 from .base import PROBE_NAME, ToolFormat, Turn

@@ -6,9 +6,9 @@ import transformers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from enginebox.runtime import LLM, RequestError
-from enginebox.runtime.bundle import Bundle
+from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.frontend.chat import ChatEncoder
-from enginebox.runtime.tokenizer import Tokenizer
+from enginebox.runtime.text.tokenizer import Tokenizer
 
 from support.checkpoints import EOS
 from support.tool_templates import TOOL_TEMPLATES

@@ -11,7 +11,7 @@ from enginebox.runtime import LLM, EngineboxError, RequestError, SamplingParams
 
 from support.command import run, serving, together
 from support.faults import faulty_serving
-from support.pictures import assert_sees_as, convert_to_mistrals_layout, noise, part_for, save_mistral3, user
+from support.images import assert_sees_as, convert_to_mistrals_layout, noise, part_for, save_mistral3, user
 from support.quantised import save_compressed
 
 CHAT = "/v1/chat/completions"
@@ -112,7 +112,7 @@ def with_url(url):
     ("messages", "said"),
     [
         ([user("a", b"junk")], "messages[0].content[1].image_url is not a PNG"),
-        (with_url("data:image/png;base64,support.pictures"), "base64"),
+        (with_url("data:image/png;base64,support.images"), "base64"),
         (with_url("data:image/png,x"), "base64"),
         (with_url("file:///image.png"), "data: URL"),
         ([user(*[noise(1, 1)] * 33)], "32"),

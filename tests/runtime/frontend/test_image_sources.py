@@ -14,7 +14,7 @@ from enginebox.runtime.frontend import image_sources
 from enginebox.runtime.frontend.request import ImagePart
 
 from support.command import serving
-from support.pictures import file_of, noise, save_mistral3, user
+from support.images import file_of, noise, save_mistral3, user
 
 IMAGE = file_of(noise(30, 20))
 

@@ -11,10 +11,10 @@ from mistral_common.tokens.tokenizers import image as official
 from PIL import Image
 
 from enginebox.runtime import RequestError
+from enginebox.runtime.bundle.manifest import Vision
 from enginebox.runtime.frontend.images import ImageFile, image_tokens, read_image
-from enginebox.runtime.manifest import Vision
 
-from support.pictures import file_of, noise
+from support.images import file_of, noise
 
 VISION = Vision(14, 2, 600, official.DATASET_MEAN, official.DATASET_STD, 8, 10, 12, 13)
 

@@ -9,7 +9,7 @@ import subprocess
 import httpx
 import pytest
 
-from enginebox.runtime.logs import _Formatter
+from enginebox.runtime.util.logs import _Formatter
 
 from support.command import assert_refused, run, serving, wait_for
 

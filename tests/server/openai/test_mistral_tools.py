@@ -14,7 +14,7 @@ TOOL_CALLS = 9
 def test_a_call_is_read_and_goes_back_as_mistral_common_writes_it(tmp_path, version):
     from enginebox.export import export
 
-    from support.pictures import official_prompt, save_mistral3
+    from support.images import official_prompt, save_mistral3
 
     save_mistral3(tmp_path, version=version)
     with serving(export(tmp_path, tmp_path / "bundle", language_model_only=True)) as server:

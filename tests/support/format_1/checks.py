@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ..checkpoints import random_ids
+from ..images import noise, user
 from ..oracle import assert_generates_as, assert_greedy
-from ..pictures import noise, user
 from .bundles import SHORT_LENGTH, VISION
 
 

@@ -1,0 +1,85 @@
+"""`enginebox inspect`"""
+
+from __future__ import annotations
+
+from ...export.room import build_memory_bytes
+from ...runtime.backends.cpu import pool
+from ...runtime.backends.tensorrt import sizing
+from ...runtime.bundle.bundle import REFERENCE_LOGITS, Bundle
+from ...runtime.bundle.manifest import BLOCK_SIZE
+from ...runtime.errors import EngineboxError
+from ...runtime.options import EngineOptions
+from ...trt_plugins.probe import gpu_at_hand
+from ..models.bundle_settings import named_bundle
+from ..models.forecast import ModelFacts, activation_bytes, describe_model, print_table, size_text
+from ..models.targets import forecast_arch
+from ..settings.fields import Settings
+
+_COMMON_CARDS_GIB = (8, 16, 24, 48, 80)
+
+
+def run(settings: Settings) -> None:
+    facts, options = describe_model(settings), settings.engine_options()
+    geometry = facts.geometry
+    rows = {
+        "Model": f"{settings.model} ({facts.kind}, type {facts.model_type})",
+        "Shape": (
+            f"{geometry.num_layers} layers, {geometry.num_heads} heads of {geometry.head_dim}, "
+            f"{geometry.num_kv_heads} KV heads, vocabulary {geometry.vocab_size}"
+        ),
+        "Context length": f"{options.context_length(geometry)} tokens",
+        "Target": facts.target,
+        "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
+    }
+    rows.update(
+        _cpu_rows(facts, options)
+        if facts.target == "cpu"
+        else _gpu_rows(facts, options, forecast_arch(settings))
+    )
+    folder = named_bundle(settings)
+    if folder and facts.engine:
+        rows["Reference logits"] = (
+            "stored, so the engine is checked on its first load"
+            if REFERENCE_LOGITS in Bundle.read(folder).manifest.files
+            else "none, so the engine cannot be checked; exporting the checkpoint again adds them"
+        )
+    print_table(rows)
+
+
+def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
+    dtype = pool.pool_dtype(facts.dtype, options.kv_cache_dtype)
+    block_bytes = pool.block_bytes(facts.geometry, dtype)
+    blocks = pool.pool_blocks(facts.geometry, dtype, options, facts.weight_bytes)
+    return {
+        "KV per token": f"{size_text(block_bytes // BLOCK_SIZE)} in {dtype}",
+        "Tokens that fit": f"{blocks * BLOCK_SIZE} in a KV cache of {size_text(blocks * block_bytes)}",
+    }
+
+
+def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> dict[str, str]:
+    gpu = gpu_at_hand()
+    if gpu and gpu.arch != arch:
+        gpu = None  # the forecast is for another machine
+    engine = facts.engine
+    arch = arch or (engine.gpu_arch if engine else None)
+    dtype = sizing.cache_dtype(facts.dtype, arch, options.kv_cache_dtype)
+    token_bytes = sizing.token_bytes(facts.geometry, dtype)
+    rows = {
+        "KV per token": f"{size_text(token_bytes)} in {dtype}",
+        "Activations": f"about {size_text(activation_bytes(facts))}",
+        "Host memory to build": f"about {size_text(build_memory_bytes(facts.weight_bytes))}",
+        "Disk for the bundle": f"about {size_text(2 * facts.weight_bytes)}",
+    }
+    if engine:
+        rows["Engine"] = engine.platform
+
+    cards = {gpu.name: gpu.memory_bytes} if gpu else {f"{size} GiB": size << 30 for size in _COMMON_CARDS_GIB}
+    used = facts.weight_bytes + activation_bytes(facts) + 4 * options.max_num_seqs * facts.geometry.vocab_size
+    for card, total in cards.items():
+        try:
+            blocks = sizing.pool_blocks(options, BLOCK_SIZE * token_bytes, used, total - used, total)
+            fit = f"about {blocks * BLOCK_SIZE}"
+        except EngineboxError:
+            fit = "none: there is too little memory"
+        rows[f"Tokens that fit ({card})"] = fit
+    return rows

@@ -1,0 +1,77 @@
+"""Chooses the target when the user has not."""
+
+from __future__ import annotations
+
+import logging
+
+from ...export.options import ExportOptions, spelled_arch
+from ...runtime.errors import EngineboxError
+from ...trt_plugins import bindings, extras, probe
+from ...trt_plugins.errors import GpuError
+from ...trt_plugins.interface import SHARED_MEMORY_BYTES
+from ..settings.fields import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def default_target() -> tuple[str, str]:
+    """The target, and why. A GPU that cannot be used is an error: serving slowly would hide it."""
+    try:
+        gpu = probe.find_gpu()
+        if gpu is None:
+            return "cpu", "no NVIDIA GPU was found"
+        probe.check_usable(gpu)
+        return _installed_target(gpu), f"there is a GPU ({gpu.name}, {gpu.arch})"
+    except GpuError as error:
+        raise EngineboxError(str(error)) from None
+
+
+def _installed_target(gpu: probe.GpuInfo) -> str:
+    installed = bindings.installed_targets()
+    if not installed:
+        raise GpuError(f"There is a GPU ({gpu.name}), but no TensorRT. {extras.install_hint('tensorrt')}")
+    target = installed[0]
+    if target == "tensorrt-rtx" and gpu.arch not in bindings.RTX_ARCHITECTURES:
+        raise GpuError(
+            f"The GPU {gpu.name} is {gpu.arch}, which TensorRT-RTX does not support. Mainline TensorRT does. "
+            f"{extras.install_hint('tensorrt')}"
+        )
+    extras.check_driver_runs(target, gpu)
+    if not extras.is_confirmed(target, gpu):
+        raise GpuError(
+            f"The NVIDIA driver runs CUDA {gpu.cuda}, and TensorRT-RTX asks for CUDA 12.9 (driver 575), so it is "
+            f"tried only with --target tensorrt-rtx. Mainline TensorRT runs here. {extras.install_hint('tensorrt')}"
+        )
+    return target
+
+
+def export_options(settings: Settings) -> ExportOptions:
+    target = settings.target
+    if target is None:
+        target, reason = default_target()
+        logger.info("The target is %s, because %s", target, reason)
+    return ExportOptions(
+        target, settings.dtype, settings.gpu_arch, settings.quantize, settings.language_model_only
+    )
+
+
+def forecast_arch(settings: Settings) -> str | None:
+    """The architecture that was named, or else that of the GPU at hand."""
+    if not settings.gpu_arch:
+        gpu = probe.gpu_at_hand()
+        return gpu.arch if gpu else None
+    arch = spelled_arch(settings.gpu_arch)
+    if arch not in SHARED_MEMORY_BYTES:
+        raise EngineboxError(f"--gpu-arch must be one of {', '.join(SHARED_MEMORY_BYTES)}, not {arch}.")
+    return arch
+
+
+def refuse_other_gpu(settings: Settings) -> None:
+    if not settings.gpu_arch or settings.target == "cpu":
+        return
+    gpu = probe.gpu_at_hand()
+    if gpu and gpu.arch != spelled_arch(settings.gpu_arch):
+        raise EngineboxError(
+            f"--gpu-arch {settings.gpu_arch} cannot be served on this GPU ({gpu.name}, {gpu.arch}). "
+            "Drop it, or build for the other GPU with `enginebox export`."
+        )

@@ -1,0 +1,67 @@
+"""Joins the sources of settings: a flag beats an ENGINEBOX_* variable, which beats the YAML file."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any, Mapping
+
+from ...runtime.errors import EngineboxError
+from .fields import SETTINGS, Settings
+from .values import convert, nearest
+
+logger = logging.getLogger(__name__)
+
+_PREFIX = "ENGINEBOX_"
+_OTHER_VARIABLES = ("cache", "config", "cpu_isa")
+# Kubernetes sets these in every pod for each Service whose name starts with "enginebox".
+_SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port_\d+_(tcp|udp|sctp)(_.*)?)")
+_SERVICE_ADDRESSES = ("tcp://", "udp://", "sctp://")
+
+
+def load_settings(
+    config: str | os.PathLike[str] | None = None,
+    flags: Mapping[str, Any] | None = None,
+    command: str = "serve",
+) -> Settings:
+    """`config` defaults to ENGINEBOX_CONFIG. What only other commands take is checked, and then left out."""
+    values: dict[str, Any] = {}
+    config = config or os.environ.get(f"{_PREFIX}CONFIG")
+    if config:
+        from .config_file import read_config  # a start with no file need not wait for the YAML parser
+
+        values.update(read_config(Path(os.path.expanduser(config))))
+    values.update(_read_environment())
+    values.update(flags or {})
+    return Settings(**{name: value for name, value in values.items() if command in SETTINGS[name].commands})
+
+
+def _read_environment() -> dict[str, Any]:
+    values = {}
+    for variable, text in os.environ.items():
+        # Empty counts as unset: that is how compose files and shells pass on a variable that has no value.
+        if not variable.startswith(_PREFIX) or not text:
+            continue
+        name = variable[len(_PREFIX) :].lower()
+        if name in _OTHER_VARIABLES or _SERVICE_LINK.fullmatch(name):
+            continue
+        if name.endswith("port") and text.startswith(_SERVICE_ADDRESSES):
+            continue
+        if name not in SETTINGS:
+            _report_unknown(variable, name)
+            continue
+        try:
+            values[name] = convert(SETTINGS[name], text)
+        except ValueError as error:
+            raise EngineboxError(f"{variable} {error}.") from None
+    return values
+
+
+def _report_unknown(variable: str, name: str) -> None:
+    """A near miss is a slip that must not pass. Anything else may belong to the user's own scripts."""
+    meant = nearest(name, [*SETTINGS, *_OTHER_VARIABLES], likeness=0.8)
+    if meant:
+        raise EngineboxError(f"There is no setting {variable}. The nearest is {_PREFIX}{meant.upper()}.")
+    logger.warning("%s is no setting of enginebox, and has no effect.", variable)

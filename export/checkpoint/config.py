@@ -1,0 +1,146 @@
+"""Reads what a checkpoint says of its architecture and of how to sample from it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ...runtime.bundle.manifest import GenerationDefaults
+from ...runtime.errors import EngineboxError, RequestError
+from ...runtime.sampling.params import SamplingParams
+from ..model.families import FAMILIES, RESPELLINGS
+from ..model.spec import DecoderSpec, WeightNames
+from ..quantization.config import packed_format
+from . import mistral_params
+from .files import config_file, read_json
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Keys of generation_config.json that would change transformers' output, with the value that does not.
+_UNSUPPORTED_DEFAULTS = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "frequency_penalty": 0,
+    "max_new_tokens": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "presence_penalty": 0,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "top_h": None,
+    "typical_p": 1,
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    spec: DecoderSpec
+    names: WeightNames
+    transformers_config: Any
+    quantization: dict[str, Any] | None = None
+    """The checkpoint's quantization_config, as stored."""
+
+    @property
+    def model_type(self) -> str:
+        return self.transformers_config.model_type
+
+    @property
+    def declared_dtype(self) -> str:
+        """What config.json says. Only the tensors themselves are sure."""
+        declared = str(self.transformers_config.dtype).removeprefix("torch.")
+        return declared if declared in ("float16", "bfloat16") else "float32"
+
+
+def read_config(folder: Path) -> ModelConfig:
+    return read_config_file(config_file(folder))
+
+
+def read_config_file(file: Path) -> ModelConfig:
+    is_mistral_layout = file.name == "params.json"
+    try:
+        stored = mistral_params.read_params(file) if is_mistral_layout else read_json(file)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise EngineboxError(f"{file} has a value of the wrong type ({error}). Mend it.") from None
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise EngineboxError(
+            f"{file} has model_type {model_type!r} (architectures {stored.get('architectures')}), which is "
+            f"not supported. These are: {', '.join(FAMILIES)}."
+        )
+    quantization = _take_quantization(stored, file)
+    try:
+        respell = RESPELLINGS.get(model_type, dict)
+        config = transformers.AutoConfig.for_model(**respell(stored))
+        for section in (config, config.get_text_config()):
+            if getattr(section, "is_causal", None) not in (None, True):
+                raise EngineboxError("is_causal is false, and only causal attention is supported.")
+        spec, names = FAMILIES[config.model_type](config)
+    except EngineboxError as error:
+        raise EngineboxError(f"In {file}, {error}") from None
+    except Exception as error:  # transformers validates with exception types of its own
+        reason = " ".join(str(error).split())
+        raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
+    sizes = (len(spec.layers), spec.vocab_size, spec.head_dim, spec.num_kv_heads, spec.max_positions)
+    if min(sizes) < 1:
+        raise EngineboxError(
+            f"In {file}, the numbers of layers, heads, tokens and positions must be positive."
+        )
+    if spec.num_heads % spec.num_kv_heads:
+        raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
+    return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
+
+
+def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | None:
+    """Removed from `stored`, so that transformers has no say in which formats are valid."""
+    sections = [section for section in (stored, stored.get("text_config")) if isinstance(section, dict)]
+    keys = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name for it
+    found = [section.pop(key, None) for section in sections for key in keys]
+    quantization = next(filter(None, found), None)
+    if quantization is not None and not isinstance(quantization, dict):
+        raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
+    if quantization:
+        packed_format(quantization)  # refuses what is unknown
+    return quantization
+
+
+def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:
+    file = folder / "generation_config.json"
+    if not file.is_file():
+        file = folder / "config.json"  # where older checkpoints keep these keys
+    stored = read_json(file) if file.is_file() else {}
+    for key, neutral in _UNSUPPORTED_DEFAULTS.items():
+        if stored.get(key) not in (None, neutral, []):
+            logger.warning("%s sets %s, which is not carried over to the bundle.", file.name, key)
+
+    sampling = {key: stored[key] for key in _SAMPLING_KEYS if stored.get(key) is not None}
+    if stored.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    try:
+        SamplingParams(**sampling)
+    except (RequestError, TypeError) as error:
+        raise EngineboxError(f"In {file}, {error}") from None
+
+    named = stored.get("eos_token_id")
+    for section in (config.transformers_config, config.transformers_config.get_text_config()):
+        if named is None:
+            named = getattr(section, "eos_token_id", None)
+    # Chat models are often published with only the base model's EOS in their config.
+    candidates = [*(named if isinstance(named, list) else [named]), tokenizer_eos]
+    eos_token_ids = {
+        token for token in candidates if isinstance(token, int) and 0 <= token < config.spec.vocab_size
+    }
+    return GenerationDefaults(sorted(eos_token_ids), **sampling)

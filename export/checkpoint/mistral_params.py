@@ -1,0 +1,124 @@
+"""Mistral's own layout: params.json in the words of config.json, and the names of its tensors."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ...runtime.errors import EngineboxError
+from ..model.spec import WeightNames
+from .files import read_json
+
+NAMES = WeightNames(
+    embedding="tok_embeddings",
+    final_norm="norm",
+    lm_head=("output",),
+    layer="layers.{}",
+    attention_norm="attention_norm",
+    qkv=("attention.wq", "attention.wk", "attention.wv"),
+    attention_output="attention.wo",
+    mlp_norm="ffn_norm",
+    mlp_input=("feed_forward.w1", "feed_forward.w3"),
+    mlp_output="feed_forward.w2",
+    interleaved_rotary=True,
+    vision=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*",
+)
+
+_REQUIRED = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "norm_eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
+}
+_OPTIONAL = {
+    "head_dim": "head_dim",
+    "activation": "hidden_act",
+    "tied_embeddings": "tie_word_embeddings",
+    "dtype": "dtype",
+    "max_seq_len": "max_position_embeddings",
+    "max_position_embeddings": "max_position_embeddings",
+    "quantization": "quantization_config",
+    "quantization_config": "quantization_config",
+}
+_YARN = {
+    "factor": "factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+    "beta": "beta_fast",
+    "alpha": "beta_slow",
+}
+_NO_EFFECT_ON_TEXT = ("vision_encoder", "multimodal", "image_token_id", "max_batch_size")
+_NEUTRAL_VALUES = {"causal": True, "model_type": "transformer", "use_biases": False}
+
+# Older files name no limit, and every model published that way takes at least this.
+_USUAL_POSITIONS = 32768
+
+
+def read_params(file: Path) -> dict[str, Any]:
+    """The config.json of the same model."""
+    params = {key: value for key, value in read_json(file).items() if value is not None}
+    config: dict[str, Any] = {
+        "model_type": "mistral",
+        "dtype": "bfloat16",
+        "max_position_embeddings": _positions_beside(file),
+    }
+    missing = [key for key in _REQUIRED if key not in params]
+    if missing:
+        raise EngineboxError(
+            f"{file} lacks {', '.join(missing)}. Only Mistral's models are read in this layout; "
+            "for others, use the checkpoint that has a config.json."
+        )
+    for key, name in (_REQUIRED | _OPTIONAL).items():
+        if key in params:
+            config[name] = params.pop(key)
+
+    config |= _windows(params.pop("sliding_window", None), config["num_hidden_layers"], file)
+    # Only the first Mistral 7B, which has a window, was trained with the lower base.
+    theta = params.pop("rope_theta", 1e4 if config["sliding_window"] else 1e6)
+    config["rope_parameters"] = {"rope_theta": theta, **_scaling(params.pop("yarn", None), file)}
+
+    for key, value in params.items():
+        if key not in _NO_EFFECT_ON_TEXT and value != _NEUTRAL_VALUES.get(key):
+            raise _unsupported(file, key)
+    return config
+
+
+def _positions_beside(file: Path) -> int:
+    beside = file.with_name("config.json")
+    config = read_json(beside) if beside.is_file() else {}
+    return (config.get("text_config") or config).get("max_position_embeddings", _USUAL_POSITIONS)
+
+
+def _windows(window: Any, layers: int, file: Path) -> dict[str, Any]:
+    """A list is a pattern that repeats over the layers, with null for a layer that sees everything."""
+    if not isinstance(window, list):
+        return {"sliding_window": window}
+    sizes = set(window) - {None}
+    if len(sizes) > 1 or not window or layers % len(window):
+        raise EngineboxError(
+            f"In {file}, sliding_window must hold one size, and nulls, in a pattern whose length divides n_layers."
+        )
+    kinds = ["full_attention" if size is None else "sliding_attention" for size in window]
+    return {"sliding_window": next(iter(sizes), None), "layer_types": kinds * (layers // len(window))}
+
+
+def _scaling(yarn: dict[str, Any] | None, file: Path) -> dict[str, Any]:
+    if not yarn:
+        return {"rope_type": "default"}
+    scaling: dict[str, Any] = {"rope_type": "yarn"}
+    for key, value in yarn.items():
+        if key in _YARN:
+            scaling[_YARN[key]] = float(value) if key != "original_max_position_embeddings" else value
+        elif key != "apply_scale":
+            raise _unsupported(file, f"yarn.{key}")
+        elif not value:
+            scaling["attention_factor"] = 1.0
+    return scaling
+
+
+def _unsupported(file: Path, key: str) -> EngineboxError:
+    return EngineboxError(
+        f"{file} sets {key}, which is not supported and could change the output. Use a checkpoint without it."
+    )

@@ -1,0 +1,1 @@
+"""Emits the ONNX graphs. What differs between targets is behind `target.Target`."""

@@ -1,0 +1,95 @@
+"""The one place where targets differ: how a linear layer and its weight are written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ..checkpoint.weights import Norm
+from ..model.matrix import Matrix
+from ..model.spec import Activation
+from .onnx_writer import OnnxWriter
+
+
+class Target(ABC):
+    def __init__(self, writer: OnnxWriter, activation_type: Any) -> None:
+        self.writer = writer
+        self.activation_type = activation_type
+        self.widened: dict[str, list[int]] = {}
+        """For each reason why quantised weights could not stay so, the bytes that each of them grew by."""
+
+    @abstractmethod
+    def embedding(self, ids: str, table: Matrix) -> str: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: str,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        residual: str | None = None,
+    ) -> str:
+        """residual + activation(norm(x) W' + bias). When gated, the first half of the outputs gates the second."""
+
+    @abstractmethod
+    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+        """A PagedAttention node, with whatever this target needs to reach the KV pool."""
+
+    def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
+        """Every row attends to every row, with no cache. All are [rows, num_heads * head_dim]."""
+        writer, op = self.writer, self.writer.op
+
+        def by_head(rows: str, order: list[int]) -> str:
+            return op("Transpose", writer.reshape(rows, 1, -1, num_heads, head_dim), perm=order)
+
+        # TensorRT knows this pattern, and fuses it into a kernel that never stores the scores.
+        scaled = op("Mul", by_head(queries, [0, 2, 1, 3]), self.scalar(head_dim**-0.5))
+        weights = op("Softmax", op("MatMul", scaled, by_head(keys, [0, 2, 3, 1])), axis=-1)
+        mixed = op("MatMul", weights, by_head(values, [0, 2, 1, 3]))
+        return writer.reshape(op("Transpose", mixed, perm=[0, 2, 1, 3]), -1, num_heads * head_dim)
+
+    def mlp_input(
+        self, x: str, matrices: list[Matrix], norm: Norm | None, activation: Activation, gated: bool
+    ) -> str:
+        """A gate and up come as two matrices where they are encoded differently."""
+        first, *separate_up = matrices
+        hidden = self.linear(x, first, norm, activation, gated and not separate_up)
+        return self.writer.op("Mul", hidden, self.linear(x, separate_up[0], norm)) if separate_up else hidden
+
+    def widen(self, matrix: Matrix, dtype: str, reason: str) -> Matrix:
+        plain = matrix.widened(dtype)
+        packed_bytes = matrix.values.size // (2 if matrix.code in ("int4", "fp4") else 1)
+        self.widened.setdefault(f"to {dtype}, because {reason}", []).append(
+            plain.values.nbytes - packed_bytes
+        )
+        return plain
+
+    def scalar(self, value: float) -> str:
+        return self.writer.constant(value, self.activation_type)
+
+    def to_float32(self, x: str) -> str:
+        return x if self.activation_type == np.float32 else self.writer.cast(x, np.float32)
+
+    def from_float32(self, x: str) -> str:
+        return x if self.activation_type == np.float32 else self.writer.cast(x, self.activation_type)
+
+    def norm_parameters(self, norm: Norm) -> tuple[str, str | None]:
+        weight = self.writer.weight(f"{norm.name}.weight", norm.weight)
+        return weight, None if norm.bias is None else self.writer.weight(f"{norm.name}.bias", norm.bias)
+
+    def normalise(self, x: str, norm: Norm) -> str:
+        """A norm in standard operations, computed in float32."""
+        op, constant = self.writer.op, self.writer.constant
+        weight, bias = self.norm_parameters(norm)
+        x = self.to_float32(x)
+        if norm.kind == "layer":
+            return self.from_float32(
+                op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(norm.epsilon))
+            )
+        mean_square = op("ReduceMean", op("Mul", x, x), constant([-1], np.int64), keepdims=1)
+        root = op("Sqrt", op("Add", mean_square, constant(norm.epsilon, np.float32)))
+        return self.from_float32(op("Mul", op("Div", x, root), weight))

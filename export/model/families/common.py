@@ -1,0 +1,35 @@
+"""What families share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ....runtime.errors import EngineboxError
+from ..spec import Activation, DecoderSpec, WeightNames
+
+Model = tuple[DecoderSpec, WeightNames]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def activation(config: Any, key: str) -> Activation:
+    require(config, key, *_ACTIVATIONS)
+    return _ACTIVATIONS[getattr(config, key)]
+
+
+def require(config: Any, key: str, *supported: object) -> None:
+    """Refuse a switch that the graph would not follow. An absent key counts as the first supported value."""
+    value = getattr(config, key, supported[0])
+    if value not in supported:
+        raise EngineboxError(
+            f"{key} is {value!r}, which is not supported for this model type. "
+            f"Supported: {', '.join(map(repr, supported))}."
+        )

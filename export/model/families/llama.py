@@ -1,0 +1,111 @@
+"""Llama, and the families that differ from it by a switch or two."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ....runtime.errors import EngineboxError
+from ..rotary import rotary_from, scaled_positions
+from ..spec import DecoderSpec, Layer, WeightNames
+from .common import Model, activation, require
+
+NAMES = WeightNames(
+    embedding="embed_tokens",
+    final_norm="norm",
+    layer="layers.{}",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    query_norm="self_attn.q_norm",
+    key_norm="self_attn.k_norm",
+    attention_output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    mlp_input=("mlp.gate_proj", "mlp.up_proj"),
+    mlp_output="mlp.down_proj",
+    ignored=r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)",
+)
+
+
+def llama_like(
+    config: Any, window: int | None = None, activation_key: str = "hidden_act", partial_rotary: bool = False
+) -> DecoderSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+    ropes = {kind: config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds}
+
+    def layer(kind: str) -> Layer:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise EngineboxError(f"layer_types has '{kind}', which is not supported.")
+        if not partial_rotary and ropes[kind].get("partial_rotary_factor") not in (None, 1):
+            raise EngineboxError(
+                f"partial_rotary_factor is set, but a {config.model_type} rotates whole heads. "
+                "Remove it to run the model as transformers does."
+            )
+        rotary = rotary_from(ropes[kind], head_dim, config.max_position_embeddings)
+        return Layer(head_dim**-0.5, rotary, window if kind == "sliding_attention" else None)
+
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        layers=tuple(map(layer, kinds)),
+        # Gemma 3 scales only some layers, and its config states the scaled length already.
+        max_positions=min(
+            (scaled_positions(rope, config.max_position_embeddings) for rope in ropes.values()), default=0
+        ),
+        norm="rms",
+        norm_epsilon=config.rms_norm_eps,
+        activation=activation(config, activation_key),
+        gated=True,
+        tied_head=config.tie_word_embeddings,
+    )
+
+
+def with_attention_bias(spec: DecoderSpec, config: Any) -> DecoderSpec:
+    return replace(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+
+
+def text_decoder_of(config: Any, model: Model) -> Model:
+    """The decoder of a model that also has a vision tower, which text never passes through."""
+    spec, names = model
+    vision = r"(vision_tower|multi_modal_projector)\..*"
+    return replace(spec, tied_head=bool(config.tie_word_embeddings)), replace(names, vision=vision)
+
+
+def llama(config: Any) -> Model:
+    return replace(with_attention_bias(llama_like(config), config), mlp_bias=config.mlp_bias), NAMES
+
+
+def respell_mistral(stored: dict[str, Any]) -> dict[str, Any]:
+    """transformers runs a Mistral whose layers differ, such as Ministral 8B, with another class."""
+    if not stored.get("layer_types"):
+        return stored
+    head_dim = stored.get("head_dim") or stored["hidden_size"] // stored["num_attention_heads"]
+    return stored | {"model_type": "ministral", "head_dim": head_dim}
+
+
+def mistral(config: Any) -> Model:
+    return llama_like(config, config.sliding_window), NAMES
+
+
+def mistral3(config: Any) -> Model:
+    require(config.text_config, "model_type", "mistral", "ministral")
+    return text_decoder_of(config, mistral(config.text_config))
+
+
+def qwen2(config: Any) -> Model:
+    return replace(llama_like(config, config.sliding_window), qkv_bias=True), NAMES
+
+
+def qwen3(config: Any) -> Model:
+    spec = with_attention_bias(llama_like(config, config.sliding_window), config)
+    return replace(spec, qk_norm=True), NAMES
+
+
+def phi3(config: Any) -> Model:
+    names = replace(NAMES, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",))
+    return llama_like(config, config.sliding_window, partial_rotary=True), names

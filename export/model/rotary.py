@@ -1,0 +1,119 @@
+"""Rotary frequencies from a config's `rope_parameters`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...runtime.errors import EngineboxError
+from ..tensors import Array
+from .spec import Rotary
+
+Parameters = Mapping[str, Any]
+
+_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
+    *("factor", "original_max_position_embeddings", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor"),
+    "finetuned",  # a note that YaRN's authors left, which nothing reads
+}
+
+
+def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Rotary:
+    kind = parameters.get("rope_type", "default")
+    if kind not in _SCALINGS:
+        raise EngineboxError(
+            f"the rotary scaling type '{kind}' is not supported. These are: {', '.join(_SCALINGS)}."
+        )
+    unknown = sorted(key for key, value in parameters.items() if key not in _KEYS and value is not None)
+    if unknown:
+        raise EngineboxError(
+            f"the rotary setting {', '.join(unknown)} is not supported. Remove it to run the model without it."
+        )
+    dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    # float32 from the start, as the model was trained: at position 100,000 the last bit shows.
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
+    periods = (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    return _SCALINGS[kind](1 / periods, parameters, max_positions)
+
+
+def scaled_positions(parameters: Parameters, max_positions: int) -> int:
+    """Linear and YaRN scaling are often added to a config whose max_position_embeddings is left as it was."""
+    kind = parameters.get("rope_type")
+    if kind not in ("linear", "yarn"):
+        return max_positions
+    trained = parameters["original_max_position_embeddings"] if kind == "yarn" else max_positions
+    return max(max_positions, int(trained * (parameters.get("factor") or 1)))
+
+
+def _floats(values: Array) -> tuple[float, ...]:
+    return tuple(values.astype(np.float32).tolist())
+
+
+def _unscaled(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    return Rotary(_floats(frequencies))
+
+
+def _linear(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    return Rotary(_floats(frequencies / parameters["factor"]))
+
+
+def _blend(frequencies: Array, factor: float, slowed: Array) -> tuple[float, ...]:
+    """Slow each frequency by `factor`, to a degree from 0 to 1."""
+    slowed = np.clip(slowed, 0, 1)
+    return _floats(frequencies / factor * slowed + frequencies * (1 - slowed))
+
+
+def _llama3(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    turns = frequencies * parameters["original_max_position_embeddings"] / (2 * math.pi)
+    few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    slowed = (many - turns) / (many - few) if many != few else (turns < few).astype(np.float32)
+    return Rotary(_blend(frequencies, parameters["factor"], slowed))
+
+
+def _yarn(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    trained = parameters["original_max_position_embeddings"]
+    factor = parameters.get("factor") or max_positions / trained
+    count = len(frequencies)
+
+    def index_making(turns: float) -> float:
+        return count * math.log(trained / (turns * 2 * math.pi)) / math.log(parameters["rope_theta"])
+
+    first = index_making(parameters.get("beta_fast") or 32)
+    last = index_making(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    slowed = (np.arange(count, dtype=np.float32) - first) / (last - first or 0.001)
+
+    def gain_for(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    gain = parameters.get("attention_factor")
+    if gain is None and parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        gain = gain_for(parameters["mscale"]) / gain_for(parameters["mscale_all_dim"])
+    return Rotary(_blend(frequencies, factor, slowed), gain_for(1) if gain is None else gain)
+
+
+def _longrope(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    trained = parameters["original_max_position_embeddings"]
+    factor = parameters.get("factor") or max_positions / trained
+    gain = parameters.get("attention_factor")
+    if gain is None:
+        gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    short, long = (frequencies / np.float32(parameters[key]) for key in ("short_factor", "long_factor"))
+    return Rotary(_floats(short), gain, _floats(long), trained)
+
+
+_SCALINGS: dict[str, Callable[[Array, Parameters, int], Rotary]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

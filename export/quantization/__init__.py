@@ -1,0 +1,1 @@
+"""Quantised weights: reading the formats that checkpoints store, and rounding plain weights."""

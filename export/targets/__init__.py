@@ -1,0 +1,1 @@
+"""The graph for ONNX Runtime, and the graph and the engine for TensorRT."""

@@ -1,0 +1,86 @@
+"""Compiles the kernels that a graph's plugins will launch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import onnx
+
+from ...runtime.bundle.bundle import KERNELS, VISION_GRAPH
+from ...runtime.bundle.manifest import BLOCK_SIZE
+from ...trt_plugins.errors import GpuError
+from ...trt_plugins.interface import (
+    PLUGIN_NAME,
+    PRODUCT_PLUGIN_NAME,
+    KernelShape,
+    LayerAttributes,
+    ProductAttributes,
+    supports_fp4,
+    supports_fp8,
+)
+from .build import BuildOrder
+
+Attributes = TypeVar("Attributes")
+
+
+def write_engine_kernels(order: BuildOrder) -> None:
+    from ...trt_plugins.compiler import write_kernels
+    from ...trt_plugins.product_compiler import compile_products
+
+    files = [Path(order.graph)]
+    if order.manifest.vision:
+        files.append(files[0].with_name(VISION_GRAPH))
+    graphs = [onnx.load(file, load_external_data=False).graph for file in files]
+    products = []
+    for graph in graphs:
+        _check_weight_types(graph, order)
+        products += _plugin_attributes(graph, PRODUCT_PLUGIN_NAME, ProductAttributes)
+    shape, arch = _kernel_shape(graphs[0], order.manifest.dtype), order.gpu_arch
+    write_kernels(shape, arch, Path(order.folder) / KERNELS, others=compile_products(products, arch))
+
+
+def _plugin_attributes(graph: onnx.GraphProto, name: str, kind: type[Attributes]) -> list[Attributes]:
+    return [
+        msgspec.convert({item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}, kind)
+        for node in graph.node
+        if node.op_type == name
+    ]
+
+
+def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
+    """A graph that was written for a newer GPU may hold types that this one lacks. Our plugin's suit any."""
+    stored = {weight.data_type for weight in graph.initializer}
+    for name, data_type, is_supported in (
+        ("FP4", onnx.TensorProto.FLOAT4E2M1, supports_fp4),
+        ("FP8", onnx.TensorProto.FLOAT8E4M3FN, supports_fp8),
+    ):
+        if data_type in stored and not is_supported(order.gpu_arch):
+            raise GpuError(
+                f"The bundle's weights are {name}, which {order.gpu_arch} does not have. "
+                f"Export the checkpoint {order.manifest.source.name} again for this GPU."
+            )
+
+
+def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
+    """Read off the graph, so that a bundle alone is enough to rebuild its engine."""
+    layers = _plugin_attributes(graph, PLUGIN_NAME, LayerAttributes)
+    if len({(layer.rotary_dim, layer.soft_cap > 0) for layer in layers}) > 1:
+        raise GpuError(
+            "The GPU kernels need the same rotary size and use of a soft cap in every layer. Use --target cpu."
+        )
+    if any(layer.scale <= 0 for layer in layers):
+        raise GpuError("The GPU kernels need a positive attention scale. Use --target cpu.")
+    first = layers[0]
+    return KernelShape(
+        dtype=dtype,
+        block_size=BLOCK_SIZE,
+        num_heads=first.num_heads,
+        num_kv_heads=first.num_kv_heads,
+        head_dim=first.head_dim,
+        rotary_dim=first.rotary_dim,
+        alibi=bool(first.alibi),
+        windowed=any(layer.window for layer in layers),
+        soft_capped=first.soft_cap > 0,
+    )

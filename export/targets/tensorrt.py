@@ -1,0 +1,64 @@
+"""Linear layers for TensorRT: standard operations, which its compiler fuses by itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...trt_plugins.interface import PLUGIN_NAME
+from ..checkpoint.weights import Norm
+from ..graph.onnx_writer import OnnxWriter
+from ..graph.target import Target
+from ..model.matrix import Matrix
+from ..model.spec import Activation
+from ..tensors import NUMPY_TYPES
+from .tensorrt_products import Products, plugin_node
+
+
+class TensorRtTarget(Target):
+    def __init__(self, writer: OnnxWriter, dtype: str, is_rtx: bool, gpu_arch: str) -> None:
+        super().__init__(writer, NUMPY_TYPES[dtype])
+        self._dtype = dtype
+        self._products = Products(writer, dtype, is_rtx, gpu_arch)
+
+    def embedding(self, ids: str, table: Matrix) -> str:
+        if table.scaling:
+            table = self.widen(table, self._dtype, "TensorRT cannot look rows up in a quantised embedding")
+        rows = self._products.stored(f"{table.name}.weight", table.values)
+        return self.writer.op("Gather", rows, ids, axis=0)
+
+    def linear(
+        self,
+        x: str,
+        matrix: Matrix,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        residual: str | None = None,
+    ) -> str:
+        writer = self.writer
+        if norm:
+            x = self.normalise(x, norm)
+        if matrix.code == "fp4" and not matrix.is_nvfp4:
+            matrix = self.widen(matrix, self._dtype, "FP4 on a GPU needs an FP8 scale for each 16 weights")
+        y = self._products.multiply(x, matrix)
+        if activation and gated:
+            half = matrix.outputs // 2
+            gate = self._activate(writer.columns(y, 0, half), activation)
+            y = writer.op("Mul", gate, writer.columns(y, half, 2 * half))
+        elif activation:
+            y = self._activate(y, activation)
+        return writer.op("Add", residual, y) if residual else y
+
+    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+        # The pool is no input: TensorRT may copy aliased tensors, so the backend hands it to the plugin.
+        return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
+
+    def _activate(self, x: str, activation: Activation) -> str:
+        op = self.writer.op
+        if activation == "silu":
+            return op("Mul", x, op("Sigmoid", x))
+        if activation == "relu":
+            return op("Relu", x)
+        # In float32, because the tanh form cubes its input.
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        return self.from_float32(op("Gelu", self.to_float32(x), approximate=approximate))

@@ -1,0 +1,121 @@
+"""Runs a new bundle beside transformers, and fails if they differ by more than its precision explains."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...runtime.backends import open_backend
+from ...runtime.backends.tensorrt.compatibility import matching_platform
+from ...runtime.bundle.bundle import GRAPH, Bundle
+from ...runtime.errors import EngineboxError
+from ...runtime.options import EngineOptions
+from ...runtime.text.tokenizer import Tokenizer
+from ..quantization.rounding import Quantizer
+from ..tensors import Array
+from .graph_evaluator import evaluate, step_over
+
+if TYPE_CHECKING:
+    from .reference_model import ReferenceModel
+
+logger = logging.getLogger(__name__)
+
+_TEXT = (
+    "A lighthouse keeper wrote down the weather four times a day for thirty years. Most entries are short: "
+    "wind from the west, light rain, two ships. Read together, they show the winters growing milder.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+    "Am Morgen lag Nebel über dem Hafen. 灯塔的光每十秒闪一次。 In 1987 he counted 412 ships, and in 1988 only 365."
+)
+_MAX_TOKENS = 128
+_DECODED_TOKENS = 16
+# Two runs in 16 bits round at different places, so ours may stray several times as far as the reference does.
+_ROUNDING_MARGIN = 5
+_FLOAT32_DIVERGENCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Agreement:
+    top_tokens: float
+    divergence: float
+    """The mean KL divergence from the reference, in nats."""
+
+    def __str__(self) -> str:
+        return f"top-token agreement {self.top_tokens:.1%}, KL divergence {self.divergence:.2e}"
+
+
+def compare(reference: Array, logits: Array) -> Agreement:
+    expected, actual = _log_softmax(reference), _log_softmax(logits)
+    divergence = (np.exp(expected) * (expected - actual)).sum(-1).mean()
+    return Agreement(float((expected.argmax(-1) == actual.argmax(-1)).mean()), float(divergence))
+
+
+def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantizer | None) -> None:
+    manifest, geometry = bundle.manifest, bundle.manifest.geometry
+    length = min(_MAX_TOKENS, geometry.short_length or geometry.max_positions)
+    token_ids = [token for token in Tokenizer(bundle).encode(_TEXT) if token < geometry.vocab_size][:length]
+    logits = bundle_logits(bundle, token_ids)
+    expected = reference.logits(token_ids)
+    agreement = compare(expected, logits)
+    logger.info("Beside transformers on %d tokens: %s", len(token_ids), agreement)
+
+    if quantizer:
+        reference.quantize(quantizer)
+        expected = reference.logits(token_ids)
+        agreement = compare(expected, logits)
+        logger.info("Beside transformers with the same %s weights: %s", quantizer.code, agreement)
+    allowed = _FLOAT32_DIVERGENCE
+    if manifest.dtype != "float32":
+        reference.set_dtype(manifest.dtype)
+        if quantizer and quantizer.rounds_inputs:
+            reference.round_inputs(quantizer.int4_group_size)
+        allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
+    if not agreement.divergence <= allowed:  # also when it is NaN
+        raise EngineboxError(
+            f"Verification failed: {agreement}, where {manifest.dtype} explains up to {allowed:.2e}. No bundle "
+            "was written. If the model overflows float16, use --dtype bfloat16; otherwise please report it."
+        )
+    logger.info("Verified: %s explains a KL divergence of up to %.2e", manifest.dtype, allowed)
+
+
+def bundle_logits(bundle: Bundle, token_ids: list[int]) -> Array:
+    """The logits after every token. The last few come from decode steps."""
+    length = len(token_ids)
+    if bundle.manifest.target != "cpu" and not _engine_runs_here(bundle):
+        logger.warning(
+            "The engine itself was not run: it cannot run here. Its ONNX graph is evaluated instead."
+        )
+        return evaluate(bundle.path / GRAPH, step_over(token_ids, 0, length))
+
+    options = EngineOptions(
+        max_model_len=length,
+        max_num_seqs=length,
+        kv_cache_tokens=length,
+        enforce_eager=True,
+        skip_engine_check=True,  # this is the stricter check
+    )
+    ends = range(max(1, length - _DECODED_TOKENS), length + 1)
+    rows = []
+    backend = open_backend(bundle, options)
+    try:
+        for start, end in zip([0, *ends], ends, strict=False):
+            logits = backend.run(step_over(token_ids, start, end))
+            rows += [logits.row(index).copy() for index in range(end - start)]
+    finally:
+        backend.close()
+    return np.stack(rows)
+
+
+def _engine_runs_here(bundle: Bundle) -> bool:
+    try:
+        matching_platform(bundle)
+    except EngineboxError:
+        return False
+    return True
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

@@ -1,0 +1,142 @@
+"""Evaluates a TensorRT bundle's graph in NumPy, for one sequence, with no TensorRT and no GPU.
+
+It goes node by node, and through each matrix a band of rows at a time, so memory does not grow with the model.
+Only a plugin is handed a whole matrix, still packed.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.external_data_helper import uses_external_data
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from ...runtime.backends.step import INPUT_NAMES, PICTURE_ROWS_NAME, Step
+from ...runtime.bundle.manifest import blocks_for
+from ...runtime.util.progress import progress_bar
+from ..tensors import Array
+from .lazy_weights import DerivedWeight, LazyWeight, StoredWeight
+from .reference_operators import OPERATORS
+
+
+def evaluate(graph: Path, step: Step) -> Array:
+    """The logits, with every node's result rounded to its type. `step` must hold one sequence, whole."""
+    (logits,) = _evaluate(graph, step, [_Run(in_float32=False)])
+    return logits
+
+
+def evaluate_both_ways(graph: Path, step: Step) -> tuple[Array, Array]:
+    """What `evaluate` gives, and the logits with float32 in place of 16-bit types. The weights are read once."""
+    rounded, unrounded = _evaluate(graph, step, [_Run(in_float32=False), _Run(in_float32=True)])
+    return rounded, unrounded
+
+
+def step_over(token_ids: list[int], start: int, end: int) -> Step:
+    """One sequence's tokens from `start` to `end`, with logits for each."""
+    positions = np.arange(start, end, dtype=np.int32)
+    return Step(
+        token_ids=np.array(token_ids[start:end], np.int32),
+        positions=positions,
+        slots=positions,
+        query_starts=np.array([0, end - start], np.int32),
+        context_lens=np.array([end], np.int32),
+        block_tables=np.arange(blocks_for(end), dtype=np.int32)[None],
+        logit_rows=np.arange(end - start, dtype=np.int32),
+        block_copies=[],
+    )
+
+
+class _Run:
+    """One evaluation's values, by name."""
+
+    def __init__(self, in_float32: bool) -> None:
+        self.values: dict[str, Any] = {"": None}
+        self._in_float32 = in_float32
+
+    def inputs(self, operation: OpRun) -> list[Any]:
+        return [self.values[name] for name in operation.input]
+
+    def apply(self, operation: OpRun, inputs: list[Any]) -> tuple[Array, ...]:
+        arrays = [each.whole() if isinstance(each, LazyWeight) else each for each in inputs]
+        if not self._in_float32:
+            return operation.run(*arrays)
+        arrays = [each.astype(np.float32) if _is_16_bit(each) else each for each in arrays]
+        results = operation.run(*arrays)
+        if operation.op_type == "Cast" and _is_16_bit(results[0]):
+            return (arrays[0].astype(np.float32),)
+        return results
+
+
+def _evaluate(graph: Path, step: Step, runs: list[_Run]) -> list[Array]:
+    model = onnx.load(graph, load_external_data=False)
+    given = _inputs(model, step) | _initializers(model, graph.parent)
+    del model.graph.initializer[:]  # or ONNX's evaluator would load them all
+    operations = ReferenceEvaluator(model, new_ops=OPERATORS).rt_nodes_
+    last_reader = {name: operation for operation in operations for name in operation.input if name}
+    for run in runs:
+        run.values |= given
+
+    # A sigmoid's exponential may overflow, harmlessly. Any other overflow shows in the logits.
+    with (
+        np.errstate(over="ignore", invalid="ignore"),
+        progress_bar("Evaluating the graph", len(operations), unit="node") as bar,
+    ):
+        for operation in operations:
+            for run, results in zip(runs, _results(operation, runs), strict=True):
+                run.values.update(zip(operation.output, results, strict=False))  # some outputs are optional
+                for name in set(operation.input):
+                    if last_reader.get(name) is operation:
+                        del run.values[name]
+            bar.update()
+    return [run.values[model.graph.output[0].name] for run in runs]
+
+
+def _inputs(model: onnx.ModelProto, step: Step) -> dict[str, Any]:
+    inputs = {name: getattr(step, name) for name in INPUT_NAMES}
+    for declared in model.graph.input:
+        if declared.name == PICTURE_ROWS_NAME:
+            no_rows = np.zeros((1, declared.type.tensor_type.shape.dim[1].dim_value), np.float32)
+            inputs[PICTURE_ROWS_NAME] = no_rows if step.picture_rows is None else step.picture_rows
+    return inputs
+
+
+def _initializers(model: onnx.ModelProto, folder: Path) -> dict[str, Any]:
+    return {
+        tensor.name: StoredWeight(tensor, folder)
+        if uses_external_data(tensor)
+        else numpy_helper.to_array(tensor)
+        for tensor in model.graph.initializer
+    }
+
+
+def _results(operation: OpRun, runs: list[_Run]) -> list[tuple[Any, ...]]:
+    """The operation's outputs in each run. Weights are the same in all of them."""
+    inputs = runs[0].inputs(operation)
+    if DerivedWeight.can_defer(operation, inputs):
+        return [(DerivedWeight(operation, inputs),)] * len(runs)
+    if operation.op_type == "Gemm" and isinstance(inputs[1], LazyWeight):
+        return [(product,) for product in _products(operation, inputs[1], runs)]
+    if operation.op_type == "Gather" and isinstance(inputs[0], LazyWeight):  # an embedding
+        table, ids = inputs
+        return [(np.concatenate([table.rows(row, row + 1) for row in ids.tolist()]),)] * len(runs)
+    return [run.apply(operation, run.inputs(operation)) for run in runs]
+
+
+def _products(gemm: OpRun, weight: LazyWeight, runs: list[_Run]) -> list[Array]:
+    """Our graphs store a matrix as [outputs, inputs], so a band of its rows gives a band of the result's columns."""
+    columns: list[list[Array]] = [[] for _ in runs]
+    for start, end in weight.bands():
+        band = weight.rows(start, end).astype(np.float32)
+        for run, parts in zip(runs, columns, strict=True):
+            x, _, *bias = run.inputs(gemm)
+            parts += run.apply(gemm, [x, band, *(each.rows(start, end) for each in bias)])
+    return [np.concatenate(parts, axis=1) for parts in columns]
+
+
+def _is_16_bit(array: Array | None) -> bool:
+    return array is not None and array.dtype.name in ("float16", "bfloat16")

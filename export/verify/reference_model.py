@@ -1,0 +1,168 @@
+"""A checkpoint as transformers runs it, for `--verify`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from ...runtime.errors import EngineboxError
+from ..checkpoint import mistral_params
+from ..checkpoint.config import ModelConfig
+from ..checkpoint.files import Checkpoint
+from ..model.matrix import Activations, Matrix
+from ..quantization.packed import PackedReader
+from ..quantization.rounding import Quantizer
+from ..tensors import Array, Tensors, plain_name
+from .reference_products import rounded_activations
+
+# Pieces of a quantised layer, other than its bias.
+_PACKED_SUFFIXES = ("weight", "qweight", "weight_packed")
+_MISTRAL_MODULES = {
+    "tok_embeddings": "embed_tokens",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "wq": "q_proj",
+    "wk": "k_proj",
+    "wv": "v_proj",
+    "wo": "o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
+
+
+class ReferenceModel:
+    def __init__(
+        self, checkpoint: Checkpoint, config: ModelConfig, tensors: Tensors, packed: PackedReader | None
+    ) -> None:
+        self._names = config.names
+        settings = copy.deepcopy(config.transformers_config)
+        options = {"config": settings, "dtype": torch.float32, "attn_implementation": "eager"}
+        has_vision = settings.get_text_config() is not settings
+        auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        model_class = auto._model_mapping[type(settings)]
+        transformers.logging.disable_progress_bar()
+        try:
+            # transformers cannot read Mistral's layout. For packed weights it needs each format's own library,
+            # and some of those need a GPU.
+            if packed or config.names is mistral_params.NAMES:
+                state = self._plain_state(tensors, packed)
+                if config.names is mistral_params.NAMES:
+                    state = _from_mistral_layout(state, config.spec.head_dim)
+                self._model = model_class.from_pretrained(None, state_dict=state, **options)
+            else:
+                self._model = model_class.from_pretrained(checkpoint.folder, **options)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise EngineboxError(
+                f"transformers cannot load {checkpoint.name}: {error} Export without --verify."
+            ) from None
+        if packed:
+            self._quantise_activations(packed.activations)
+
+    def logits(self, token_ids: list[int]) -> Array:
+        with torch.no_grad():
+            return (
+                self._model.eval()(input_ids=torch.tensor([token_ids]), use_cache=False)
+                .logits[0]
+                .float()
+                .numpy()
+            )
+
+    def quantize(self, quantizer: Quantizer) -> None:
+        """Round the weights as export did."""
+        tables = {
+            id(module.weight): module
+            for module in (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        }
+        for module in tables.values():
+            module.weight.data = _rounded(module.weight.data, quantizer.table)
+        for module in self._layers():
+            weight = module.weight.data.T if self._names.transposed else module.weight.data
+            weight.copy_(_rounded(weight, quantizer.layer))
+
+    def round_inputs(self, group_size: int) -> None:
+        """Each layer rounds its inputs to 8 bits, with a scale for each group."""
+
+        def rounded(_: Any, arguments: tuple[Any, ...]) -> Any:
+            (inputs,) = arguments
+            if inputs.shape[-1] % group_size:
+                return inputs
+            groups = inputs.float().unflatten(-1, (-1, group_size))
+            scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-15) / 127
+            return ((groups / scales).round() * scales).flatten(-2).to(inputs.dtype)
+
+        for module in self._layers():
+            module.register_forward_pre_hook(rounded)
+
+    def set_dtype(self, dtype: str) -> None:
+        for parameter in self._model.parameters():  # not the buffers: rotary frequencies stay float32
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+
+    def _quantise_activations(self, layers: dict[str, tuple[str, Activations]]) -> None:
+        """In just those layers where the bundle does."""
+        if self._names is mistral_params.NAMES:
+            layers = {_transformers_path(name): scheme for name, scheme in layers.items()}
+        for name, module in self._model.named_modules():
+            if scheme := layers.get(plain_name(name)):
+                module.register_forward_pre_hook(functools.partial(_with_rounded_inputs, *scheme))
+
+    def _layers(self) -> list[Any]:
+        """The linear layers inside the decoder's blocks."""
+        return [
+            module
+            for name, module in self._model.named_modules()
+            if any(part.isdigit() for part in name.split("."))
+            and getattr(getattr(module, "weight", None), "ndim", 0) == 2
+        ]
+
+    def _plain_state(self, tensors: Tensors, packed: PackedReader | None) -> dict[str, Any]:
+        state = {}
+        shapes = packed.shapes if packed else {}
+        for name, stored_name in tensors.stored_names().items():
+            module, _, suffix = name.rpartition(".")
+            if packed and module in shapes and suffix in _PACKED_SUFFIXES:
+                values = packed.read(module, *shapes[module]).widened("float32").values
+                is_transposed = self._names.transposed and module not in self._names.lm_head
+                state[stored_name.removesuffix(suffix) + "weight"] = torch.from_numpy(
+                    values.T if is_transposed else values
+                )
+            elif module not in shapes or suffix == "bias":
+                state[stored_name] = torch.from_numpy(tensors.read(name).astype(np.float32))
+        return state
+
+
+def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:
+    renamed = {}
+    for name, tensor in state.items():
+        if re.fullmatch(mistral_params.NAMES.vision, name):
+            continue
+        if name.endswith(("wq.weight", "wk.weight")):
+            heads = tensor.unflatten(0, (-1, head_dim))
+            tensor = torch.cat([heads[:, 0::2], heads[:, 1::2]], dim=1).flatten(0, 1)
+        path = _transformers_path(name)
+        renamed[path if path.startswith("lm_head") else f"model.{path}"] = tensor
+    return renamed
+
+
+def _transformers_path(mistral_name: str) -> str:
+    return ".".join(_MISTRAL_MODULES.get(part, part) for part in mistral_name.split("."))
+
+
+def _with_rounded_inputs(code: str, activations: Activations, module: Any, arguments: tuple[Any, ...]) -> Any:
+    (inputs,) = arguments
+    if not inputs.is_floating_point():  # an embedding's ids
+        return inputs
+    return torch.from_numpy(rounded_activations(inputs.float().numpy(), code, activations)).to(inputs.dtype)
+
+
+def _rounded(weight: Any, quantize: Any) -> Any:
+    return torch.from_numpy(quantize(Matrix("weight", weight.numpy())).widened("float32").values)

@@ -1,0 +1,65 @@
+"""One step's inputs, as the arrays that the graph takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..bundle.manifest import Vision
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+INPUT_NAMES = (
+    "token_ids",
+    "positions",
+    "slots",
+    "query_starts",
+    "context_lens",
+    "block_tables",
+    "logit_rows",
+)
+OUTPUT_NAME = "logits"
+KV_POOL_NAME = "kv_pool"
+# Only in bundles that take pictures: the vision graph's output, and one more input of the decoder.
+PICTURE_ROWS_NAME = "picture_rows"
+
+FIRST_PLACEHOLDER = -(1 << 30)
+
+
+def placeholder(draw_index: int) -> int:
+    """Stands for the token of one of the last step's draws, which the device will know before the host does."""
+    return FIRST_PLACEHOLDER - draw_index
+
+
+def input_shapes(tokens: int, sequences: int, table_width: int, rows: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "token_ids": (tokens,),
+        "positions": (tokens,),
+        "slots": (tokens,),
+        "query_starts": (sequences + 1,),
+        "context_lens": (sequences,),
+        "block_tables": (sequences, table_width),
+        "logit_rows": (rows,),
+    }
+
+
+def vision_input_shapes(vision: Vision, rows: int) -> dict[str, tuple[int, ...]]:
+    patches = rows * vision.merge_size**2
+    return {"patches": (patches, 3 * vision.patch_size**2), "patch_places": (patches, 2)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """T tokens of S sequences, R of which want logits."""
+
+    token_ids: NDArray[np.int32]  # [T]; an id, a placeholder, or -1 - k for row k of picture_rows
+    positions: NDArray[np.int32]  # [T], negated past Geometry.short_length
+    slots: NDArray[np.int32]  # [T], block * BLOCK_SIZE + offset
+    query_starts: NDArray[np.int32]  # [S + 1]
+    context_lens: NDArray[np.int32]  # [S], this step's tokens included
+    block_tables: NDArray[np.int32]  # [S, M]; entries past a sequence's end are never read
+    logit_rows: NDArray[np.int32]  # [R], indices into T
+    block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
+    picture_rows: NDArray[np.float32] | None = None  # [P, hidden]

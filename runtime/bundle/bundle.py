@@ -1,0 +1,114 @@
+"""Opening and sealing bundles: folders that hold everything needed to serve one model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ..errors import EngineboxError
+from .digests import file_digest
+from .manifest import FORMAT_VERSION, FileRecord, Manifest
+
+MANIFEST = "manifest.json"
+GRAPH = "model.onnx"
+WEIGHTS = "model.weights"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+PLAN = "model.plan"
+KERNELS = "kernels"
+REFERENCE_LOGITS = "reference_logits.npz"
+VISION_GRAPH = "vision.onnx"
+VISION_WEIGHTS = "vision.weights"
+VISION_PLAN = "vision.plan"
+
+_WAY_OUT = "Copy the bundle again, or make a new one with `enginebox export`."
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def is_bundle(folder: Path) -> bool:
+    try:
+        os.stat(folder / MANIFEST)
+    except PermissionError:
+        # A hub name also fails so, in a working folder that cannot be read.
+        if folder.is_absolute() or os.path.isdir(folder):
+            raise EngineboxError(
+                f"Cannot read {folder}: Permission denied. Check its permissions: user {os.getuid()} needs to read it."
+            ) from None
+    except (OSError, ValueError):
+        pass
+    # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.json.
+    has_bundle_file = any(os.path.isfile(folder / name) for name in (MANIFEST, WEIGHTS))
+    return has_bundle_file and not os.path.exists(folder / "config.json")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> Bundle:
+        """Read the manifest, without looking at the files that it lists."""
+        path = Path(os.path.expanduser(folder)).absolute()
+        file = path / MANIFEST
+        try:
+            text = file.read_bytes()
+            version = msgspec.json.decode(text, type=_Versioned).format_version
+            if version > FORMAT_VERSION:
+                raise EngineboxError(
+                    f"{path} has bundle format {version}, and this enginebox reads up to {FORMAT_VERSION}. "
+                    "Upgrade enginebox, or export the model again with this version."
+                )
+            return cls(path, msgspec.json.decode(text, type=Manifest))
+        except (FileNotFoundError, NotADirectoryError):
+            raise EngineboxError(
+                f"{path} is not a bundle: it has no {MANIFEST}. Make one with `enginebox export`."
+            ) from None
+        except (OSError, UnicodeError, msgspec.DecodeError) as error:
+            raise EngineboxError(f"Cannot read {file}: {error}. {_WAY_OUT}") from None
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Bundle:
+        """Read the manifest and check every file against it."""
+        bundle = cls.read(folder)
+        for name, record in bundle.manifest.files.items():
+            problem = _problem_with(bundle.path / name, record)
+            if problem:
+                raise EngineboxError(f"The bundle {bundle.path} is damaged: {name} {problem}. {_WAY_OUT}")
+        return bundle
+
+    def chat_template(self) -> str | None:
+        if CHAT_TEMPLATE not in self.manifest.files:
+            return None
+        return (self.path / CHAT_TEMPLATE).read_bytes().decode()
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Record every file of `folder` in the manifest, and write that."""
+    files = {
+        path.relative_to(folder).as_posix(): FileRecord(path.stat().st_size, file_digest(path))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    encoded = msgspec.json.encode(msgspec.structs.replace(manifest, files=files))
+    (folder / MANIFEST).write_bytes(msgspec.json.format(encoded) + b"\n")
+
+
+def _problem_with(file: Path, record: FileRecord) -> str | None:
+    try:
+        size = file.stat().st_size
+        if size != record.size:
+            return f"has {size} bytes instead of {record.size}"
+        if file_digest(file) != record.sha256:
+            return "has changed since it was exported"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return None

@@ -1,0 +1,1 @@
+"""Continuous batching: jobs in, token events out. engine.py has the loop."""

@@ -1,0 +1,316 @@
+"""Jobs in, token events out. One thread owns an engine, and it knows nothing of text.
+
+A step is scheduled, run and committed, and then tokens are drawn from its logits. On a GPU the engine works one
+step ahead: it queues the next step before it reads this one's tokens, so the device never waits for Python.
+Only the model's input tokens are passed on by the device alone. Penalties and grammar masks, which depend on
+those tokens, are worked out while the model runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Iterator, NamedTuple
+
+from ..backends import Backend, Logits
+from ..backends.step import placeholder
+from ..bundle.bundle import Bundle
+from ..errors import DeviceError
+from ..grammar.matcher import Guide, Guides
+from ..options import EngineOptions
+from ..protocol import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
+from ..util.logs import describe_fault
+from .beams import BeamSearch
+from .drafts import PromptLookup
+from .image_rows import PictureRows
+from .packing import pack
+from .sampler import Answers, DrawBatch, prepare
+from .schedule import Plan
+from .scheduler import Scheduler
+from .sequence import Request, Sequence
+
+logger = logging.getLogger(__name__)
+
+_IDLE_WAIT_SECONDS = 0.005
+
+
+class _Scoring(NamedTuple):
+    sequence: Sequence
+    draws: list[int]
+
+
+@dataclass
+class _InFlight:
+    """A step whose draws have been started, and who waits for which."""
+
+    batch: DrawBatch
+    drafts: dict[Sequence, list[int]]
+    sampled: dict[Sequence, int] = field(default_factory=dict)
+    scored: list[_Scoring] = field(default_factory=list)
+    searches: dict[Request, BeamSearch] = field(default_factory=dict)
+    ended: list[Sequence] = field(default_factory=list)
+    """Prompts that asked for no tokens."""
+    sitting_out: int = 0
+    """Sequences that cannot join the next step until the host has read their answers."""
+    going_on: int = 0
+
+
+class Engine:
+    def __init__(self, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
+        manifest = bundle.manifest
+        proposer = PromptLookup(options.speculative_tokens) if options.speculative_tokens else None
+        self.scheduler = Scheduler(backend.capacity, options.enable_prefix_caching, proposer)
+        self._backend = backend
+        self._token_count = manifest.vocabulary.token_count
+        self._short_length = manifest.geometry.short_length
+        self._requests: dict[int, Request] = {}
+        self._searches: dict[Request, BeamSearch] = {}
+        self._prompts: set[Sequence] = set()  # those that will not simply go on as they are
+        self._pictures = manifest.vision and PictureRows(backend, manifest.vision)
+        self._guides = Guides(bundle)
+        # Grammars compile beside the steps, and their jobs join the queue when that is done.
+        self._compiler = futures.ThreadPoolExecutor(1, "grammars")
+        self._compiling: dict[int, tuple[Job, futures.Future[Guide]]] = {}
+        self._in_flight: _InFlight | None = None
+        self._events: list[Event] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._compiling or self._in_flight)
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        waiting = len(scheduler.waiting) + len(self._compiling)
+        return Load(len(scheduler.running), waiting, scheduler.cache.usage, scheduler.preemptions)
+
+    def add(self, job: Job) -> None:
+        if job.grammar:
+            self._compiling[job.id] = job, self._compiler.submit(self._guides.compile, job.grammar)
+        else:
+            self._enqueue(job, None)
+
+    def abort(self, abort: Abort) -> None:
+        """Ending what has already ended is no error: the caller may not have heard yet."""
+        if abort.job in self._compiling:
+            self._compiling.pop(abort.job)[1].cancel()
+        request = self._requests.get(abort.job)
+        for sequence in list(request.sequences) if request else ():
+            if abort.choice in (None, sequence.choice):
+                self._finish(sequence)
+
+    def step(self) -> list[Event]:
+        """A request's fault becomes its `Failed` event. This raises only if the device is unsound."""
+        self._events = []
+        if self._compiling:
+            self._enqueue_compiled()
+        # Running ahead would halve the speed of those that sit out, so it is only worth it for a majority.
+        if self._in_flight and self._in_flight.sitting_out > self._in_flight.going_on:
+            self._collect()
+        plan = self.scheduler.schedule()
+        for request in plan.admitted:
+            if not request.started:
+                request.started = True
+                self._events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
+        if plan.chunks:
+            self._run(plan)
+        else:
+            self._collect()
+        return self._events
+
+    def _enqueue(self, job: Job, guide: Guide | None) -> None:
+        is_long = self._short_length is not None and len(job.prompt) > self._short_length
+        request = self._requests[job.id] = Request(job, is_long)
+        request.sequences[0].guide = guide
+        if job.beam_width:
+            self._searches[request] = BeamSearch(job)
+        elif job.n > 1 or job.max_tokens == 0:
+            self._prompts.add(request.sequences[0])
+        prepare(request.sequences[0], self._token_count)
+        self.scheduler.waiting.append(request)
+
+    def _enqueue_compiled(self) -> None:
+        if not self._requests:
+            guides = [guide for _, guide in self._compiling.values()]
+            futures.wait(guides, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        for job, guide in list(self._compiling.values()):
+            if guide.done():
+                del self._compiling[job.id]
+                with self._failing_alone(job, "Compiling the grammar"):
+                    self._enqueue(job, guide.result())
+
+    def _run(self, plan: Plan) -> None:
+        try:
+            logits = self._compute(plan)
+        except DeviceError:
+            raise
+        except Exception as error:
+            logger.error(
+                "A step failed, so it is tried again for each request alone: %s", describe_fault(error)
+            )
+            self._collect()
+            for request, part in plan.by_request().items():
+                with self._failing_alone(request.job, "Running the model"):
+                    self._start_draws(part, self._compute(part))
+                self._collect()
+        else:
+            self._collect()
+            self._start_draws(plan, logits)
+            if not self._backend.runs_ahead:
+                self._collect()
+
+    def _compute(self, plan: Plan) -> Logits:
+        step = pack(plan)
+        return self._backend.run(self._pictures.added_to(step, plan) if self._pictures else step)
+
+    def _start_draws(self, plan: Plan, logits: Logits) -> None:
+        self.scheduler.commit(plan)
+        step = _InFlight(DrawBatch(self._token_count), plan.drafts)
+        for sequence, rows in plan.rows.items():
+            if sequence.is_finished:  # its last token came after this step had been scheduled
+                continue
+            if plan.scored and sequence in plan.scored:
+                self._ask_for_scores(sequence, rows, step)
+                if sequence.pending:
+                    continue
+                rows = rows[-1:]
+            if self._searches and sequence.request in self._searches:
+                search = step.searches[sequence.request] = self._searches[sequence.request]
+                search.ask(step.batch, sequence, rows.start)
+                step.sitting_out += 1
+            elif sequence in self._prompts:
+                self._begin(sequence, rows.start, step)
+            else:
+                step.sampled[sequence] = step.batch.sample(sequence, rows.start, plan.drafts.get(sequence))
+        if step.batch.start(logits) and self._backend.runs_ahead:
+            self._add_placeholders(step)
+        self._in_flight = step
+
+    def _ask_for_scores(self, sequence: Sequence, rows: range, step: _InFlight) -> None:
+        request = sequence.request
+        job = request.job
+        # Rows from before a preemption may come again, and the prompt's last row scores no prompt token.
+        positions = range(request.scored, min(sequence.computed + 1, len(job.prompt)))
+        draws = [
+            step.batch.score(job, rows[-1] - (sequence.computed - at), job.prompt[at]) for at in positions
+        ]
+        request.scored += len(positions)
+        step.scored.append(_Scoring(sequence, draws))
+
+    def _begin(self, prompt: Sequence, row: int, step: _InFlight) -> None:
+        """A prompt is computed once, and its one row of logits starts every choice."""
+        request = prompt.request
+        self._prompts.remove(prompt)
+        if request.job.max_tokens == 0:
+            step.ended.append(prompt)
+            return
+        while len(request.sequences) < request.seats:
+            prepare(self.scheduler.fork(prompt, choice=len(request.sequences)), self._token_count)
+        for sequence in request.sequences:
+            step.sampled[sequence] = step.batch.sample(sequence, row)
+
+    def _add_placeholders(self, step: _InFlight) -> None:
+        """Lets sequences join the next step before the host knows their newest token."""
+        for sequence, index in step.sampled.items():
+            length = len(sequence.tokens)
+            if sequence in step.drafts:
+                step.sitting_out += 1
+            elif length + 1 < sequence.request.max_length and length != self._short_length:
+                sequence.tokens.append(placeholder(index))
+                step.going_on += 1
+
+    def _collect(self) -> None:
+        """Waits for the answers of the step in flight, and turns them into events."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return
+        answers = step.batch.wait()
+        for sequence, draws in step.scored:
+            if not sequence.is_finished:
+                with self._failing_alone(sequence.request.job, "Scoring the prompt"):
+                    self._report_scores(sequence.request.job, draws, answers)
+        for prompt in step.ended:
+            if not prompt.is_finished:
+                self._events.append(Ended(prompt.request.job.id))
+                self._finish(prompt)
+        for request, search in step.searches.items():
+            if request.sequences:
+                with self._failing_alone(request.job, "Beam search"):
+                    self._search(request, search, answers)
+        for sequence, index in step.sampled.items():
+            if sequence.is_finished:
+                continue
+            try:
+                self._extend(sequence, index, answers)
+                if step.drafts and sequence in step.drafts:
+                    self._follow_draft(sequence, step.drafts[sequence], index, answers)
+            except Exception as error:  # a `with` for every token would cost more than the rest of this loop
+                self._fail(sequence.request.job, "Sampling", error)
+
+    def _report_scores(self, job: Job, draws: list[int], answers: Answers) -> None:
+        scored = Scored(job.id, [], [])
+        for index in draws:
+            answers.token_id(index)
+            scored.logprobs.append(answers.logprobs[index])
+            scored.top.append(answers.top(index, job.logprobs))
+        self._events.append(scored)
+
+    def _search(self, request: Request, search: BeamSearch, answers: Answers) -> None:
+        if search.advance(answers, self.scheduler):
+            self._restart_if_outgrown(request.sequences[0])
+        else:
+            self._events += search.results()
+            self.abort(Abort(request.job.id))
+
+    def _extend(self, sequence: Sequence, index: int, answers: Answers) -> None:
+        request = sequence.request
+        job = request.job
+        token_id = answers.token_id(index)
+        sequence.append(token_id)
+        reason: FinishReason | None = None
+        if token_id in request.stop_token_ids:
+            reason = "stop"
+        elif len(sequence.tokens) == request.max_length:
+            reason = "length"
+        top = answers.top(index, job.logprobs) if job.logprobs else None
+        self._events.append(Token(job.id, sequence.choice, token_id, answers.logprobs[index], reason, top))
+        if reason:
+            self._finish(sequence)
+        elif self._short_length:
+            self._restart_if_outgrown(sequence)
+
+    def _follow_draft(self, sequence: Sequence, draft: list[int], index: int, answers: Answers) -> None:
+        """Where a draft foresaw the token just drawn, the draw after it is the next step's, for free."""
+        for following, token_id in enumerate(draft, index + 1):
+            if not sequence.blocks or token_id != sequence.tokens[-1]:
+                break
+            self.scheduler.cache.commit(sequence, 1)
+            self._extend(sequence, following, answers)
+        self.scheduler.cache.trim(sequence)
+
+    def _restart_if_outgrown(self, sequence: Sequence) -> None:
+        if self._short_length and len(sequence.tokens) > self._short_length and not sequence.request.is_long:
+            self.scheduler.restart_as_long(sequence.request)
+
+    @contextlib.contextmanager
+    def _failing_alone(self, job: Job, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._fail(job, activity, error)
+
+    def _fail(self, job: Job, activity: str, error: Exception) -> None:
+        logger.error("%s failed: %s", activity, describe_fault(error))
+        self.abort(Abort(job.id))
+        self._events.append(Failed(job.id, f"{activity} failed: {error}"))
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.scheduler.finish(sequence)
+        self._prompts.discard(sequence)
+        request = sequence.request
+        if not request.sequences:
+            del self._requests[request.job.id]
+            self._searches.pop(request, None)

@@ -1,0 +1,164 @@
+"""Decides which tokens each step computes.
+
+There are no prefill and decode phases. A step spends its token budget on the tokens that sequences have
+and have not computed, oldest request first. When blocks run out, the youngest request gives all of its
+blocks back and is computed again later.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from ..bundle.manifest import BLOCK_SIZE
+from ..options import Capacity
+from .drafts import Proposer
+from .kv_cache import KVCacheManager
+from .schedule import Chunk, Plan
+from .sequence import Request, Sequence, shared_prompt_blocks
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, proposer: Proposer | None = None) -> None:
+        self.cache = KVCacheManager(capacity.num_blocks, prefix_caching)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._capacity = capacity
+        self._proposer = proposer
+
+    def schedule(self) -> Plan:
+        seats_taken = sum([request.seats for request in self.running])
+        plan = Plan(self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs - seats_taken)
+        preemptions_before = self.preemptions
+        # Preemption shortens the list from its end, which the loop allows for.
+        for request in self.running:
+            if plan.budget == 0:
+                break
+            # Most of the time: one sequence with one new token, which needs at most a free block.
+            sequence = request.sequences[0]
+            is_simple = len(request.sequences) == 1 and sequence.computed + 1 == len(sequence.tokens)
+            if is_simple and self.cache.try_allocate_one(sequence):
+                plan.chunks.append((sequence, 1))
+                plan.budget -= 1
+            elif sequence.pending:  # or else it waits for the last step's answers
+                self._continue(request, plan)
+        if self.waiting and self.preemptions == preemptions_before:
+            self._admit(plan)
+        if self._proposer:
+            self._speculate(plan, self._proposer)
+        plan.assign_rows()
+        return plan
+
+    def commit(self, plan: Plan) -> None:
+        """Record that the backend has taken the plan. Later steps run after it, so they may rely on it."""
+        for sequence, count in plan.chunks:
+            if not sequence.is_finished:
+                self.cache.commit(sequence, count)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        child = parent.sibling(choice)
+        self.cache.share(child, parent.blocks.tolist(), parent.computed)
+        parent.request.sequences.append(child)
+        return child
+
+    def finish(self, sequence: Sequence) -> None:
+        """Drop a sequence, and its request with the last of them."""
+        request = sequence.request
+        sequence.is_finished = True
+        self.cache.release(sequence)
+        request.sequences.remove(sequence)
+        request.seats = len(request.sequences)
+        if not request.sequences:
+            (self.running if request in self.running else self.waiting).remove(request)
+
+    def restart_as_long(self, request: Request) -> None:
+        """Keys that were rotated for a short sequence are of no use to a long one."""
+        request.is_long = True
+        for sequence in request.sequences:
+            self.cache.release(sequence)
+            sequence.forget_hashes()
+
+    def _continue(self, request: Request, plan: Plan) -> None:
+        budget = min(plan.budget, request.seats + plan.spare_seats) if request.is_scoring else plan.budget
+        chunks = self._next_chunks(request, budget)
+        while not self.cache.can_allocate(chunks):
+            if self._preempt_youngest() is request:
+                return
+        for sequence, count in chunks:
+            plan.block_copies += self.cache.allocate(sequence, count)
+            plan.chunks.append((sequence, count))
+            plan.budget -= count
+            if request.is_scoring:
+                plan.scored.append(sequence)
+                plan.spare_seats -= max(0, count - request.seats)
+
+    def _next_chunks(self, request: Request, budget: int) -> list[Chunk]:
+        if len(request.sequences) == 1:
+            only = request.sequences[0]
+            return [(only, min(only.pending, budget))]
+
+        # After a preemption one sequence computes the prompt again, and the others then share it.
+        shared = shared_prompt_blocks(len(request.job.prompt))
+        leader = max(request.sequences, key=lambda sequence: sequence.computed)
+        if leader.computed < shared * BLOCK_SIZE:
+            return [(leader, min(shared * BLOCK_SIZE - leader.computed, budget))]
+        for sequence in request.sequences:
+            if not sequence.blocks:
+                self.cache.share(sequence, leader.blocks[:shared].tolist(), shared * BLOCK_SIZE)
+
+        if sum(sequence.pending for sequence in request.sequences) <= budget:
+            return [(sequence, sequence.pending) for sequence in request.sequences]
+        # Each stops short of its last token, so that all get their logits in the same step.
+        chunks = []
+        for sequence in request.sequences:
+            count = min(sequence.pending - 1, budget)
+            if count > 0:
+                chunks.append((sequence, count))
+                budget -= count
+        return chunks
+
+    def _preempt_youngest(self) -> Request:
+        request = self.running.pop()
+        for sequence in request.sequences:
+            self.cache.release(sequence)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+        return request
+
+    def _admit(self, plan: Plan) -> None:
+        in_the_making = self.cache.hashes_in_the_making(plan.chunks)
+        deferred = []
+        while self.waiting and plan.budget > 0 and self.waiting[0].seats <= plan.spare_seats:
+            request = self.waiting[0]
+            leader = request.sequences[0]
+            cached, next_hash = self.cache.cached_prefix(leader)
+            if next_hash in in_the_making:
+                deferred.append(self.waiting.popleft())  # one step later, that much more is cached
+                continue
+            if not self.cache.can_start(request, cached):
+                break
+            self.cache.share(leader, cached, len(cached) * BLOCK_SIZE)
+            plan.spare_seats -= request.seats
+            self.running.append(self.waiting.popleft())
+            plan.admitted.append(request)
+            earlier_chunks = len(plan.chunks)
+            self._continue(request, plan)
+            in_the_making |= self.cache.hashes_in_the_making(plan.chunks[earlier_chunks:])
+        self.waiting.extendleft(reversed(deferred))
+
+    def _speculate(self, plan: Plan, proposer: Proposer) -> None:
+        """Speculation never displaces a request: it uses only budget, batch slots and blocks that are left over."""
+        for sequence, count in plan.chunks:
+            request = sequence.request
+            if count > 1 or not sequence.generated or sequence.pending > 1 or request.seats > 1:
+                continue
+            if request.job.beam_width:
+                continue
+            token_room = request.max_length - len(sequence.tokens) - 1
+            limit = min(plan.budget, plan.spare_seats, self.cache.room_after(sequence), token_room)
+            draft = proposer.propose(sequence, limit) if limit > 0 else None
+            if draft:
+                plan.block_copies += self.cache.allocate(sequence, 1 + len(draft))
+                plan.drafts[sequence] = draft
+                plan.budget -= len(draft)
+                plan.spare_seats -= len(draft)

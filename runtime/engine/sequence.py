@@ -1,0 +1,122 @@
+"""The state of requests inside an engine."""
+
+from __future__ import annotations
+
+from array import array
+from typing import TYPE_CHECKING, Any
+
+from ..bundle.manifest import BLOCK_SIZE
+from ..protocol import Job, Picture
+from .blocks import chain_hash
+
+if TYPE_CHECKING:
+    from ..grammar.matcher import Guide
+    from ..sampling.penalties import TokenEdits
+
+
+def shared_prompt_blocks(prompt_length: int) -> int:
+    """Full blocks before the prompt's last token, which must be computed to get its logits."""
+    return (prompt_length - 1) // BLOCK_SIZE
+
+
+class Request:
+    """A job's live sequences, which are scheduled and preempted together."""
+
+    __slots__ = ("is_long", "job", "max_length", "scored", "seats", "sequences", "started", "stop_token_ids")
+
+    def __init__(self, job: Job, is_long: bool = False) -> None:
+        self.job = job
+        self.is_long = is_long  # past Geometry.short_length
+        self.max_length = len(job.prompt) + job.max_tokens
+        self.stop_token_ids = frozenset(job.stop_token_ids)
+        # Counted against max_num_seqs, also before the prompt has been forked.
+        self.seats = job.beam_width or job.n
+        self.scored = 1 if job.scores_prompt else len(job.prompt)  # prompt tokens that await no logprob
+        self.started = False
+        self.sequences = [Sequence(self, 0, list(job.prompt))]
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < len(self.job.prompt)
+
+    def pictures_within(self, start: int, end: int) -> list[Picture]:
+        return [picture for picture in self.job.pictures if picture.start < end and start < picture.end]
+
+
+class Sequence:
+    """Tokens, of which the first `computed` have their keys and values in `blocks`.
+
+    While its next token is being drawn, a sequence either ends in a placeholder for that token (see
+    `step.placeholder`), or has no pending tokens and sits the next step out.
+    """
+
+    __slots__ = (
+        "_hashes",
+        "blocks",
+        "choice",
+        "computed",
+        "draft_state",
+        "draw",
+        "edits",
+        "guide",
+        "is_finished",
+        "request",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, choice: int, tokens: list[int]) -> None:
+        self.request = request
+        self.choice = choice
+        self.tokens = tokens
+        self.computed = 0
+        self.blocks = array("i")
+        self.is_finished = False
+        self.draw = b""  # the sampler's record of it
+        self.edits: TokenEdits | None = None
+        self.guide: Guide | None = None
+        self.draft_state: Any = None  # belongs to the proposer
+        self._hashes: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.job.prompt)
+
+    def sibling(self, choice: int) -> Sequence:
+        """The same tokens, with none computed yet."""
+        twin = Sequence(self.request, choice, list(self.tokens))
+        twin._hashes = list(self._hashes)
+        twin.draw = self.draw
+        twin.edits = self.edits and self.edits.copy()
+        twin.guide = self.guide and self.guide.copy()
+        return twin
+
+    def append(self, token_id: int) -> None:
+        """Takes the token that was drawn for it, in its placeholder's place if it has one."""
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token_id
+        else:
+            self.tokens.append(token_id)
+        if self.edits:
+            self.edits.advance(token_id)
+        if self.guide:
+            self.guide.advance(token_id)
+
+    def block_hash(self, index: int) -> bytes:
+        hashes = self._hashes
+        while len(hashes) <= index:
+            start = len(hashes) * BLOCK_SIZE
+            previous = (
+                hashes[-1] if hashes else chain_hash(self.request.job.cache_salt, [self.request.is_long])
+            )
+            # All pictures of one size have the same tokens.
+            for picture in self.request.pictures_within(start, start + BLOCK_SIZE):
+                previous = chain_hash(previous + picture.digest, [picture.start, picture.columns])
+            hashes.append(chain_hash(previous, self.tokens[start : start + BLOCK_SIZE]))
+        return hashes[index]
+
+    def forget_hashes(self) -> None:
+        self._hashes.clear()

@@ -1,0 +1,1 @@
+"""Structured output: building grammars, and masking the tokens that they forbid."""

@@ -1,0 +1,116 @@
+"""Builds grammars for structured output, in llguidance's dialect of Lark."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Mapping
+
+from ..errors import RequestError
+from .matcher import import_llguidance
+
+MAX_GRAMMAR_CHARS = 256 * 1024
+
+# At most one space between tokens: given the choice, a model may write whitespace until max_tokens.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise llguidance picks the tokens for fixed text itself, and fails on text that spells a control token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_GBNF_ROOT = re.compile(r"^\s*root\s*::=", re.MULTILINE)
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+@dataclass
+class Grammar:
+    """Builds one grammar. Each method adds a part and returns a Lark expression that refers to it."""
+
+    request_field: str
+    """The request field that an error names if the grammar is invalid."""
+    _rules: list[str] = field(default_factory=list)
+    _parts: list[dict[str, Any]] = field(default_factory=list)
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._part(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
+
+    def rule(self, expression: str) -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
+
+    def text_up_to(self, marker: str) -> str:
+        """Any text that ends with the first `marker`."""
+        name = f"up_to_{len(self._rules)}"
+        self._rules.append(f"{name}[lazy]: /(?s:.*)/ {literal(marker)}")
+        return name
+
+    def structured(self, demand: Mapping[str, Any]) -> str:
+        """`demand` is the value of `structured_outputs`."""
+        given = {kind: value for kind, value in demand.items() if value is not None and value is not False}
+        if len(given) != 1 or not given.keys() <= set(_KINDS):
+            raise RequestError(
+                f"structured_outputs takes exactly one of {', '.join(_KINDS)}, not {sorted(given)}.",
+                "structured_outputs",
+            )
+        ((kind, value),) = given.items()
+        self.request_field = f"structured_outputs.{kind}"
+        if kind == "json_object":
+            return self.json({"type": "object"})
+        if kind == "json":
+            return self.json(self._schema(value))
+        if kind == "choice":
+            if not (
+                value and isinstance(value, (list, tuple)) and all(isinstance(one, str) for one in value)
+            ):
+                raise self._refusal("must be a list of one or more strings")
+            return self._part(lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
+        if not isinstance(value, str):
+            raise self._refusal("must be a string")
+        return self._part(lark_grammar=self._as_lark(kind, value))
+
+    def finish(self, start: str) -> str:
+        """The whole grammar as JSON for llguidance, with the expression `start` as its root."""
+        main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
+        try:
+            text = json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise self._refusal(f"is not JSON ({error})") from None
+        self._check_size(text)
+        return text
+
+    def _part(self, **definition: Any) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"
+
+    def _schema(self, schema: Any) -> Mapping[str, Any]:
+        try:
+            parsed = json.loads(schema) if isinstance(schema, str) else schema
+        except (ValueError, RecursionError) as error:
+            raise self._refusal(f"is not JSON ({error})") from None
+        if not isinstance(parsed, Mapping):
+            raise self._refusal("must be a JSON Schema object")
+        return parsed
+
+    def _as_lark(self, kind: str, text: str) -> str:
+        llguidance = import_llguidance(self.request_field)
+        from llguidance.gbnf_to_lark import gbnf_to_lark
+
+        self._check_size(text)
+        try:
+            if kind == "regex":
+                # ASCII classes, as in JSON Schema's patterns: nobody who writes \d wants Tamil digits.
+                return f"start: /{llguidance.regex_to_lark(text, 'dw')}/"
+            return gbnf_to_lark(text) if _GBNF_ROOT.search(text) else text
+        except Exception as error:  # its GBNF parser raises nothing narrower
+            raise self._refusal(f"cannot be read ({error})") from None
+
+    def _check_size(self, text: str) -> None:
+        if len(text) > MAX_GRAMMAR_CHARS:
+            raise self._refusal(f"comes to {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+
+    def _refusal(self, reason: str) -> RequestError:
+        return RequestError(f"{self.request_field} {reason}.", self.request_field)

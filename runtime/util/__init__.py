@@ -1,0 +1,1 @@
+"""Child processes, logs, progress bars and the limits of this machine."""

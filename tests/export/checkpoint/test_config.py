@@ -1,0 +1,88 @@
+"""What follows from a config alone."""
+
+import json
+
+import pytest
+
+from enginebox.export.checkpoint.config import generation_defaults, read_config
+from enginebox.export.checkpoint.sizes import bundle_dtype, weight_bytes
+from enginebox.export.options import ExportOptions
+from enginebox.export.tokenizer.convert import export_tokenizer
+
+from support.checkpoints import edit_json, tiny_tokenizer
+
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 100}
+NVFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "nvfp4-pack-quantized",
+    "config_groups": {"all": {"weights": {"num_bits": 4, "type": "float", "group_size": 16}}},
+}
+
+
+def config_of(folder, model_type, **settings):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
+    return read_config(folder)
+
+
+@pytest.mark.parametrize(
+    "model_type, stated, scaling, expected",
+    [
+        ("qwen2", 100, YARN, 400),
+        ("qwen2", 400, YARN, 400),
+        ("llama", 100, {"type": "linear", "factor": 2.0}, 200),
+        ("gpt_neox", 100, {"type": "linear", "factor": 2.0}, 200),
+        ("gemma3_text", 100, {"rope_type": "linear", "factor": 8.0}, 100),
+    ],
+)
+def test_rotary_scaling_lengthens_the_context(tmp_path, model_type, stated, scaling, expected):
+    config = config_of(tmp_path, model_type, max_position_embeddings=stated, rope_scaling=scaling)
+    assert config.spec.max_positions == expected
+
+
+def test_sampling_defaults_fall_back_to_the_config(tmp_path, caplog):
+    config = config_of(tmp_path, "llama", temperature=0.5, presence_penalty=1.0)
+    assert generation_defaults(tmp_path, config, None).temperature == 0.5
+    assert "config.json sets presence_penalty" in caplog.text
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.25}')
+    assert generation_defaults(tmp_path, config, None).temperature == 0.25
+
+
+def test_gemma_avoids_float16_on_a_gpu(tmp_path, caplog):
+    spec = config_of(tmp_path, "gemma2").spec
+    assert bundle_dtype("float16", spec, ExportOptions("tensorrt")) == "bfloat16"
+    assert bundle_dtype("float16", spec, ExportOptions("cpu")) == "float16"
+    assert "overflow" not in caplog.text
+    assert bundle_dtype("float16", spec, ExportOptions("tensorrt", "float16")) == "float16"
+    assert "overflow" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "quantization, share",
+    [
+        (NVFP4, 9 / 32),
+        ({"quant_method": "fp8", "weight_block_size": [8, 8]}, 3 / 4),
+        ({"quant_method": "awq", "group_size": 32}, 5 / 16),
+    ],
+)
+def test_the_forecast_counts_packed_weights_with_their_scales(tmp_path, quantization, share):
+    def layer_bytes(config):
+        tables = 2 * 2 * config.spec.vocab_size * config.spec.hidden_size
+        return weight_bytes(config, "float16", ExportOptions("tensorrt")) - tables
+
+    plain = layer_bytes(config_of(tmp_path, "llama"))
+    packed = layer_bytes(config_of(tmp_path, "llama", quantization_config=quantization))
+    assert packed == pytest.approx(share * plain, rel=0.01)
+
+
+@pytest.mark.parametrize("has_json", [True, False])
+def test_mpts_own_config_does_not_stop_its_tokenizer(tmp_path, has_json):
+    tokenizer = tiny_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPTNeoXTokenizer")
+    if not has_json:
+        tokenizer.backend_tokenizer.model.save(str(tmp_path))
+        (tmp_path / "tokenizer.json").unlink()
+    config = config_of(tmp_path, "mpt", attn_config={"alibi": True, "clip_qkv": 6})
+    (tmp_path / "bundle").mkdir()
+    vocabulary, _ = export_tokenizer(tmp_path, config, tmp_path / "bundle")
+    assert vocabulary.token_count >= tokenizer.vocab_size

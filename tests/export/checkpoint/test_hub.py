@@ -1,0 +1,154 @@
+"""Downloading, from a stand-in for the hub."""
+
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from enginebox.export import export
+from enginebox.runtime import EngineboxError
+from enginebox.runtime.bundle.bundle import Bundle
+
+from support.hub import COMMIT, FakeHub, announced_downloads
+
+MODEL = "harbour/tiny"
+UNNEEDED = (
+    "README.md",
+    "modeling.py",
+    "pytorch_model.bin",
+    "consolidated.safetensors",
+    "flax_model.msgpack",
+    "onnx/config.json",
+    "original/tokenizer.model",
+)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with FakeHub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def client(server, tmp_path_factory):
+    """A process of its own, since the hub's library reads its address once, when it is imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            for name in [name for name in os.environ if name.startswith("HF_")]:
+                patch.delenv(name)
+            patch.setenv("HF_ENDPOINT", server.url)
+            patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))
+            patch.setenv("no_proxy", "127.0.0.1")
+            assert pool.submit(os.getenv, "HF_ENDPOINT").result() == server.url
+        yield pool
+
+
+@pytest.fixture
+def files(tiny_llama):
+    return {file.name: file.read_bytes() for file in tiny_llama.checkpoint.iterdir()}
+
+
+@pytest.fixture
+def hub(server, files):
+    server.reset()
+    server.models[MODEL] = files | {name: name.encode() for name in UNNEEDED}
+    return server
+
+
+@pytest.fixture
+def download(client, hub, tmp_path):
+    def export_from_hub(model=MODEL, output="bundle", **options):
+        cache = str(tmp_path / "downloads")
+        return client.submit(export, model, tmp_path / output, download_dir=cache, **options).result()
+
+    return export_from_hub
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, download, files, tiny_llama):
+    bundle = download()
+    download(output="again")
+    assert sorted(hub.downloads) == sorted(files)
+    assert Bundle.open(bundle).manifest.source.revision == COMMIT
+    assert (bundle / "model.weights").read_bytes() == (tiny_llama.bundle / "model.weights").read_bytes()
+
+
+def test_only_the_shards_that_the_index_lists_are_downloaded(hub, download):
+    published = hub.models[MODEL]
+    published["part[1].safetensors"] = published.pop("model.safetensors")
+    published["part1.safetensors"] = b"of an older upload"
+    index = {"weight_map": {"lm_head.weight": "part[1].safetensors"}}
+    published["model.safetensors.index.json"] = json.dumps(index).encode()
+    download(revision=COMMIT)
+    assert [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))] == [
+        "part[1].safetensors"
+    ]
+
+
+def test_the_weights_size_is_announced_unless_the_cache_holds_them(client, hub, files, tmp_path):
+    assert client.submit(announced_downloads, MODEL, str(tmp_path)).result() == [
+        len(files["model.safetensors"])
+    ]
+    # As after a commit that changed only the model's card.
+    shutil.rmtree(next(tmp_path.glob("*/snapshots")))
+    assert client.submit(announced_downloads, MODEL, str(tmp_path)).result() == []
+
+
+def test_another_models_tokenizer_comes_without_its_weights(hub, download, tiny_llama):
+    download(tiny_llama.checkpoint, tokenizer=MODEL)
+    assert sorted(hub.downloads) == ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, download):
+    hub.models[MODEL]["config.json"] = b'{"model_type": "mamba"}'
+    with pytest.raises(EngineboxError, match="mamba"):
+        download()
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    "model, revision, said",
+    [
+        ("harbour/gated", None, "harbour/gated is gated.*HF_TOKEN"),
+        ("harbour/tinny", None, "harbour/tinny.*spelling"),
+        ("harbour/not a name", None, "not a name.*spelling"),
+        (MODEL, "v9", "no revision v9.*--revision"),
+    ],
+)
+def test_a_name_that_cannot_be_downloaded(hub, download, files, tmp_path, model, revision, said):
+    hub.models["harbour/gated"] = files
+    hub.gated.add("harbour/gated")
+    with pytest.raises(EngineboxError, match=said):
+        download(model, revision=revision)
+    assert not list(tmp_path.glob("*bundle*"))
+
+
+def test_a_whole_earlier_download_is_used_when_the_hub_fails(hub, download):
+    hub.refused_files.add("model.safetensors")
+    with pytest.raises(EngineboxError, match="downloading it failed"):
+        download()
+    hub.refused_files.clear()
+    download()
+    hub.is_refusing = True
+    assert Bundle.open(download(output="again")).manifest.source.revision == COMMIT
+
+
+def test_a_full_disk_while_downloading(client, download):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    client.submit(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, usual[1])).result()
+    try:
+        with pytest.raises(EngineboxError, match=r"no room.*--download-dir"):
+            download()
+    finally:
+        client.submit(resource.setrlimit, resource.RLIMIT_FSIZE, usual).result()
+
+
+def test_a_named_template_for_tools_is_downloaded_and_used(hub, download):
+    hub.models[MODEL]["additional_chat_templates/tool_use.jinja"] = b"WITH TOOLS"
+    assert "{% if tools %}\nWITH TOOLS{% else %}" in (download() / "chat_template.jinja").read_text()

@@ -1,0 +1,66 @@
+import dataclasses
+import logging
+
+import pytest
+import torch
+
+from enginebox.export import export
+from enginebox.export.model.families import FAMILIES
+from enginebox.runtime import EngineboxError
+
+from support.checkpoints import save_checkpoint
+from support.quantised import QUANTISED
+
+
+@pytest.fixture(autouse=True)
+def reports(caplog):
+    caplog.set_level(logging.INFO, "enginebox")
+
+
+@pytest.mark.parametrize(
+    "model_type, dtype, options",
+    [
+        ("llama", torch.float32, {}),
+        ("gemma2", torch.bfloat16, {}),
+        ("opt", torch.float32, {"dtype": "float16"}),
+        ("llama", torch.float32, {"quantize": "int8"}),
+        ("gpt2", torch.float32, {"quantize": "int4"}),
+        ("bloom", torch.bfloat16, {"quantize": "int4"}),
+    ],
+)
+def test_a_right_bundle_passes(tmp_path, caplog, model_type, dtype, options):
+    save_checkpoint(tmp_path, model_type, dtype)
+    export(tmp_path, tmp_path / "bundle", verify=True, **options)
+    assert "top-token agreement" in caplog.text and "KL divergence" in caplog.text
+    assert "Verified" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["gptq-v2-act-order", "awq", "nvfp4", "fp8-by-row"])
+def test_a_quantised_checkpoint_passes(tmp_path, caplog, kind):
+    QUANTISED[kind](tmp_path)
+    export(tmp_path, tmp_path / "bundle", verify=True)
+    assert "agreement 100.0%" in caplog.text
+
+
+@pytest.mark.parametrize("dtype, options", [(torch.float32, {}), (torch.bfloat16, {"quantize": "int4"})])
+def test_a_wrong_graph_fails_and_leaves_nothing(tmp_path, monkeypatch, dtype, options):
+    right = FAMILIES["llama"]
+
+    def wrong(config):
+        spec, names = right(config)
+        return dataclasses.replace(spec, activation="relu"), names
+
+    monkeypatch.setitem(FAMILIES, "llama", wrong)
+    save_checkpoint(tmp_path, dtype=dtype)
+    with pytest.raises(EngineboxError, match="Verification failed"):
+        export(tmp_path, tmp_path / "bundle", verify=True, **options)
+    assert not list(tmp_path.glob("*bundle*"))
+
+
+def test_a_tensorrt_bundle_without_a_gpu_has_its_graph_evaluated(tmp_path, caplog, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    save_checkpoint(tmp_path, dtype=torch.bfloat16)
+    bundle = export(tmp_path, tmp_path / "bundle", target="tensorrt-rtx", gpu_arch="sm86", verify=True)
+    assert "engine itself was not run" in caplog.text and "Verified" in caplog.text
+    assert b"PagedAttention" in (bundle / "model.plan").read_bytes()
