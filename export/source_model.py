@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime.backends.step import OUTPUT_NAME, PICTURE_ROWS_NAME
+from ..runtime.backends.step import IMAGE_ROWS_NAME, OUTPUT_NAME
 from ..runtime.bundle import bundle
 from ..runtime.errors import EngineboxError
 from ..trt_plugins.interface import supports_fp8
@@ -62,15 +62,13 @@ class SourceModel:
             self.packed.gpu_arch = gpu_arch
         weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
         with self._writing(folder / bundle.WEIGHTS, gpu_arch) as target:
-            DecoderGraph(spec, weights, target, takes_pictures=vision is not None).emit()
+            DecoderGraph(spec, weights, target, takes_images=vision is not None).emit()
             target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
         ignored = [names.ignored]
         if vision:
             with self._writing(folder / bundle.VISION_WEIGHTS, gpu_arch) as target:
                 VisionGraph(vision, self.tensors, self.packed, target, spec.hidden_size).emit()
-                target.writer.save(
-                    folder / bundle.VISION_GRAPH, PICTURE_ROWS_NAME, ["rows", spec.hidden_size]
-                )
+                target.writer.save(folder / bundle.VISION_GRAPH, IMAGE_ROWS_NAME, ["rows", spec.hidden_size])
         elif names.vision:
             ignored.append(names.vision)
         self.tensors.check_all_used("|".join([*ignored, IGNORED_TENSORS] if self.packed else ignored))

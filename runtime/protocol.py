@@ -14,7 +14,7 @@ class Message(Struct, tag=True, array_like=True, gc=False):
     """Messages hold no cycles, and keeping them from the collector saves it work on every token."""
 
 
-class Picture(Message):
+class PromptImage(Message):
     """It takes `lines` runs of `columns` tokens from `start` on, and one more token after each run."""
 
     start: int
@@ -53,11 +53,11 @@ class Job(Message):
     length_penalty: float = 1.0
     grammar: Optional[str] = None
     cache_salt: bytes = b""
-    pictures: Tuple[Picture, ...] = ()
+    images: Tuple[PromptImage, ...] = ()
 
     @property
-    def picture_bytes(self) -> int:
-        return sum(len(picture.patches) for picture in self.pictures)
+    def image_bytes(self) -> int:
+        return sum(len(image.patches) for image in self.images)
 
 
 class Abort(Message):

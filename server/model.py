@@ -71,7 +71,7 @@ class ServedModel:
 
     def respond(self, reply: ReplyWriter) -> Response:
         """The response that runs the reply's jobs."""
-        image_bytes = sum(output.job.picture_bytes for output in reply.outputs)
+        image_bytes = sum(output.job.image_bytes for output in reply.outputs)
         refusal = refusal_for_images(image_bytes, self._engine, self._metrics)
         return refusal or GenerationResponse(self._engine, self._metrics, reply)
 

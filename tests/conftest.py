@@ -9,6 +9,8 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.machine_kinds import MACHINES  # noqa: E402
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
@@ -36,6 +38,14 @@ def tiny_llama(tmp_path_factory):
 def tiny_bundle(request):
     given = os.environ.get("TEST_BUNDLE")
     return Path(given) if given else request.getfixturevalue("tiny_llama").bundle
+
+
+@pytest.fixture(params=MACHINES)
+def machine(request, tmp_path_factory):
+    from support import gpus
+
+    with gpus.machine(tmp_path_factory, request.param) as made:
+        yield made
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ class Settings:
         None, _SERVE, "its private key, if that is in another file", path="always"
     )
     allowed_media_domains: Optional[List[str]] = _setting(
-        None, _SERVE, "hosts that pictures may be fetched from, as HOST or HOST:PORT"
+        None, _SERVE, "hosts that images may be fetched from, as HOST or HOST:PORT"
     )
     allowed_origins: Optional[List[str]] = _setting(
         None, _SERVE, "web origins whose pages may call the API, or *"

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from ...runtime.bundle.manifest import PICTURE_TOKEN, Vision
+from ...runtime.bundle.manifest import IMAGE_TOKEN, Vision
 from ...runtime.errors import EngineboxError
 from ..model.families.common import activation, require
 from ..model.spec import Activation, DecoderSpec, Layer, Rotary, WeightNames
@@ -28,7 +28,7 @@ _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
 _CONFIG_ERRORS = (EngineboxError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError)
 _TOWER_EPSILON = 1e-5
-_LAYOUT_TOKENS = (PICTURE_TOKEN, "[IMG_BREAK]", "[IMG_END]")
+_LAYOUT_TOKENS = (IMAGE_TOKEN, "[IMG_BREAK]", "[IMG_END]")
 _FIXED_PREPROCESSING = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 3}
 
 _TRANSFORMERS_NAMES = WeightNames(
@@ -97,7 +97,7 @@ def read_vision(
     has_weights = any(re.fullmatch(config.names.vision, name) for name in tensors.stored_names())
     if None in layout_ids or not has_weights:
         missing = "tokens" if has_weights else "weights"
-        logger.warning("The checkpoint has no %s for pictures, so the bundle takes only text.", missing)
+        logger.warning("The checkpoint has no %s for images, so the bundle takes only text.", missing)
         return None
     try:
         vision = _from_params(section) if section else _from_config(config.transformers_config)
@@ -193,7 +193,7 @@ def _entry(vision: VisionConfig, checkpoint: Checkpoint, layout_ids: list[int], 
     image_id, break_id, end_id = layout_ids
     if image_id != vision.image_token_id:
         raise EngineboxError(
-            f"it has {PICTURE_TOKEN} as id {vision.image_token_id}, and the tokenizer as {image_id}."
+            f"it has {IMAGE_TOKEN} as id {vision.image_token_id}, and the tokenizer as {image_id}."
         )
     processor = _processor_settings(checkpoint.folder)
     entry = Vision(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...runtime.backends.step import PICTURE_ROWS_NAME
+from ...runtime.backends.step import IMAGE_ROWS_NAME
 from ...runtime.util.progress import progress_bar
 from ..checkpoint.weights import Norm, Weights
 from ..model.spec import DecoderSpec, Rotary
@@ -28,9 +28,9 @@ _INPUT_SHAPES = {
 
 class DecoderGraph:
     def __init__(
-        self, spec: DecoderSpec, weights: Weights, target: Target, takes_pictures: bool = False
+        self, spec: DecoderSpec, weights: Weights, target: Target, takes_images: bool = False
     ) -> None:
-        self._takes_pictures = takes_pictures
+        self._takes_images = takes_images
         self._spec = spec
         self._weights = weights
         self._names = weights.names
@@ -54,8 +54,8 @@ class DecoderGraph:
     def _embed(self) -> str:
         spec, weights, target = self._spec, self._weights, self._target
         x = (
-            self._text_or_pictures()
-            if self._takes_pictures
+            self._text_or_images()
+            if self._takes_images
             else target.embedding("token_ids", weights.embedding())
         )
         if spec.embedding_scale:
@@ -68,15 +68,15 @@ class DecoderGraph:
             x = target.normalise(x, weights.norm(self._names.embedding_norm))
         return x
 
-    def _text_or_pictures(self) -> str:
-        """The id -1 - k takes row k of the picture rows."""
+    def _text_or_images(self) -> str:
+        """The id -1 - k takes row k of the image rows."""
         writer, op, target = self._writer, self._op, self._target
         zero = writer.constant([0], np.int32)
-        rows = writer.input(PICTURE_ROWS_NAME, np.float32, ["picture_row_count", self._spec.hidden_size])
+        rows = writer.input(IMAGE_ROWS_NAME, np.float32, ["picture_row_count", self._spec.hidden_size])
         indices = op("Max", op("Sub", writer.constant([-1], np.int32), "token_ids"), zero)
-        pictures = target.from_float32(op("Gather", rows, indices, axis=0))
+        images = target.from_float32(op("Gather", rows, indices, axis=0))
         text = target.embedding(op("Max", "token_ids", zero), self._weights.embedding())
-        return op("Where", writer.reshape(op("Less", "token_ids", zero), -1, 1), pictures, text)
+        return op("Where", writer.reshape(op("Less", "token_ids", zero), -1, 1), images, text)
 
     def _layer(self, index: int, x: str) -> str:
         names = self._names

@@ -1,4 +1,4 @@
-"""Emits the graph that turns one picture's patches into rows for the decoder."""
+"""Emits the graph that turns one image's patches into rows for the decoder."""
 
 from __future__ import annotations
 

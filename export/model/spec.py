@@ -109,4 +109,4 @@ class WeightNames:
     ignored: str = r".*rotary_emb\.inv_freq"
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
     vision: str = ""
-    """A pattern for the tensors that only pictures pass through."""
+    """A pattern for the tensors that only images pass through."""

@@ -99,7 +99,7 @@ class CpuTarget(Target):
         return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
 
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
-        # ONNX Runtime's own operator works tile by tile. A large picture's scores would take 9 GB at once.
+        # ONNX Runtime's own operator works tile by tile. A large image's scores would take 9 GB at once.
         writer, width = self.writer, num_heads * head_dim
         batches = [writer.reshape(rows, 1, -1, width) for rows in (queries, keys, values)]
         attended = writer.op("MultiHeadAttention", *batches, domain="com.microsoft", num_heads=num_heads)

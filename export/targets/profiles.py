@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...runtime.backends.step import PICTURE_ROWS_NAME, input_shapes, vision_input_shapes
+from ...runtime.backends.step import IMAGE_ROWS_NAME, input_shapes, vision_input_shapes
 from ...runtime.bundle.manifest import Manifest, Vision, blocks_for
 from ...trt_plugins.profiles import MAX_SEQUENCES, PROFILES
 
@@ -20,7 +20,7 @@ def decoder_profiles(manifest: Manifest) -> list[Profile]:
         sequences = min(tokens, most_sequences)
         result = input_shapes(tokens, sequences, table_width, rows=sequences)
         if manifest.vision:
-            result[PICTURE_ROWS_NAME] = tokens, manifest.vision.hidden_size
+            result[IMAGE_ROWS_NAME] = tokens, manifest.vision.hidden_size
         return result
 
     return [

@@ -16,7 +16,7 @@ from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ...runtime.backends.step import INPUT_NAMES, PICTURE_ROWS_NAME, Step
+from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, Step
 from ...runtime.bundle.manifest import blocks_for
 from ...runtime.util.progress import progress_bar
 from ..tensors import Array
@@ -99,9 +99,9 @@ def _evaluate(graph: Path, step: Step, runs: list[_Run]) -> list[Array]:
 def _inputs(model: onnx.ModelProto, step: Step) -> dict[str, Any]:
     inputs = {name: getattr(step, name) for name in INPUT_NAMES}
     for declared in model.graph.input:
-        if declared.name == PICTURE_ROWS_NAME:
+        if declared.name == IMAGE_ROWS_NAME:
             no_rows = np.zeros((1, declared.type.tensor_type.shape.dim[1].dim_value), np.float32)
-            inputs[PICTURE_ROWS_NAME] = no_rows if step.picture_rows is None else step.picture_rows
+            inputs[IMAGE_ROWS_NAME] = no_rows if step.image_rows is None else step.image_rows
     return inputs
 
 

@@ -35,7 +35,7 @@ class Backend(Protocol):
 
     def run(self, step: Step) -> Logits: ...
 
-    def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         """Runs the vision graph, if the bundle has one."""
 
     def close(self) -> None: ...

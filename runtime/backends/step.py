@@ -22,8 +22,9 @@ INPUT_NAMES = (
 )
 OUTPUT_NAME = "logits"
 KV_POOL_NAME = "kv_pool"
-# Only in bundles that take pictures: the vision graph's output, and one more input of the decoder.
-PICTURE_ROWS_NAME = "picture_rows"
+# Only in bundles that take images: the vision graph's output, and one more input of the decoder.
+# Stored graphs know it by this name.
+IMAGE_ROWS_NAME = "picture_rows"
 
 FIRST_PLACEHOLDER = -(1 << 30)
 
@@ -54,7 +55,7 @@ def vision_input_shapes(vision: Vision, rows: int) -> dict[str, tuple[int, ...]]
 class Step:
     """T tokens of S sequences, R of which want logits."""
 
-    token_ids: NDArray[np.int32]  # [T]; an id, a placeholder, or -1 - k for row k of picture_rows
+    token_ids: NDArray[np.int32]  # [T]; an id, a placeholder, or -1 - k for row k of image_rows
     positions: NDArray[np.int32]  # [T], negated past Geometry.short_length
     slots: NDArray[np.int32]  # [T], block * BLOCK_SIZE + offset
     query_starts: NDArray[np.int32]  # [S + 1]
@@ -62,4 +63,4 @@ class Step:
     block_tables: NDArray[np.int32]  # [S, M]; entries past a sequence's end are never read
     logit_rows: NDArray[np.int32]  # [R], indices into T
     block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
-    picture_rows: NDArray[np.float32] | None = None  # [P, hidden]
+    image_rows: NDArray[np.float32] | None = None  # [P, hidden]

@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 BLOCK_SIZE = 16
 """Tokens in a KV block. Every backend's kernels are built for it."""
 
-PICTURE_TOKEN = "[IMG]"
+IMAGE_TOKEN = "[IMG]"
 
 Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
 Dtype = Literal["float32", "float16", "bfloat16"]
@@ -59,7 +59,7 @@ class GenerationDefaults(Struct, frozen=True):
 
 
 class Vision(Struct, frozen=True):
-    """How pictures are cut up for `vision.onnx`, and laid out in a prompt."""
+    """How images are cut up for `vision.onnx`, and laid out in a prompt."""
 
     patch_size: int
     merge_size: int

@@ -18,16 +18,16 @@ from ..backends import Backend, Logits
 from ..backends.step import placeholder
 from ..bundle.bundle import Bundle
 from ..errors import DeviceError
-from ..grammar.matcher import Guide, Guides
+from ..grammar.matcher import GrammarCompiler, GrammarMatcher
 from ..options import EngineOptions
 from ..protocol import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
 from ..util.logs import describe_fault
 from .beams import BeamSearch
 from .drafts import PromptLookup
-from .image_rows import PictureRows
+from .image_rows import ImageRows
 from .packing import pack
 from .sampler import Answers, DrawBatch, prepare
-from .schedule import Plan
+from .schedule import Schedule
 from .scheduler import Scheduler
 from .sequence import Request, Sequence
 
@@ -68,11 +68,11 @@ class Engine:
         self._requests: dict[int, Request] = {}
         self._searches: dict[Request, BeamSearch] = {}
         self._prompts: set[Sequence] = set()  # those that will not simply go on as they are
-        self._pictures = manifest.vision and PictureRows(backend, manifest.vision)
-        self._guides = Guides(bundle)
+        self._images = manifest.vision and ImageRows(backend, manifest.vision)
+        self._grammars = GrammarCompiler(bundle)
         # Grammars compile beside the steps, and their jobs join the queue when that is done.
         self._compiler = futures.ThreadPoolExecutor(1, "grammars")
-        self._compiling: dict[int, tuple[Job, futures.Future[Guide]]] = {}
+        self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
         self._in_flight: _InFlight | None = None
         self._events: list[Event] = []
 
@@ -87,7 +87,7 @@ class Engine:
 
     def add(self, job: Job) -> None:
         if job.grammar:
-            self._compiling[job.id] = job, self._compiler.submit(self._guides.compile, job.grammar)
+            self._compiling[job.id] = job, self._compiler.submit(self._grammars.compile, job.grammar)
         else:
             self._enqueue(job, None)
 
@@ -108,21 +108,21 @@ class Engine:
         # Running ahead would halve the speed of those that sit out, so it is only worth it for a majority.
         if self._in_flight and self._in_flight.sitting_out > self._in_flight.going_on:
             self._collect()
-        plan = self.scheduler.schedule()
-        for request in plan.admitted:
+        schedule = self.scheduler.schedule()
+        for request in schedule.admitted:
             if not request.started:
                 request.started = True
                 self._events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
-        if plan.chunks:
-            self._run(plan)
+        if schedule.chunks:
+            self._run(schedule)
         else:
             self._collect()
         return self._events
 
-    def _enqueue(self, job: Job, guide: Guide | None) -> None:
+    def _enqueue(self, job: Job, matcher: GrammarMatcher | None) -> None:
         is_long = self._short_length is not None and len(job.prompt) > self._short_length
         request = self._requests[job.id] = Request(job, is_long)
-        request.sequences[0].guide = guide
+        request.sequences[0].matcher = matcher
         if job.beam_width:
             self._searches[request] = BeamSearch(job)
         elif job.n > 1 or job.max_tokens == 0:
@@ -132,17 +132,17 @@ class Engine:
 
     def _enqueue_compiled(self) -> None:
         if not self._requests:
-            guides = [guide for _, guide in self._compiling.values()]
-            futures.wait(guides, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
-        for job, guide in list(self._compiling.values()):
-            if guide.done():
+            matchers = [matcher for _, matcher in self._compiling.values()]
+            futures.wait(matchers, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        for job, matcher in list(self._compiling.values()):
+            if matcher.done():
                 del self._compiling[job.id]
                 with self._failing_alone(job, "Compiling the grammar"):
-                    self._enqueue(job, guide.result())
+                    self._enqueue(job, matcher.result())
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, schedule: Schedule) -> None:
         try:
-            logits = self._compute(plan)
+            logits = self._compute(schedule)
         except DeviceError:
             raise
         except Exception as error:
@@ -150,27 +150,27 @@ class Engine:
                 "A step failed, so it is tried again for each request alone: %s", describe_fault(error)
             )
             self._collect()
-            for request, part in plan.by_request().items():
+            for request, part in schedule.by_request().items():
                 with self._failing_alone(request.job, "Running the model"):
                     self._start_draws(part, self._compute(part))
                 self._collect()
         else:
             self._collect()
-            self._start_draws(plan, logits)
+            self._start_draws(schedule, logits)
             if not self._backend.runs_ahead:
                 self._collect()
 
-    def _compute(self, plan: Plan) -> Logits:
-        step = pack(plan)
-        return self._backend.run(self._pictures.added_to(step, plan) if self._pictures else step)
+    def _compute(self, schedule: Schedule) -> Logits:
+        step = pack(schedule)
+        return self._backend.run(self._images.added_to(step, schedule) if self._images else step)
 
-    def _start_draws(self, plan: Plan, logits: Logits) -> None:
-        self.scheduler.commit(plan)
-        step = _InFlight(DrawBatch(self._token_count), plan.drafts)
-        for sequence, rows in plan.rows.items():
+    def _start_draws(self, schedule: Schedule, logits: Logits) -> None:
+        self.scheduler.commit(schedule)
+        step = _InFlight(DrawBatch(self._token_count), schedule.drafts)
+        for sequence, rows in schedule.rows.items():
             if sequence.is_finished:  # its last token came after this step had been scheduled
                 continue
-            if plan.scored and sequence in plan.scored:
+            if schedule.scored and sequence in schedule.scored:
                 self._ask_for_scores(sequence, rows, step)
                 if sequence.pending:
                     continue
@@ -182,7 +182,9 @@ class Engine:
             elif sequence in self._prompts:
                 self._begin(sequence, rows.start, step)
             else:
-                step.sampled[sequence] = step.batch.sample(sequence, rows.start, plan.drafts.get(sequence))
+                step.sampled[sequence] = step.batch.sample(
+                    sequence, rows.start, schedule.drafts.get(sequence)
+                )
         if step.batch.start(logits) and self._backend.runs_ahead:
             self._add_placeholders(step)
         self._in_flight = step
@@ -205,7 +207,7 @@ class Engine:
         if request.job.max_tokens == 0:
             step.ended.append(prompt)
             return
-        while len(request.sequences) < request.seats:
+        while len(request.sequences) < request.batch_slots:
             prepare(self.scheduler.fork(prompt, choice=len(request.sequences)), self._token_count)
         for sequence in request.sequences:
             step.sampled[sequence] = step.batch.sample(sequence, row)

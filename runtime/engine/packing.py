@@ -6,10 +6,10 @@ import numpy as np
 
 from ..backends.step import Step
 from ..bundle.manifest import BLOCK_SIZE, blocks_for
-from .schedule import Plan
+from .schedule import Schedule
 
 
-def pack(plan: Plan) -> Step:
+def pack(schedule: Schedule) -> Step:
     """In plain lists: a step on the CPU evicts NumPy's code from the cache, which makes each call of it slow."""
     token_ids: list[int] = []
     positions: list[int] = []
@@ -17,8 +17,8 @@ def pack(plan: Plan) -> Step:
     query_starts = [0]
     context_lens = []
     logit_rows: list[int] = []
-    rows, drafts = plan.rows, plan.drafts
-    for sequence, count in plan.chunks:
+    rows, drafts = schedule.rows, schedule.drafts
+    for sequence, count in schedule.chunks:
         tokens, blocks, start = sequence.tokens, sequence.blocks, sequence.computed
         end = start + count
         token_ids += tokens[start:end]
@@ -36,7 +36,7 @@ def pack(plan: Plan) -> Step:
             start += 1
 
     row_bytes = 4 * blocks_for(max(context_lens))
-    tables = b"".join([sequence.blocks.tobytes().ljust(row_bytes, b"\0") for sequence, _ in plan.chunks])
+    tables = b"".join([sequence.blocks.tobytes().ljust(row_bytes, b"\0") for sequence, _ in schedule.chunks])
     return Step(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
@@ -45,5 +45,5 @@ def pack(plan: Plan) -> Step:
         context_lens=np.array(context_lens, np.int32),
         block_tables=np.frombuffer(tables, np.int32).reshape(len(context_lens), row_bytes // 4),
         logit_rows=np.array(logit_rows, np.int32),
-        block_copies=plan.block_copies,
+        block_copies=schedule.block_copies,
     )

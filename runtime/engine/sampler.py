@@ -30,7 +30,7 @@ from .sequence import Sequence
 
 if TYPE_CHECKING:
     from ..backends import Logits
-    from ..grammar.matcher import Guide
+    from ..grammar.matcher import GrammarMatcher
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ class DrawBatch:
         """The next token. Each draft token adds a draw after this one, for the token that would follow it."""
         index = self._add(sequence.draw, row, len(sequence.tokens), sequence.edits)
         try:
-            if sequence.guide:
-                self._add_mask(index, sequence.guide)
+            if sequence.matcher:
+                self._add_mask(index, sequence.matcher)
             if draft:
                 self._sample_after(draft, sequence, row)
         except Exception as error:  # whatever it was, it must end this request only
@@ -130,24 +130,24 @@ class DrawBatch:
             self._edits[index] = edits.records
         return index
 
-    def _add_mask(self, index: int, guide: Guide) -> None:
-        self._masks[index] = guide.allowed_tokens()[: mask_bytes(self._token_count)]
+    def _add_mask(self, index: int, matcher: GrammarMatcher) -> None:
+        self._masks[index] = matcher.allowed_tokens()[: mask_bytes(self._token_count)]
 
     def _sample_after(self, draft: list[int], sequence: Sequence, row: int) -> None:
-        edits, guide = sequence.edits, sequence.guide and sequence.guide.copy()
+        edits, matcher = sequence.edits, sequence.matcher and sequence.matcher.copy()
         for offset, token_id in enumerate(draft, 1):
-            if guide:
+            if matcher:
                 # A token that cannot be drawn ends the draft: nothing after it will be read.
-                if not guide.allows(token_id):
+                if not matcher.allows(token_id):
                     return
-                guide.advance(token_id)
+                matcher.advance(token_id)
             if edits:
                 edits = edits.copy()
                 edits.advance(token_id)
             index = self._add(sequence.draw, row + offset, len(sequence.tokens) + offset, edits)
             self._draft_tokens[index] = token_id
-            if guide:
-                self._add_mask(index, guide)
+            if matcher:
+                self._add_mask(index, matcher)
 
     def _pack(self) -> Draws:
         keyed = np.frombuffer(b"".join(self._records), _KEYED_DRAW)

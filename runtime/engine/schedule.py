@@ -12,10 +12,10 @@ Chunk = Tuple[Sequence, int]
 
 
 @dataclass
-class Plan:
+class Schedule:
     budget: int = 0
-    spare_seats: int = 0
-    """A seat is a sequence's place in the batch, and so also one row of logits."""
+    spare_slots: int = 0
+    """Batch slots that are left. Each sequence takes one, and so does each further row of logits."""
     chunks: list[Chunk] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Request] = field(default_factory=list)
@@ -38,12 +38,12 @@ class Plan:
                 continue
             self.rows[sequence] = range(start, end)
 
-    def by_request(self) -> dict[Request, Plan]:
-        parts: dict[Request, Plan] = {}
+    def by_request(self) -> dict[Request, Schedule]:
+        parts: dict[Request, Schedule] = {}
         for sequence, count in self.chunks:
             if sequence.is_finished:
                 continue
-            part = parts.setdefault(sequence.request, Plan())
+            part = parts.setdefault(sequence.request, Schedule())
             part.chunks.append((sequence, count))
             part.block_copies += [copy for copy in self.block_copies if copy[1] in sequence.blocks]
             if sequence in self.scored:

@@ -13,7 +13,7 @@ from ..bundle.manifest import BLOCK_SIZE
 from ..options import Capacity
 from .drafts import Proposer
 from .kv_cache import KVCacheManager
-from .schedule import Chunk, Plan
+from .schedule import Chunk, Schedule
 from .sequence import Request, Sequence, shared_prompt_blocks
 
 
@@ -26,32 +26,32 @@ class Scheduler:
         self._capacity = capacity
         self._proposer = proposer
 
-    def schedule(self) -> Plan:
-        seats_taken = sum([request.seats for request in self.running])
-        plan = Plan(self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs - seats_taken)
+    def schedule(self) -> Schedule:
+        slots_taken = sum([request.batch_slots for request in self.running])
+        schedule = Schedule(self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs - slots_taken)
         preemptions_before = self.preemptions
         # Preemption shortens the list from its end, which the loop allows for.
         for request in self.running:
-            if plan.budget == 0:
+            if schedule.budget == 0:
                 break
             # Most of the time: one sequence with one new token, which needs at most a free block.
             sequence = request.sequences[0]
             is_simple = len(request.sequences) == 1 and sequence.computed + 1 == len(sequence.tokens)
             if is_simple and self.cache.try_allocate_one(sequence):
-                plan.chunks.append((sequence, 1))
-                plan.budget -= 1
+                schedule.chunks.append((sequence, 1))
+                schedule.budget -= 1
             elif sequence.pending:  # or else it waits for the last step's answers
-                self._continue(request, plan)
+                self._continue(request, schedule)
         if self.waiting and self.preemptions == preemptions_before:
-            self._admit(plan)
+            self._admit(schedule)
         if self._proposer:
-            self._speculate(plan, self._proposer)
-        plan.assign_rows()
-        return plan
+            self._speculate(schedule, self._proposer)
+        schedule.assign_rows()
+        return schedule
 
-    def commit(self, plan: Plan) -> None:
-        """Record that the backend has taken the plan. Later steps run after it, so they may rely on it."""
-        for sequence, count in plan.chunks:
+    def commit(self, schedule: Schedule) -> None:
+        """Record that the backend has taken the schedule. Later steps run after it, so they may rely on it."""
+        for sequence, count in schedule.chunks:
             if not sequence.is_finished:
                 self.cache.commit(sequence, count)
 
@@ -67,7 +67,7 @@ class Scheduler:
         sequence.is_finished = True
         self.cache.release(sequence)
         request.sequences.remove(sequence)
-        request.seats = len(request.sequences)
+        request.batch_slots = len(request.sequences)
         if not request.sequences:
             (self.running if request in self.running else self.waiting).remove(request)
 
@@ -78,19 +78,23 @@ class Scheduler:
             self.cache.release(sequence)
             sequence.forget_hashes()
 
-    def _continue(self, request: Request, plan: Plan) -> None:
-        budget = min(plan.budget, request.seats + plan.spare_seats) if request.is_scoring else plan.budget
+    def _continue(self, request: Request, schedule: Schedule) -> None:
+        budget = (
+            min(schedule.budget, request.batch_slots + schedule.spare_slots)
+            if request.is_scoring
+            else schedule.budget
+        )
         chunks = self._next_chunks(request, budget)
         while not self.cache.can_allocate(chunks):
             if self._preempt_youngest() is request:
                 return
         for sequence, count in chunks:
-            plan.block_copies += self.cache.allocate(sequence, count)
-            plan.chunks.append((sequence, count))
-            plan.budget -= count
+            schedule.block_copies += self.cache.allocate(sequence, count)
+            schedule.chunks.append((sequence, count))
+            schedule.budget -= count
             if request.is_scoring:
-                plan.scored.append(sequence)
-                plan.spare_seats -= max(0, count - request.seats)
+                schedule.scored.append(sequence)
+                schedule.spare_slots -= max(0, count - request.batch_slots)
 
     def _next_chunks(self, request: Request, budget: int) -> list[Chunk]:
         if len(request.sequences) == 1:
@@ -125,10 +129,10 @@ class Scheduler:
         self.preemptions += 1
         return request
 
-    def _admit(self, plan: Plan) -> None:
-        in_the_making = self.cache.hashes_in_the_making(plan.chunks)
+    def _admit(self, schedule: Schedule) -> None:
+        in_the_making = self.cache.hashes_in_the_making(schedule.chunks)
         deferred = []
-        while self.waiting and plan.budget > 0 and self.waiting[0].seats <= plan.spare_seats:
+        while self.waiting and schedule.budget > 0 and self.waiting[0].batch_slots <= schedule.spare_slots:
             request = self.waiting[0]
             leader = request.sequences[0]
             cached, next_hash = self.cache.cached_prefix(leader)
@@ -138,27 +142,27 @@ class Scheduler:
             if not self.cache.can_start(request, cached):
                 break
             self.cache.share(leader, cached, len(cached) * BLOCK_SIZE)
-            plan.spare_seats -= request.seats
+            schedule.spare_slots -= request.batch_slots
             self.running.append(self.waiting.popleft())
-            plan.admitted.append(request)
-            earlier_chunks = len(plan.chunks)
-            self._continue(request, plan)
-            in_the_making |= self.cache.hashes_in_the_making(plan.chunks[earlier_chunks:])
+            schedule.admitted.append(request)
+            earlier_chunks = len(schedule.chunks)
+            self._continue(request, schedule)
+            in_the_making |= self.cache.hashes_in_the_making(schedule.chunks[earlier_chunks:])
         self.waiting.extendleft(reversed(deferred))
 
-    def _speculate(self, plan: Plan, proposer: Proposer) -> None:
+    def _speculate(self, schedule: Schedule, proposer: Proposer) -> None:
         """Speculation never displaces a request: it uses only budget, batch slots and blocks that are left over."""
-        for sequence, count in plan.chunks:
+        for sequence, count in schedule.chunks:
             request = sequence.request
-            if count > 1 or not sequence.generated or sequence.pending > 1 or request.seats > 1:
+            if count > 1 or not sequence.generated or sequence.pending > 1 or request.batch_slots > 1:
                 continue
             if request.job.beam_width:
                 continue
             token_room = request.max_length - len(sequence.tokens) - 1
-            limit = min(plan.budget, plan.spare_seats, self.cache.room_after(sequence), token_room)
+            limit = min(schedule.budget, schedule.spare_slots, self.cache.room_after(sequence), token_room)
             draft = proposer.propose(sequence, limit) if limit > 0 else None
             if draft:
-                plan.block_copies += self.cache.allocate(sequence, 1 + len(draft))
-                plan.drafts[sequence] = draft
-                plan.budget -= len(draft)
-                plan.spare_seats -= len(draft)
+                schedule.block_copies += self.cache.allocate(sequence, 1 + len(draft))
+                schedule.drafts[sequence] = draft
+                schedule.budget -= len(draft)
+                schedule.spare_slots -= len(draft)

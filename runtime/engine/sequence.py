@@ -6,11 +6,11 @@ from array import array
 from typing import TYPE_CHECKING, Any
 
 from ..bundle.manifest import BLOCK_SIZE
-from ..protocol import Job, Picture
+from ..protocol import Job, PromptImage
 from .blocks import chain_hash
 
 if TYPE_CHECKING:
-    from ..grammar.matcher import Guide
+    from ..grammar.matcher import GrammarMatcher
     from ..sampling.penalties import TokenEdits
 
 
@@ -22,7 +22,16 @@ def shared_prompt_blocks(prompt_length: int) -> int:
 class Request:
     """A job's live sequences, which are scheduled and preempted together."""
 
-    __slots__ = ("is_long", "job", "max_length", "scored", "seats", "sequences", "started", "stop_token_ids")
+    __slots__ = (
+        "batch_slots",
+        "is_long",
+        "job",
+        "max_length",
+        "scored",
+        "sequences",
+        "started",
+        "stop_token_ids",
+    )
 
     def __init__(self, job: Job, is_long: bool = False) -> None:
         self.job = job
@@ -30,7 +39,7 @@ class Request:
         self.max_length = len(job.prompt) + job.max_tokens
         self.stop_token_ids = frozenset(job.stop_token_ids)
         # Counted against max_num_seqs, also before the prompt has been forked.
-        self.seats = job.beam_width or job.n
+        self.batch_slots = job.beam_width or job.n
         self.scored = 1 if job.scores_prompt else len(job.prompt)  # prompt tokens that await no logprob
         self.started = False
         self.sequences = [Sequence(self, 0, list(job.prompt))]
@@ -39,8 +48,8 @@ class Request:
     def is_scoring(self) -> bool:
         return self.scored < len(self.job.prompt)
 
-    def pictures_within(self, start: int, end: int) -> list[Picture]:
-        return [picture for picture in self.job.pictures if picture.start < end and start < picture.end]
+    def images_within(self, start: int, end: int) -> list[PromptImage]:
+        return [image for image in self.job.images if image.start < end and start < image.end]
 
 
 class Sequence:
@@ -58,8 +67,8 @@ class Sequence:
         "draft_state",
         "draw",
         "edits",
-        "guide",
         "is_finished",
+        "matcher",
         "request",
         "tokens",
     )
@@ -73,7 +82,7 @@ class Sequence:
         self.is_finished = False
         self.draw = b""  # the sampler's record of it
         self.edits: TokenEdits | None = None
-        self.guide: Guide | None = None
+        self.matcher: GrammarMatcher | None = None
         self.draft_state: Any = None  # belongs to the proposer
         self._hashes: list[bytes] = []
 
@@ -91,7 +100,7 @@ class Sequence:
         twin._hashes = list(self._hashes)
         twin.draw = self.draw
         twin.edits = self.edits and self.edits.copy()
-        twin.guide = self.guide and self.guide.copy()
+        twin.matcher = self.matcher and self.matcher.copy()
         return twin
 
     def append(self, token_id: int) -> None:
@@ -102,8 +111,8 @@ class Sequence:
             self.tokens.append(token_id)
         if self.edits:
             self.edits.advance(token_id)
-        if self.guide:
-            self.guide.advance(token_id)
+        if self.matcher:
+            self.matcher.advance(token_id)
 
     def block_hash(self, index: int) -> bytes:
         hashes = self._hashes
@@ -112,9 +121,9 @@ class Sequence:
             previous = (
                 hashes[-1] if hashes else chain_hash(self.request.job.cache_salt, [self.request.is_long])
             )
-            # All pictures of one size have the same tokens.
-            for picture in self.request.pictures_within(start, start + BLOCK_SIZE):
-                previous = chain_hash(previous + picture.digest, [picture.start, picture.columns])
+            # All images of one size have the same tokens.
+            for image in self.request.images_within(start, start + BLOCK_SIZE):
+                previous = chain_hash(previous + image.digest, [image.start, image.columns])
             hashes.append(chain_hash(previous, self.tokens[start : start + BLOCK_SIZE]))
         return hashes[index]
 

@@ -12,7 +12,7 @@ from ..bundle.manifest import BLOCK_SIZE, Manifest
 from ..engine.sequence import shared_prompt_blocks
 from ..errors import RequestError
 from ..options import Capacity
-from ..protocol import Job, Picture
+from ..protocol import Job, PromptImage
 from ..sampling.params import SamplingParams
 
 _Value = TypeVar("_Value")
@@ -32,7 +32,7 @@ class Admission:
         prompt_field: str = "prompt",
         default_max_tokens: int | None = None,
         grammar: str | None = None,
-        images: Sequence[Picture] = (),
+        images: Sequence[PromptImage] = (),
     ) -> Job:
         self._check_width(params)
         if grammar:
@@ -71,7 +71,7 @@ class Admission:
             length_penalty=float(params.length_penalty),
             grammar=grammar,
             cache_salt=hashlib.sha256(ascii(params.cache_salt).encode()).digest(),
-            pictures=tuple(images),
+            images=tuple(images),
         )
 
     def check_prompt_ids(self, ids: Sequence[int], field: str) -> None:

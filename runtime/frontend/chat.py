@@ -8,7 +8,7 @@ import secrets
 from typing import Any, Mapping, Sequence
 
 from ..bundle.bundle import Bundle
-from ..bundle.manifest import PICTURE_TOKEN
+from ..bundle.manifest import IMAGE_TOKEN
 from ..errors import RequestError
 from ..text.control_tokens import ControlTokenGuard
 from ..text.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ class ChatEncoder:
         text = ""
         for before, part in zip([IMAGE, *parts], parts):
             text += "\n" if IMAGE not in (before, part) else ""
-            text += PICTURE_TOKEN if part == IMAGE else part["text"]
+            text += IMAGE_TOKEN if part == IMAGE else part["text"]
         return {**message, "content": text}
 
     def _probe_parts(self, role: str, with_image: bool) -> bool:
@@ -111,9 +111,7 @@ class ChatEncoder:
             return False
         # Some templates read only the first part.
         whole = rendered([IMAGE, first, IMAGE, second] if with_image else [first, second]) or ""
-        return (
-            "First." in whole and "Second." in whole and (not with_image or whole.count(PICTURE_TOKEN) == 2)
-        )
+        return "First." in whole and "Second." in whole and (not with_image or whole.count(IMAGE_TOKEN) == 2)
 
     def _parse_json(self, text: str) -> Any:
         """Our template for Mistral models calls this: it embeds a tool's result as a value if that is JSON."""

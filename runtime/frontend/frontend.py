@@ -9,9 +9,9 @@ from typing import Collection, Iterator, NamedTuple, Sequence
 
 from ..errors import RequestError
 from ..grammar.builder import Grammar
-from ..grammar.matcher import Guides
+from ..grammar.matcher import GrammarCompiler
 from ..options import Capacity
-from ..protocol import Picture
+from ..protocol import PromptImage
 from .admission import Admission
 from .chat import ChatEncoder
 from .conversation import for_template
@@ -28,7 +28,7 @@ _REMEMBERED_GRAMMARS = 16
 
 class ChatPrompt(NamedTuple):
     ids: list[int]
-    images: list[Picture]
+    images: list[PromptImage]
 
 
 class Frontend:
@@ -52,7 +52,7 @@ class Frontend:
         self._admission = Admission(bundle.manifest, capacity, seed)
         self._allowed_media_domains = allowed_media_domains
         self._image_decoding = threading.Lock()
-        self._grammar_compiler = Guides(bundle)
+        self._grammar_compiler = GrammarCompiler(bundle)
         # Batches and agents send one schema many times, and checking it means compiling it.
         self._check_grammar = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile_and_discard)
 

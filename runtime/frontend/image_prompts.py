@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ..bundle.manifest import PICTURE_TOKEN, Vision
+from ..bundle.manifest import IMAGE_TOKEN, Vision
 from ..errors import RequestError
-from ..protocol import Picture
+from ..protocol import PromptImage
 from .images import ImageFile, image_tokens, read_image
 
 
 def expand_image_tokens(
     ids: list[int], files: Sequence[ImageFile], vision: Vision, max_tokens: int
-) -> tuple[list[int], list[Picture]]:
+) -> tuple[list[int], list[PromptImage]]:
     """The prompt and its images. `ids` must have one placeholder for each file."""
     placeholders = ids.count(vision.image_token_id)
     if placeholders != len(files):
         raise RequestError(
-            f"messages has {len(files)} images, but the prompt has {placeholders} {PICTURE_TOKEN} tokens for them. "
+            f"messages has {len(files)} images, but the prompt has {placeholders} {IMAGE_TOKEN} tokens for them. "
             "Check the chat template, and that the text holds no such token.",
             "messages",
         )
     prompt: list[int] = []
-    images: list[Picture] = []
+    images: list[PromptImage] = []
     for token in ids:
         if token != vision.image_token_id:
             prompt.append(token)

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..bundle.manifest import Vision
 from ..errors import RequestError
-from ..protocol import Picture
+from ..protocol import PromptImage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -34,7 +34,7 @@ class ImageFile:
     low_detail: bool = False
 
 
-def read_image(file: ImageFile, vision: Vision) -> Picture:
+def read_image(file: ImageFile, vision: Vision) -> PromptImage:
     """The caller sets the result's `start`, which is its position in the prompt."""
     pixels = _decoded(file)
     height, width, _ = pixels.shape
@@ -51,10 +51,10 @@ def read_image(file: ImageFile, vision: Vision) -> Picture:
     )
     # Patches that merge into one token must be adjacent. Each is [channel, y, x], like the convolution's weights.
     patches = grid.transpose(0, 3, 1, 4, 6, 2, 5).tobytes()
-    return Picture(0, lines, columns, hashlib.sha256(patches).digest(), patches)
+    return PromptImage(0, lines, columns, hashlib.sha256(patches).digest(), patches)
 
 
-def image_tokens(image: Picture, vision: Vision) -> list[int]:
+def image_tokens(image: PromptImage, vision: Vision) -> list[int]:
     line = [vision.image_token_id] * image.columns + [vision.break_token_id]
     return [*(line * image.lines)[:-1], vision.end_token_id]
 

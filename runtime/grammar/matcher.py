@@ -1,4 +1,4 @@
-"""Holds a sequence to a grammar, with llguidance."""
+"""Masks the tokens that a grammar forbids, using llguidance."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ def import_llguidance(field: str) -> Any:
     return llguidance
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in a grammar."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
-    def copy(self) -> Guide:
-        return Guide(self._matcher.deep_copy())
+    def copy(self) -> GrammarMatcher:
+        return GrammarMatcher(self._matcher.deep_copy())
 
     def allowed_tokens(self) -> bytes:
         """A bit for each token, from the lowest bit of the first byte on."""
@@ -54,7 +54,7 @@ class Guide:
             raise ValueError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
 
 
-class Guides:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary. That takes up to seconds, so call it from a spare thread."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -62,13 +62,13 @@ class Guides:
         self._tokenizer: Any = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: str, field: str = "structured_outputs") -> Guide:
+    def compile(self, grammar: str, field: str = "structured_outputs") -> GrammarMatcher:
         matcher = import_llguidance(field).LLMatcher(self._vocabulary(field), grammar, log_level=0)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             reason = " ".join(matcher.get_error().split("<state>")[0].split())
             raise RequestError(f"{field} cannot be enforced: {reason}", field)
-        return Guide(matcher)
+        return GrammarMatcher(matcher)
 
     def _vocabulary(self, field: str) -> Any:
         manifest = self._bundle.manifest

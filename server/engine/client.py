@@ -55,7 +55,7 @@ class EngineClient(asyncio.Protocol):
 
     @property
     def open_image_bytes(self) -> int:
-        return sum(listener.output.job.picture_bytes for listener in self._listeners.values())
+        return sum(listener.output.job.image_bytes for listener in self._listeners.values())
 
     @property
     def silent_seconds(self) -> float:

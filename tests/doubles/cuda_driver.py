@@ -18,7 +18,7 @@ INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_IMAGE, INVALID_CONTEXT = 
 NO_BINARY_FOR_GPU, INVALID_HANDLE, ILLEGAL_STATE, NOT_FOUND, ILLEGAL_ADDRESS = 209, 400, 401, 500, 700
 NO_DEVICE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 100, 900, 901
 
-# From the CUDA programming guide's table of compute capabilities. Not the product's table, which this checks.
+# From the CUDA programming matcher's table of compute capabilities. Not the product's table, which this checks.
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99}
 _SHARED_WITHOUT_ASKING = 48 << 10
 _MAX_GRID = (2**31 - 1, 65535, 65535)

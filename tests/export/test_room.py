@@ -17,6 +17,7 @@ from enginebox.runtime.util import machine
 from support import gpus
 from support.command import assert_refused, run
 from support.hub import FakeHub
+from support.machine_kinds import needs_extra
 
 GIB = 1 << 30
 # 30 TiB of weights, for which no machine has the memory.
@@ -118,13 +119,13 @@ def huge(tmp_path_factory, tmp_path):
         yield tmp_path
 
 
-@gpus.needs_extra
+@needs_extra
 def test_a_checkpoint_that_cannot_be_built_is_refused_before_its_weights_are_read(huge):
     with pytest.raises(EngineboxError, match="of host memory"):
         export(huge, huge / "bundle", target="tensorrt")
 
 
-@gpus.needs_extra
+@needs_extra
 @pytest.mark.parametrize("command", ["export -o bundle", "serve --port 0"])
 def test_a_hub_model_that_cannot_be_built_is_refused_before_the_download(huge, monkeypatch, command):
     for name in [name for name in os.environ if name.startswith("HF_")]:

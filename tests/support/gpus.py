@@ -1,8 +1,7 @@
-"""The machines that GPU tests run on, and tiny engines for them. docs/tensorrt.md describes the rungs."""
+"""The machines that GPU tests run on, and tiny engines for them. docs/tensorrt.md says what each shows."""
 
 import contextlib
 import functools
-import importlib.util
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,6 @@ from unittest import mock
 
 import doubles
 import pytest
-
-needs_extra = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("triton", "cuda"))), reason="needs a TensorRT extra"
-)
-DOUBLES = pytest.param("doubles", marks=needs_extra)
-DRIVERS = [DOUBLES, pytest.param("real-driver", marks=pytest.mark.gpu)]
-MACHINES = [*DRIVERS, pytest.param("real-tensorrt", marks=pytest.mark.tensorrt)]
 
 
 @dataclass(frozen=True)

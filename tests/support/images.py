@@ -1,4 +1,4 @@
-"""A tiny Mistral 3 with its vision tower, pictures for it, and what its makers' libraries make of them."""
+"""A tiny Mistral 3 with its vision tower, images for it, and what its makers' libraries make of them."""
 
 import base64
 import io
@@ -103,7 +103,7 @@ def file_of(image, kind="PNG", **options):
 
 
 def part_for(content):
-    """A message's part for a picture, a file's bytes or text."""
+    """A message's part for an image, a file's bytes or text."""
     if isinstance(content, str):
         return {"type": "text", "text": content}
     file = content if isinstance(content, bytes) else file_of(content)
@@ -124,14 +124,14 @@ def official_prompt(folder, messages):
 
 @torch.no_grad()
 def reference_logprobs_after(model, prompt, made):
-    """Of each of the tokens `made`, as transformers sees the prompt's pictures."""
+    """Of each of the tokens `made`, as transformers sees the prompt's images."""
     embeddings = model.get_input_embeddings()(torch.tensor([prompt.tokens + made[:-1]]))
     rows = []
     for image in prompt.images:
         pixels = torch.tensor(image, dtype=torch.float32)[None]
         rows += model.get_image_features(pixels, torch.tensor([pixels.shape[2:]])).pooler_output
-    is_picture = torch.tensor(prompt.tokens) == model.config.image_token_index
-    embeddings[0, is_picture.nonzero()[:, 0]] = torch.cat(rows)
+    is_image = torch.tensor(prompt.tokens) == model.config.image_token_index
+    embeddings[0, is_image.nonzero()[:, 0]] = torch.cat(rows)
     return model(inputs_embeds=embeddings).logits[0, len(prompt.tokens) - 1 :].log_softmax(-1).numpy()
 
 

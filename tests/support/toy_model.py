@@ -118,7 +118,7 @@ class ToyMatcher:
 
 
 def toy_engine(
-    blocks=64, seats=16, budget=64, short_length=None, backend=ToyBackend, runs_ahead=False, **options
+    blocks=64, batch_slots=16, budget=64, short_length=None, backend=ToyBackend, runs_ahead=False, **options
 ):
     """The engine, its backend, and the admission that makes its jobs."""
     manifest = Manifest(
@@ -130,10 +130,10 @@ def toy_engine(
         generation=GenerationDefaults([EOS]),
         tools={},
     )
-    toy = backend(Capacity(MAX_LENGTH, seats, budget, blocks))
+    toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks))
     toy = RunningAhead(toy) if runs_ahead else toy
     engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
-    engine._guides.compile = lambda grammar, real=engine._guides.compile: (
+    engine._grammars.compile = lambda grammar, real=engine._grammars.compile: (
         ToyMatcher() if grammar == TOY_GRAMMAR else real(grammar)
     )
     return engine, toy, Admission(manifest, toy.capacity)

@@ -1,4 +1,4 @@
-"""Rung 2: the kernels compile for every architecture, fit it, and use its fast instructions."""
+"""The kernels compile for every architecture, fit it, and use its fast instructions."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""Rung 3, and on a GPU part of rung 5: the compiled kernels' numbers, through the real launch path."""
+"""The compiled kernels' numbers, through the real launch path."""
 
 import contextlib
 import functools
@@ -16,9 +16,10 @@ from enginebox.trt_plugins.interface import supports_fp8
 
 from support import device_draws, gpus, kernels
 from support.kernels import CASES
+from support.machine_kinds import DRIVERS
 
 
-@pytest.fixture(params=gpus.DRIVERS)
+@pytest.fixture(params=DRIVERS)
 def gpu(request, tmp_path_factory, tmp_path):
     # The plain case is there for the tiles that sm90 alone gets.
     arch = "sm90" if "128-plain" in request.node.name else "sm89"
@@ -47,7 +48,7 @@ def test_a_long_context_is_split(gpu, case):
     assert gpu.driver is None or gpu.driver.launched["merge_splits"] == 1
 
 
-@pytest.mark.parametrize("gpu", gpus.DRIVERS[1:], indirect=True)
+@pytest.mark.parametrize("gpu", DRIVERS[1:], indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_long_prompts(gpu, case):
     gpu.check(kernels.check_attention, case, kernels.LONG_STEP)
@@ -78,7 +79,7 @@ def test_draws_equal_those_on_the_host(gpu):
     device_draws.check_draws(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=9001)
 
 
-@pytest.mark.parametrize("gpu", gpus.DRIVERS[:1], indirect=True)
+@pytest.mark.parametrize("gpu", DRIVERS[:1], indirect=True)
 @pytest.mark.parametrize(
     ("spread", "fields", "most_passes"),
     [

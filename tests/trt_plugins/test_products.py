@@ -13,10 +13,10 @@ from enginebox.trt_plugins.driver import Device
 from enginebox.trt_plugins.packed_products import tile_rows_for
 from enginebox.trt_plugins.product_compiler import compile_products
 
-from support import gpus
+from support.machine_kinds import DRIVERS
 from support.products import FORMATS, check_product, load_products, random_matrix
 
-on_either_driver = pytest.mark.parametrize("machine", gpus.DRIVERS, indirect=True)
+on_either_driver = pytest.mark.parametrize("machine", DRIVERS, indirect=True)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from ...options import Capacity, EngineOptions
 from ...sampling.draws import Drawn, Draws
 from ...sampling.host_draws import HostDraws
 from ...util.machine import usable_cores
-from ..step import INPUT_NAMES, KV_POOL_NAME, PICTURE_ROWS_NAME, Step
+from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, KV_POOL_NAME, Step
 from .library import chosen_instruction_set
 from .pool import pool_blocks, pool_dtype, pool_shape
 from .session import Session
@@ -65,7 +65,7 @@ class CpuBackend:
             self._vision_session = Session(
                 bundle.path / VISION_GRAPH, bundle.path / VISION_WEIGHTS, instruction_set, threads, rare=True
             )
-            self._no_picture_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
+            self._no_image_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
     def run(self, step: Step) -> HostLogits:
         for source, destination in step.block_copies:
@@ -73,12 +73,10 @@ class CpuBackend:
         feed = {name: getattr(step, name) for name in INPUT_NAMES}
         feed[KV_POOL_NAME] = self.pool.view(np.uint8)
         if self._vision_session:
-            feed[PICTURE_ROWS_NAME] = (
-                self._no_picture_rows if step.picture_rows is None else step.picture_rows
-            )
+            feed[IMAGE_ROWS_NAME] = self._no_image_rows if step.image_rows is None else step.image_rows
         return HostLogits(self._session.run(feed), self._token_count)
 
-    def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         assert self._vision_session is not None
         return self._vision_session.run(inputs)
 

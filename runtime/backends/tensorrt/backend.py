@@ -17,7 +17,7 @@ from ...bundle.bundle import KERNELS, Bundle
 from ...bundle.manifest import BLOCK_SIZE
 from ...options import EngineOptions
 from ...sampling.draws import DRAW, Draw, Draws
-from ..step import FIRST_PLACEHOLDER, OUTPUT_NAME, PICTURE_ROWS_NAME, Step, input_shapes
+from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
@@ -55,7 +55,7 @@ class TensorRtBackend:
             self._enqueue(step)
         return self._logits
 
-    def encode_picture(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         assert self._vision is not None
         with translated(self.device):
             self.device.make_current()
@@ -86,8 +86,8 @@ class TensorRtBackend:
         if step.block_copies:
             self._copies.send(np.array(step.block_copies, np.int32).ravel())
             self.attention.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
-        if self._vision and step.picture_rows is not None:
-            self._vision.step_rows.send(step.picture_rows.ravel())
+        if self._vision and step.image_rows is not None:
+            self._vision.step_rows.send(step.image_rows.ravel())
         self._staging.upload(step, padded_tokens, min(padded_tokens, self.capacity.max_num_seqs))
         if step.token_ids.min() <= FIRST_PLACEHOLDER:
             self._logits.feed(self._staging.addresses["token_ids"], len(step.token_ids))
@@ -108,7 +108,7 @@ class TensorRtBackend:
         self._hidden_size = manifest.vision.hidden_size if manifest.vision else None
         if manifest.vision:
             self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
-            addresses[PICTURE_ROWS_NAME] = self._vision.step_rows.address
+            addresses[IMAGE_ROWS_NAME] = self._vision.step_rows.address
         self._plan = self._load_plan(bundle, platform, addresses)
 
         # TensorRT allocates on a context's first run, so each runs once before free memory is measured.
@@ -140,7 +140,7 @@ class TensorRtBackend:
     def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
         if self._hidden_size:
-            shapes[PICTURE_ROWS_NAME] = tokens, self._hidden_size
+            shapes[IMAGE_ROWS_NAME] = tokens, self._hidden_size
         self._plan.set_shapes(context, shapes)
 
     def _warm_context(self, tokens: int, is_captured: bool) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from ....trt_plugins.driver import Device
 from ...bundle.bundle import VISION_PLAN, Bundle
 from ...bundle.manifest import Vision
-from ..step import PICTURE_ROWS_NAME, vision_input_shapes
+from ..step import IMAGE_ROWS_NAME, vision_input_shapes
 from .plan import LoadedPlan
 from .staging import Mirror
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class VisionEngine:
-    """Its buffers are made for the largest picture, before the KV pool takes the memory that is left."""
+    """Its buffers are made for the largest image, before the KV pool takes the memory that is left."""
 
     def __init__(
         self, trt: Any, device: Device, bundle: Bundle, vision: Vision, max_step_tokens: int
@@ -33,7 +33,7 @@ class VisionEngine:
         self.step_rows = Mirror(device, max_step_tokens * vision.hidden_size, np.float32)
         """The decoder's input."""
 
-        buffers = {**self._inputs, PICTURE_ROWS_NAME: self._output}
+        buffers = {**self._inputs, IMAGE_ROWS_NAME: self._output}
         plan = LoadedPlan(
             trt, device, bundle, {name: each.address for name, each in buffers.items()}, VISION_PLAN
         )

@@ -1,4 +1,4 @@
-"""Rung 1: TensorRT-RTX, which needs no GPU to build, accepts our graphs and our plugin."""
+"""TensorRT-RTX, which needs no GPU to build, accepts our graphs and our plugin."""
 
 import importlib.util
 import json

@@ -20,6 +20,7 @@ from enginebox.runtime.sampling.host_draws import log_total
 
 from support import gpus
 from support.checkpoints import random_ids
+from support.machine_kinds import MACHINES
 from support.oracle import reference_logprobs
 
 BLOCKS = 24
@@ -74,7 +75,7 @@ class Session:
         return logits
 
 
-@pytest.fixture(params=["cpu", *gpus.MACHINES])
+@pytest.fixture(params=["cpu", *MACHINES])
 def session(request, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         if request.param == "cpu":

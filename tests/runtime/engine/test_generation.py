@@ -99,11 +99,11 @@ def test_draws_have_the_distribution_that_transformers_samples_from(top_k, top_p
     assert not shares[expected == 0].any()
 
 
-@pytest.mark.parametrize("seats", [1, 5, 256])
-def test_prompt_logprobs_equal_transformers_with_a_warm_cache_too(tiny_llama, seats):
+@pytest.mark.parametrize("batch_slots", [1, 5, 256])
+def test_prompt_logprobs_equal_transformers_with_a_warm_cache_too(tiny_llama, batch_slots):
     prompt = random_ids(70)
     expected = reference_logprobs(tiny_llama.model, prompt)[:-1]
-    with LLM(tiny_llama.bundle, max_num_seqs=seats, threads=1) as llm:
+    with LLM(tiny_llama.bundle, max_num_seqs=batch_slots, threads=1) as llm:
         for _ in range(2):
             (choice,) = llm.generate([prompt], SamplingParams(echo=True, logprobs=2, max_tokens=0))[0].choices
             first, *rest = choice.logprobs

@@ -61,7 +61,7 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
     short_length = rng.choice([None, None, 40])
     engine, _, admission = toy_engine(
         blocks=rng.randint(9, 14),
-        seats=rng.randint(6, 12),
+        batch_slots=rng.randint(6, 12),
         budget=rng.randint(5, 48),
         short_length=short_length,
         runs_ahead=runs_ahead,
@@ -95,7 +95,9 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
     assert engine.load().preemptions > 0
     together = answers(events)
     for job in jobs:
-        solo, *_ = toy_engine(budget=512, seats=128, short_length=short_length, enable_prefix_caching=False)
+        solo, *_ = toy_engine(
+            budget=512, batch_slots=128, short_length=short_length, enable_prefix_caching=False
+        )
         solo.add(job)
         alone = answers(run_to_end(solo))[job.id]
         if job.id in aborted:

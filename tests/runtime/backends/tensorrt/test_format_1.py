@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from support import gpus
 from support.command import run, serving
 from support.format_1 import bundles, checks
 from support.graphs import graph_divergence
+from support.machine_kinds import needs_extra
 
 needs_rtx = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra"
@@ -43,7 +43,7 @@ def test_the_real_builder_still_takes_a_stored_graph(build, tmp_path, name, dtyp
 # Each of the next two compiles a set of kernels, so one bundle has a vision tower and four formats of weights.
 
 
-@gpus.needs_extra
+@needs_extra
 def test_a_stored_bundle_is_rebuilt_and_served(plug_in, tmp_path):
     machine = plug_in(arch="sm120")
     model = bundles.write_bundle(tmp_path, "vision", machine.target, "float16", bundles.MIXED_ENCODINGS)

@@ -1,4 +1,4 @@
-"""Rungs 4 to 6: the backend, the plugin and the kernels together give transformers' tokens."""
+"""The backend, the plugin and the kernels together give transformers' tokens."""
 
 from collections import Counter
 
@@ -6,8 +6,8 @@ import pytest
 
 from enginebox.runtime import LLM, SamplingParams
 
-from support import gpus
 from support.checkpoints import random_ids
+from support.machine_kinds import MACHINES
 from support.oracle import assert_generates_as, assert_greedy
 
 SMALL = {"max_num_seqs": 4, "kv_cache_tokens": 256}
@@ -23,7 +23,7 @@ def on(machines, families):
 
 @pytest.mark.parametrize(
     ("machine", "variant", "dtype"),
-    on(gpus.MACHINES, FAMILIES) + on(gpus.MACHINES[1:], MORE_FAMILIES),
+    on(MACHINES, FAMILIES) + on(MACHINES[1:], MORE_FAMILIES),
     indirect=["machine"],
 )
 def test_matches_transformers(machine, variant, dtype):

@@ -1,4 +1,4 @@
-"""Pictures on the TensorRT backend."""
+"""Images on the TensorRT backend."""
 
 import importlib.util
 import json
@@ -12,13 +12,13 @@ from support.images import assert_sees_as, noise, save_mistral3, user
 from support.quantised import save_compressed
 
 
-def test_the_backend_sees_two_pictures_as_transformers_does(machine, tmp_path):
+def test_the_backend_sees_two_images_as_transformers_does(machine, tmp_path):
     model = save_mistral3(tmp_path)
     bundle = export(tmp_path, tmp_path / "bundle", target=machine.target)
     flags = "--max-num-seqs", 2, "--max-num-batched-tokens", 10, "--kv-cache-tokens", 64
     with serving(bundle, *flags, "--no-skip-engine-check") as server:
         assert "passed its check" in server.log
-        # Its first picture is cut by a step's end, and its last step is a single token.
+        # Its first image is cut by a step's end, and its last step is a single token.
         assert_sees_as(
             server, model, tmp_path, [user(noise(40, 30), "or", noise(9, 19, seed=1))], tolerance=0.05
         )
