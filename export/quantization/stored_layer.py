@@ -1,0 +1,109 @@
+"""The tensors of one quantised layer, and the unpacking that several formats share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...runtime.errors import EngineboxError
+from ..model.matrix import CODE_TYPES, Scaling
+from ..tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """Its tensors go by their suffix, such as "qweight"."""
+
+    tensors: Tensors
+    name: str
+    outputs: int
+    inputs: int
+    block_heights: frozenset[int]
+    group_sizes: frozenset[int]
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.tensors
+
+    def read(self, suffix: str, shape: tuple[int, ...] | None = None) -> Array:
+        return self.tensors.read(f"{self.name}.{suffix}", shape)
+
+    def words(self, suffix: str, shape: tuple[int, ...] | None = None) -> Array:
+        words = self.read(suffix, shape)
+        if words.dtype != np.int32 or words.ndim != 2:
+            raise self.misshapen(suffix, words)
+        return words
+
+    def bits(self, suffix: str, words: Array) -> int:
+        """The width of the codes in `words`, which has a row for each output."""
+        for bits in (4, 8):
+            if words.shape == (self.outputs, -(-self.inputs * bits // 32)):
+                return bits
+        raise self.misshapen(suffix, words)
+
+    def byte_codes(self) -> tuple[Array, Scaling]:
+        """For weights that take a byte each, and so are not packed."""
+        values = self.read("weight", (self.outputs, self.inputs))
+        if values.dtype not in (CODE_TYPES["int8"], CODE_TYPES["fp8"]):
+            raise EngineboxError(
+                f"{self.name}.weight has a scale, but is stored as {values.dtype.name}. Use a checkpoint that "
+                "was saved compressed, to int8 or float8_e4m3fn."
+            )
+        # Despite its name, weight_scale_inv multiplies too.
+        scaling = self.scaling("weight_scale" if self.has("weight_scale") else "weight_scale_inv")
+        if self.has("weight_zero_point"):
+            scaling = self.with_zeros(scaling, self.read("weight_zero_point"))
+        return values, scaling
+
+    def scaling(self, suffix: str, transposed: bool = False) -> Scaling:
+        """Scales per tensor, row, group or block all become scales per row and group."""
+        stored = self.read(suffix)
+        if stored.dtype.kind in "iu" or stored.ndim > 2:
+            raise self.misshapen(suffix, stored)
+        scales = stored.astype(np.float32)
+        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales.T if transposed else scales
+        height = _span(self.outputs, scales.shape[0], self.block_heights)
+        group_size = _span(self.inputs, scales.shape[1], self.group_sizes)
+        if height is None or group_size is None:
+            raise self.misshapen(suffix, stored)
+        return Scaling(scales[np.arange(self.outputs) // height], group_size)
+
+    def with_zeros(self, scaling: Scaling, zeros: Array) -> Scaling:
+        if not zeros.astype(np.float32).any():
+            return scaling
+        if zeros.dtype != np.int8 or zeros.size not in (1, scaling.scales.size):
+            raise self.misshapen("weight_zero_point", zeros)
+        return replace(scaling, zeros=np.resize(zeros, scaling.scales.shape))
+
+    def misshapen(self, suffix: str, tensor: Array) -> EngineboxError:
+        return misshapen(f"{self.name}.{suffix}", tensor)
+
+
+def _span(length: int, count: int, configured: frozenset[int]) -> int | None:
+    """How much of `length` each of `count` scales covers. The last may cover less."""
+    if count in (1, length):
+        return length // count
+    return next((size for size in sorted(configured) if -(-length // size) == count), None)
+
+
+def bit_fields(words: Array, bits: int) -> Array:
+    """Unsigned fields along the last axis, the lowest bits first."""
+    raw = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return raw
+    return np.stack([raw & 15, raw >> 4], axis=-1).reshape(len(raw), -1)
+
+
+def signed(fields: Array, bits: int) -> Array:
+    return (fields - np.uint8(2 ** (bits - 1))).view(np.int8)
+
+
+def integer_codes(fields: Array, bits: int) -> Array:
+    return signed(fields, bits).astype(CODE_TYPES[f"int{bits}"], order="C")
+
+
+def misshapen(name: str, tensor: Array) -> EngineboxError:
+    return EngineboxError(
+        f"{name} is {tensor.dtype.name} of shape {list(tensor.shape)}, which does not fit the config and its "
+        "quantization_config. Check that the config belongs to these weights."
+    )
