@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from ..runtime.errors import EngineboxError
-from .checkpoint.files import locate
+from .checkpoint.locate import locate
 from .options import ExportOptions, require_export_libraries
 
 __all__ = ["export"]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..runtime.errors import EngineboxError
 from ..runtime.util import machine
 from .atomic_folder import remove_abandoned
-from .checkpoint.files import Download
+from .checkpoint.hub import Download
 from .options import ExportOptions
 
 if TYPE_CHECKING:

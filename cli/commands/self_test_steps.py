@@ -52,7 +52,7 @@ def _build(folder: Path, target: str) -> str:
 def _compute_cpu_reference(folder: Path, bundle: Bundle) -> None:
     """A CPU bundle stores none, and NumPy cannot evaluate its graph. Writing TensorRT's graph needs no TensorRT."""
     from ...export.checkpoint.config import read_config
-    from ...export.checkpoint.files import locate
+    from ...export.checkpoint.locate import locate
     from ...export.source_model import SourceModel
     from ...export.verify.reference_run import compute_reference
 

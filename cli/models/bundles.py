@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 
 from ... import export
-from ...export.checkpoint.files import locate
+from ...export.checkpoint.locate import locate
 from ...export.options import require_export_libraries
 from ...export.room import check_room_to_export
 from ...runtime.backends.tensorrt.compatibility import Platform

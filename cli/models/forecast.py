@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...export.checkpoint.files import locate_config
+from ...export.checkpoint.locate import locate_config
 from ...export.options import require_export_libraries
 from ...runtime.bundle.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ...runtime.bundle.manifest import EngineInfo, Geometry

@@ -8,7 +8,7 @@ import pytest
 from enginebox.cli.models.bundles import runnable_bundle
 from enginebox.cli.settings.fields import Settings
 from enginebox.cli.settings.sources import load_settings
-from enginebox.export.checkpoint.files import locate
+from enginebox.export.checkpoint.locate import locate
 from enginebox.runtime.bundle.bundle import is_bundle
 from enginebox.runtime.errors import EngineboxError
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from enginebox.export import export, room
-from enginebox.export.checkpoint.files import Download
+from enginebox.export.checkpoint.hub import Download
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.util import machine
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from enginebox.export.checkpoint.config import read_config
-from enginebox.export.checkpoint.files import locate
+from enginebox.export.checkpoint.locate import locate
 from enginebox.export.options import ExportOptions
 from enginebox.export.source_model import SourceModel
 from enginebox.export.verify.compare import compare, step_over

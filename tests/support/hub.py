@@ -78,7 +78,7 @@ def _hash(content):
 
 def announced_downloads(model, cache):
     """The sizes that downloading it tells of beforehand. Here, since a child process cannot import a test."""
-    from enginebox.export.checkpoint.files import locate
+    from enginebox.export.checkpoint.locate import locate
 
     sizes = []
     locate(model, download_dir=cache, before_download=lambda config, download: sizes.append(download.size))

@@ -1,0 +1,74 @@
+"""From a folder or a hub name to a checkpoint. It imports nothing heavy: cached starts use it too."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...runtime.errors import EngineboxError
+from .files import CONFIG_FILES, TOKENIZER_FILES, Checkpoint, config_file, matching, no_weights, weights_in
+from .hub import download_files
+
+if TYPE_CHECKING:
+    from .hub import DownloadCheck
+
+
+def locate(
+    model: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    tokenizer: str | None = None,
+    before_download: DownloadCheck | None = None,
+) -> Checkpoint:
+    """`before_download` may refuse a hub model whose config has arrived, and whose weights have not."""
+    folder = _local_folder(model)
+    if folder and revision:
+        raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop it.")
+    if folder:
+        name = folder.name
+    else:
+        name = model
+        folder = download_files(
+            model,
+            revision,
+            download_dir,
+            CONFIG_FILES + TOKENIZER_FILES,
+            with_weights=True,
+            check=before_download,
+        )
+        revision = folder.name  # the hub's cache names a snapshot by its commit
+
+    config_file(folder)  # with no config either, it is no checkpoint at all
+    weights = weights_in(folder)
+    if weights is None:
+        raise no_weights(model, [file.name for file in matching(folder, ["*"])])
+    if weights.missing:
+        raise EngineboxError(
+            f"{folder / weights.missing[0]} is missing, though {weights.entry} needs it. "
+            "Download the checkpoint again."
+        )
+
+    tokenizer_folder = folder
+    if tokenizer:
+        tokenizer_folder = _local_folder(tokenizer) or download_files(
+            tokenizer, None, download_dir, TOKENIZER_FILES
+        )
+    weight_files = tuple(folder / shard for shard in weights.shards)
+    return Checkpoint(name, revision, folder, weight_files, tokenizer_folder)
+
+
+def locate_config(model: str, revision: str | None, download_dir: str | None) -> Path:
+    """A folder with the checkpoint's config, and perhaps no more."""
+    return _local_folder(model) or download_files(model, revision, download_dir, CONFIG_FILES)
+
+
+def _local_folder(model: str) -> Path | None:
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
+        return path.resolve()
+    if os.path.isfile(path):
+        raise EngineboxError(f"{model} is a file. Name the folder that holds it.")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:
+        raise EngineboxError(f"There is no folder '{model}'. Name a folder, or a hub model as owner/name.")
+    return None
