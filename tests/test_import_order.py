@@ -1,6 +1,7 @@
 """What may import what: between the five packages, and between the parts of each."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -83,3 +84,8 @@ def test_each_part_imports_only_earlier_ones(imports, package):
     inside = [pair for pair in pairs if all(module.startswith(f"{package}.") for module in pair)]
     assert inside
     assert [(user, used) for user, used in inside if place(used) > place(user)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle(imports):
+    order = graphlib.TopologicalSorter(imports).static_order()  # a CycleError names the circle
+    assert set(order) == set(imports)

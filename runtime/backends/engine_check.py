@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from ..text.tokenizer import Tokenizer
-    from . import Backend
+    from .interface import Backend
 
 # By the activations' type: the least tolerance, and the multiple of the model's own rounding error that raises it.
 # benchmarks/engine_check.py measures what rounding and faults come to, and docs/tensorrt.md has the figures.

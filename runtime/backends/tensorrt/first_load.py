@@ -13,8 +13,8 @@ from ...bundle.manifest import Manifest
 from ...bundle.reference_logits import ReferenceLogits
 from ...errors import EngineboxError
 from ...options import EngineOptions
-from .. import Backend
 from ..engine_check import Comparison, Extent, tolerance, worst_row
+from ..interface import Backend
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...bundle.bundle import Bundle
 from ...options import EngineOptions
-from .. import Backend
+from ..interface import Backend
 from .compatibility import matching_platform
 from .first_load import check_on_first_load
 
