@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...runtime.backends import open_backend
+from ...runtime.backends.step import step_over
 from ...runtime.backends.tensorrt.compatibility import matching_platform
 from ...runtime.bundle.bundle import GRAPH, Bundle
 from ...runtime.errors import EngineboxError
@@ -16,7 +17,7 @@ from ...runtime.options import EngineOptions
 from ...runtime.text.tokenizer import Tokenizer
 from ..quantization.rounding import Quantizer
 from ..tensors import Array
-from .graph_evaluator import evaluate, step_over
+from .graph_evaluator import evaluate
 
 if TYPE_CHECKING:
     from .reference_model import ReferenceModel

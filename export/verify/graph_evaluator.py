@@ -17,7 +17,6 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, Step
-from ...runtime.bundle.manifest import blocks_for
 from ...runtime.util.progress import progress_bar
 from ..tensors import Array
 from .lazy_weights import DerivedWeight, LazyWeight, StoredWeight
@@ -34,21 +33,6 @@ def evaluate_both_ways(graph: Path, step: Step) -> tuple[Array, Array]:
     """What `evaluate` gives, and the logits with float32 in place of 16-bit types. The weights are read once."""
     rounded, unrounded = _evaluate(graph, step, [_Run(in_float32=False), _Run(in_float32=True)])
     return rounded, unrounded
-
-
-def step_over(token_ids: list[int], start: int, end: int) -> Step:
-    """One sequence's tokens from `start` to `end`, with logits for each."""
-    positions = np.arange(start, end, dtype=np.int32)
-    return Step(
-        token_ids=np.array(token_ids[start:end], np.int32),
-        positions=positions,
-        slots=positions,
-        query_starts=np.array([0, end - start], np.int32),
-        context_lens=np.array([end], np.int32),
-        block_tables=np.arange(blocks_for(end), dtype=np.int32)[None],
-        logit_rows=np.arange(end - start, dtype=np.int32),
-        block_copies=[],
-    )
 
 
 class _Run:

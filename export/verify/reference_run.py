@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import tokenizers
 
+from ...runtime.backends.step import step_over
 from ...runtime.bundle.bundle import GRAPH, TOKENIZER
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.bundle.reference_logits import ReferenceLogits, centred, relative_error
 from ...runtime.errors import EngineboxError
-from .graph_evaluator import evaluate_both_ways, step_over
+from .graph_evaluator import evaluate_both_ways
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..bundle.manifest import Vision
+import numpy as np
+
+from ..bundle.manifest import Vision, blocks_for
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 INPUT_NAMES = (
@@ -64,3 +65,18 @@ class Step:
     logit_rows: NDArray[np.int32]  # [R], indices into T
     block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
     image_rows: NDArray[np.float32] | None = None  # [P, hidden]
+
+
+def step_over(token_ids: list[int], start: int, end: int) -> Step:
+    """One sequence's tokens from `start` to `end`, with logits for each."""
+    positions = np.arange(start, end, dtype=np.int32)
+    return Step(
+        token_ids=np.array(token_ids[start:end], np.int32),
+        positions=positions,
+        slots=positions,
+        query_starts=np.array([0, end - start], np.int32),
+        context_lens=np.array([end], np.int32),
+        block_tables=np.arange(blocks_for(end), dtype=np.int32)[None],
+        logit_rows=np.arange(end - start, dtype=np.int32),
+        block_copies=[],
+    )

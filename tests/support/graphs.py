@@ -6,8 +6,9 @@ from enginebox.export.checkpoint.config import read_config
 from enginebox.export.checkpoint.locate import locate
 from enginebox.export.options import ExportOptions
 from enginebox.export.source_model import SourceModel
-from enginebox.export.verify.compare import compare, step_over
+from enginebox.export.verify.compare import compare
 from enginebox.export.verify.graph_evaluator import evaluate
+from enginebox.runtime.backends.step import step_over
 
 from .checkpoints import random_ids
 from .oracle import reference_logprobs

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import mmap
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import onnxruntime
 
 from ...bundle.bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
+from ...bundle.manifest import Manifest, blocks_for
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
 from ...sampling.draws import Drawn, Draws
 from ...sampling.host_draws import HostDraws
 from ...util.machine import usable_cores
 from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, KV_POOL_NAME, Step
+from .cache_precision import TRIAL_TOKENS, safe_cache_dtype
 from .library import chosen_instruction_set
 from .pool import pool_blocks, pool_dtype, pool_shape
 from .session import Session
@@ -46,13 +49,6 @@ class CpuBackend:
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         manifest = bundle.manifest
         dtype = pool_dtype(manifest.dtype, options.kv_cache_dtype)
-        self.capacity = Capacity(
-            max_model_len=options.context_length(manifest.geometry),
-            max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS,
-            num_blocks=pool_blocks(manifest.geometry, dtype, options, manifest.files[WEIGHTS].size),
-        )
-        self.pool = _untouched_array(pool_shape(manifest.geometry, dtype, self.capacity.num_blocks), dtype)
         threads = options.threads or usable_cores()
         instruction_set = chosen_instruction_set()
         self.description = (
@@ -67,14 +63,31 @@ class CpuBackend:
             )
             self._no_image_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
+        if options.kv_cache_dtype == "auto" and dtype == "int16":
+            dtype = safe_cache_dtype(manifest, partial(self._run_trial, manifest))
+        self.capacity = Capacity(
+            max_model_len=options.context_length(manifest.geometry),
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS,
+            num_blocks=pool_blocks(manifest.geometry, dtype, options, manifest.files[WEIGHTS].size),
+        )
+        self.pool = _untouched_array(pool_shape(manifest.geometry, dtype, self.capacity.num_blocks), dtype)
+
     def run(self, step: Step) -> HostLogits:
         for source, destination in step.block_copies:
             self.pool[:, destination] = self.pool[:, source]
+        return HostLogits(self._logits(step, self.pool), self._token_count)
+
+    def _run_trial(self, manifest: Manifest, step: Step, dtype: str) -> NDArray[np.float32]:
+        pool = _untouched_array(pool_shape(manifest.geometry, dtype, blocks_for(TRIAL_TOKENS)), dtype)
+        return self._logits(step, pool)
+
+    def _logits(self, step: Step, pool: NDArray[Any]) -> NDArray[np.float32]:
         feed = {name: getattr(step, name) for name in INPUT_NAMES}
-        feed[KV_POOL_NAME] = self.pool.view(np.uint8)
+        feed[KV_POOL_NAME] = pool.view(np.uint8)
         if self._vision_session:
             feed[IMAGE_ROWS_NAME] = self._no_image_rows if step.image_rows is None else step.image_rows
-        return HostLogits(self._session.run(feed), self._token_count)
+        return self._session.run(feed)
 
     def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         assert self._vision_session is not None

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from enginebox.export.verify.compare import compare, step_over
+from enginebox.export.verify.compare import compare
 from enginebox.export.verify.graph_evaluator import evaluate
 from enginebox.runtime import EngineboxError
+from enginebox.runtime.backends.step import step_over
 
 from support.checkpoints import random_ids, save_checkpoint
 from support.graphs import graph_divergence, write_tensorrt_graph

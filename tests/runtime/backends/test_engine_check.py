@@ -12,11 +12,12 @@ import torch
 
 from enginebox.export import export
 from enginebox.export.verify import lazy_weights
-from enginebox.export.verify.graph_evaluator import evaluate, evaluate_both_ways, step_over
+from enginebox.export.verify.graph_evaluator import evaluate, evaluate_both_ways
 from enginebox.export.verify.reference_run import compute_reference
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.backends import open_backend
 from enginebox.runtime.backends.engine_check import tolerance, worst_row
+from enginebox.runtime.backends.step import step_over
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.bundle.reference_logits import relative_error
 from enginebox.runtime.options import EngineOptions

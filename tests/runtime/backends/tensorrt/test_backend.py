@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 from doubles import cuda_driver
 
-from enginebox.export.verify.compare import step_over
 from enginebox.runtime import LLM, SamplingParams
 from enginebox.runtime.backends import open_backend
+from enginebox.runtime.backends.step import step_over
 from enginebox.runtime.backends.tensorrt import logits, sizing
 from enginebox.runtime.backends.tensorrt.graphs import GraphKeys
 from enginebox.runtime.bundle.bundle import PLAN, Bundle
