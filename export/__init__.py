@@ -34,7 +34,9 @@ def export(
     from .pipeline import export_checkpoint
     from .room import check_room_to_export
 
-    options = ExportOptions(target, dtype, gpu_arch, quantize, language_model_only)
+    options = ExportOptions(
+        target, gpu_arch=gpu_arch, dtype=dtype, quantize=quantize, language_model_only=language_model_only
+    )
     destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:

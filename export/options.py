@@ -1,27 +1,50 @@
 """The choices that shape a bundle."""
 
+# Python 3.8 imports this module and evaluates the settings' annotations, so they cannot use `X | None`.
+# ruff: noqa: UP045
+
 from __future__ import annotations
 
 import importlib.util
 import re
 import sys
 from dataclasses import dataclass
+from typing import Optional
 
 from ..runtime.errors import EngineboxError
-from ..runtime.options import flag
+from ..runtime.options import flag, setting
 
 TARGETS = ("cpu", "tensorrt", "tensorrt-rtx")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 QUANTIZATIONS = ("int8", "int4", "fp8")
 
+MODEL_COMMANDS = ("export", "serve", "inspect")
+"""The commands that take a checkpoint, and so need to know how it is to be exported."""
+
 
 @dataclass(frozen=True)
-class ExportOptions:
+class ExportSettings:
+    """The flags that change what a bundle holds. Each is also a keyword argument of `export`."""
+
+    target: Optional[str] = setting(
+        None, "default: TensorRT where there is a GPU, else cpu", MODEL_COMMANDS, choices=TARGETS
+    )
+    gpu_arch: Optional[str] = setting(None, "such as sm89 (default: the GPU at hand)", MODEL_COMMANDS)
+    dtype: str = setting(
+        "auto", "the weights' type; auto keeps the checkpoint's", MODEL_COMMANDS, choices=DTYPES
+    )
+    quantize: Optional[str] = setting(
+        None, "round a plain checkpoint's weights", MODEL_COMMANDS, choices=QUANTIZATIONS
+    )
+    language_model_only: bool = setting(False, "leave out the vision tower", MODEL_COMMANDS)
+
+
+@dataclass(frozen=True)
+class ExportOptions(ExportSettings):
+    """The export's settings, checked."""
+
     target: str = "cpu"
-    dtype: str = "auto"
-    gpu_arch: str | None = None
-    quantize: str | None = None
-    language_model_only: bool = False
+    """Never None here: a command has looked for a GPU by now, and Python callers get the CPU."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("target", TARGETS), ("dtype", DTYPES)):
@@ -55,5 +78,5 @@ def require_export_libraries() -> None:
 
 
 def spelled_arch(asked: str) -> str:
-    """sm89, from that or from 89, 8.9 or SM_89."""
+    """Spells a GPU architecture our way: 89, 8.9 and SM_89 all become sm89."""
     return "sm" + re.sub(r"^(sm)?_*|\.", "", asked.lower())

@@ -1,9 +1,9 @@
-"""How an engine is sized: what the user asks for, and what it comes to on a backend."""
+"""The engine's options, the capacity that a backend makes of them, and how any setting is declared."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Optional
+from dataclasses import dataclass, field
+from typing import Any, Optional
 
 from .bundle.manifest import Geometry
 from .errors import EngineboxError
@@ -11,27 +11,63 @@ from .errors import EngineboxError
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15
 
+_SERVE_AND_INSPECT = ("serve", "inspect")
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    """None leaves the choice to the backend."""
+def setting(
+    default: Any,
+    description: str,
+    commands: tuple[str, ...] = ("serve",),
+    *,
+    choices: tuple[str, ...] | None = None,
+    path: str | None = None,
+    secret: bool = False,
+    listed_after: str | None = None,
+) -> Any:
+    """Declares a dataclass field that users can set.
 
-    max_model_len: Optional[int] = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: Optional[int] = None
-    kv_cache_tokens: Optional[int] = None
-    kv_cache_dtype: str = "auto"
-    enable_prefix_caching: bool = True
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    threads: Optional[int] = None
-    seed: Optional[int] = None
-    speculative_tokens: int = 0
-    skip_engine_check: bool = False
+    `cli/settings/` makes a flag, an environment variable, a YAML key and a schema entry from it, and its `Setting`
+    class explains these arguments. A secret is left out of the dataclass's repr.
+    """
+    metadata = {
+        "description": description,
+        "commands": commands,
+        "choices": choices,
+        "path": path,
+        "listed_after": listed_after,
+    }
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine's flags, which are also keyword arguments of `LLM`. None leaves the choice to the backend."""
+
+    max_model_len: Optional[int] = setting(
+        None, "tokens of prompt plus reply (default: the model's limit)", _SERVE_AND_INSPECT
+    )
+    max_num_seqs: int = setting(256, "sequences in the running batch", _SERVE_AND_INSPECT)
+    max_num_batched_tokens: Optional[int] = setting(None, "tokens in a step (default: CPU 512, GPU 2048)")
+    kv_cache_tokens: Optional[int] = setting(
+        None, "the KV cache's size (default: from free memory)", _SERVE_AND_INSPECT
+    )
+    kv_cache_dtype: str = setting("auto", "the KV cache's type", _SERVE_AND_INSPECT, choices=KV_CACHE_DTYPES)
+    enable_prefix_caching: bool = setting(True, "reuse the KV blocks of earlier prompts")
+    gpu_memory_utilization: float = setting(0.9, "the share of GPU memory to use", _SERVE_AND_INSPECT)
+    enforce_eager: bool = setting(False, "do not use CUDA graphs")
+    skip_engine_check: bool = setting(False, "do not check a TensorRT engine's logits on its first load")
+    speculative_tokens: int = setting(0, "guess up to this many tokens a step by prompt lookup; 0 is off")
+    threads: Optional[int] = setting(None, "CPU threads (default: the physical cores available)")
+    seed: Optional[int] = setting(None, "seeds the requests that bring no seed")
+
+
+@dataclass(frozen=True)
+class EngineOptions(EngineSettings):
+    """The engine's settings, checked."""
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "threads"):
@@ -65,6 +101,8 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The limits that a loaded backend really has, with every default filled in."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

@@ -39,7 +39,7 @@ def create_app(
         app = KeyCheck(app, options.api_key)
     if options.allowed_origins:
         app = allow_origins(app, options.allowed_origins)
-    return RequestLog(app, options.log_requests), backpressure
+    return RequestLog(app, not options.disable_log_requests), backpressure
 
 
 def _add_operator_routes(

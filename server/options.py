@@ -4,27 +4,47 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import List, Optional
 
 from ..runtime.errors import EngineboxError
-from ..runtime.options import flag
+from ..runtime.options import flag, setting
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 
 
 @dataclass(frozen=True)
-class ServerOptions:
-    names: list[str]
-    chat_template: str | None = None
-    log_requests: bool = True
-    allow_control_tokens: bool = False
-    api_key: str | None = field(default=None, repr=False)
-    allowed_origins: tuple[str, ...] = ()
-    allowed_media_domains: tuple[str, ...] = ()
-    max_queued_requests: int = 1024
-    client_timeout: float = 30
-    step_timeout: float = 60
-    drain_timeout: float = 60
+class ServerSettings:
+    """The HTTP server's flags."""
+
+    host: str = setting("127.0.0.1", "the address to listen on")
+    port: int = setting(8000, "the port to listen on")
+    served_model_name: Optional[List[str]] = setting(None, "the names that clients use (default: MODEL)")
+    chat_template: Optional[str] = setting(
+        None, "a Jinja file, or its text, to replace the model's template", path="or template"
+    )
+    allow_control_tokens: bool = setting(False, "let control tokens typed in a message become real ones")
+    disable_log_requests: bool = setting(False, "do not log a line for each request")
+
+    api_key: Optional[str] = setting(None, "the bearer token that clients must send", secret=True)
+    ssl_certfile: Optional[str] = setting(None, "serve HTTPS with this PEM certificate chain", path="always")
+    ssl_keyfile: Optional[str] = setting(None, "its private key, if that is in another file", path="always")
+    allowed_media_domains: Optional[List[str]] = setting(
+        None, "hosts that images may be fetched from, as HOST or HOST:PORT"
+    )
+    allowed_origins: Optional[List[str]] = setting(None, "web origins whose pages may call the API, or *")
+    max_queued_requests: int = setting(1024, "requests that may wait for the batch; more get a 429")
+    client_timeout: float = setting(30, "seconds that a client may stall in sending or reading")
+    step_timeout: float = setting(60, "seconds that a step may take before /health fails")
+    drain_timeout: float = setting(60, "seconds that requests get to finish after SIGTERM")
+
+
+@dataclass(frozen=True)
+class ServerOptions(ServerSettings):
+    """The server's settings, checked. By now `chat_template` is the template's text, never a file's name."""
+
+    names: List[str] = field(default_factory=list)
+    """The names that the model answers to: `served_model_name`, or else those that follow from MODEL."""
 
     def __post_init__(self) -> None:
         for name in ("max_queued_requests", "drain_timeout"):
@@ -37,12 +57,12 @@ class ServerOptions:
             raise EngineboxError(
                 "--api-key must be printable ASCII, or clients could not send it in a header."
             )
-        for host in self.allowed_media_domains:
+        for host in self.allowed_media_domains or ():
             if not _HOST.fullmatch(host):
                 raise EngineboxError(
                     f"--allowed-media-domains takes hosts such as example.com or example.com:8443, not {host}."
                 )
-        for origin in self.allowed_origins:
+        for origin in self.allowed_origins or ():
             if not _ORIGIN.fullmatch(origin):
                 raise EngineboxError(
                     f"--allowed-origins takes * or origins such as https://example.com, with no path, not {origin}."

@@ -59,7 +59,7 @@ def serve(
             "See --kv-cache-tokens.",
             capacity.max_model_len,
         )
-    frontend = Frontend(encoder, capacity, engine_options.seed, options.allowed_media_domains)
+    frontend = Frontend(encoder, capacity, engine_options.seed, options.allowed_media_domains or ())
 
     if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning("There is no --api-key, so anyone who can reach this address can use the model.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -26,19 +27,14 @@ def run(settings: Settings) -> None:
     if folder:
         _rebuild(Bundle.open(folder), Path(os.path.expanduser(settings.output)).absolute(), settings)
     else:
-        options = export_options(settings)
         export(
             settings.model,
             settings.output,
-            target=options.target,
-            dtype=options.dtype,
-            quantize=options.quantize,
-            gpu_arch=options.gpu_arch,
             revision=settings.revision,
             tokenizer=settings.tokenizer,
             download_dir=settings.download_dir,
             verify=settings.verify,
-            language_model_only=options.language_model_only,
+            **dataclasses.asdict(export_options(settings)),
         )
     logger.info("Done. Serve it with: enginebox serve %s", settings.output)
 

@@ -57,7 +57,7 @@ def _compute_cpu_reference(folder: Path, bundle: Bundle) -> None:
     from ...export.verify.reference_run import compute_reference
 
     checkpoint = locate(str(folder / "checkpoint"))
-    model = SourceModel(checkpoint, read_config(checkpoint.folder), ExportOptions("tensorrt", _DTYPE))
+    model = SourceModel(checkpoint, read_config(checkpoint.folder), ExportOptions("tensorrt", dtype=_DTYPE))
     model.write_graph(folder, gpu_arch="sm80")
     shutil.copy(bundle.path / TOKENIZER, folder)
     compute_reference(folder, bundle.manifest).save(folder / REFERENCE_LOGITS)

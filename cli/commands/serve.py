@@ -42,18 +42,10 @@ def run(settings: Settings) -> None:
 
 def _server_options(settings: Settings) -> ServerOptions:
     assert settings.model is not None
-    return ServerOptions(
+    return settings.options(
+        ServerOptions,
         names=settings.served_model_name or [settings.model],
         chat_template=_chat_template(settings.chat_template),
-        log_requests=not settings.disable_log_requests,
-        allow_control_tokens=settings.allow_control_tokens,
-        api_key=settings.api_key,
-        allowed_origins=tuple(settings.allowed_origins or ()),
-        allowed_media_domains=tuple(settings.allowed_media_domains or ()),
-        max_queued_requests=settings.max_queued_requests,
-        client_timeout=settings.client_timeout,
-        step_timeout=settings.step_timeout,
-        drain_timeout=settings.drain_timeout,
     )
 
 

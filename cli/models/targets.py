@@ -50,9 +50,7 @@ def export_options(settings: Settings) -> ExportOptions:
     if target is None:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
-    return ExportOptions(
-        target, settings.dtype, settings.gpu_arch, settings.quantize, settings.language_model_only
-    )
+    return settings.options(ExportOptions, target=target)
 
 
 def forecast_arch(settings: Settings) -> str | None:

@@ -46,7 +46,7 @@ def _entries(file: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     except OSError as error:
         raise EngineboxError(f"Cannot read the config file {file}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        # Not str(error), which quotes the line, and that may hold the key.
+        # str(error) would quote the line, which may hold the API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise EngineboxError(f"{file}, line {line}: this is not valid YAML: {problem}.") from None
@@ -92,7 +92,7 @@ def _value(setting: Setting, node: yaml.Node) -> Any:
 
 
 def _anchored(setting: Setting, value: Any, folder: Path) -> Any:
-    """Paths are relative to the file."""
+    """Resolves a path against the config file's folder. A hub name or a template's text is left as it is."""
     if setting.path is None:
         return value
     path = folder / os.path.expanduser(value)

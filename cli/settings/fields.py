@@ -1,125 +1,61 @@
-"""Every setting, once: its type, default, help, and the commands that take it."""
+"""Gathers every setting in one flat class, from which the flags, variables, YAML keys and schema are made.
+
+A setting is declared once, in the package that uses it: in the `options.py` of `export`, `server` or `runtime`,
+or here if only the commands read it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import typing
-from typing import Any, List, Optional
+from typing import Any, Optional, TypeVar
 
-from ...export.options import DTYPES, QUANTIZATIONS, TARGETS
-from ...runtime.options import KV_CACHE_DTYPES, EngineOptions
-from ...server.options import ServerOptions
+from ...export.options import MODEL_COMMANDS, ExportSettings
+from ...runtime.options import EngineOptions, EngineSettings, setting
+from ...server.options import ServerSettings
 
-_SOURCE = ("export", "serve", "inspect")
-_SIZING = ("serve", "inspect")
-_SERVE = ("serve",)
-
-
-def _setting(
-    default: Any,
-    commands: tuple[str, ...],
-    description: str,
-    choices: tuple[str, ...] | None = None,
-    path: str | None = None,
-    secret: bool = False,
-) -> Any:
-    metadata = {"commands": commands, "description": description, "choices": choices, "path": path}
-    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+_Options = TypeVar("_Options", bound="ExportSettings | ServerSettings | EngineSettings")
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    model: Optional[str] = _setting(
-        None, _SOURCE, "a hub name, a checkpoint folder or a bundle", path="or name"
+class _Locations:
+    """Where the model comes from, and where its bundle goes."""
+
+    model: Optional[str] = setting(
+        None, "a hub name, a checkpoint folder or a bundle", MODEL_COMMANDS, path="or name"
     )
-    output: Optional[str] = _setting(None, ("export",), "the new folder to put the bundle in", path="always")
-    revision: Optional[str] = _setting(None, _SOURCE, "a branch, tag or commit on the hub")
-    tokenizer: Optional[str] = _setting(
-        None, ("export", "serve"), "take the tokenizer from this hub name or folder", path="or name"
+    output: Optional[str] = setting(None, "the new folder to put the bundle in", ("export",), path="always")
+    revision: Optional[str] = setting(None, "a branch, tag or commit on the hub", MODEL_COMMANDS)
+    tokenizer: Optional[str] = setting(
+        None, "take the tokenizer from this hub name or folder", ("export", "serve"), path="or name"
     )
-    download_dir: Optional[str] = _setting(
-        None, _SOURCE, "where to keep downloads (default: the hub's cache)", path="always"
-    )
-    target: Optional[str] = _setting(
-        None, _SOURCE, "default: TensorRT where there is a GPU, else cpu", TARGETS
-    )
-    gpu_arch: Optional[str] = _setting(None, _SOURCE, "such as sm89 (default: the GPU at hand)")
-    dtype: str = _setting("auto", _SOURCE, "the weights' type; auto keeps the checkpoint's", DTYPES)
-    quantize: Optional[str] = _setting(None, _SOURCE, "round a plain checkpoint's weights", QUANTIZATIONS)
-    language_model_only: bool = _setting(False, _SOURCE, "leave out the vision tower")
-    verify: bool = _setting(
-        False, ("export",), "run the bundle beside transformers, and fail if they disagree"
+    download_dir: Optional[str] = setting(
+        None, "where to keep downloads (default: the hub's cache)", MODEL_COMMANDS, path="always"
     )
 
-    host: str = _setting("127.0.0.1", _SERVE, "the address to listen on")
-    port: int = _setting(8000, _SERVE, "the port to listen on")
-    served_model_name: Optional[List[str]] = _setting(
-        None, _SERVE, "the names that clients use (default: MODEL)"
-    )
-    chat_template: Optional[str] = _setting(
-        None, _SERVE, "a Jinja file, or its text, to replace the model's template", path="or template"
-    )
-    allow_control_tokens: bool = _setting(
-        False, _SERVE, "let control tokens typed in a message become real ones"
-    )
-    disable_log_requests: bool = _setting(False, _SERVE, "do not log a line for each request")
 
-    api_key: Optional[str] = _setting(None, _SERVE, "the bearer token that clients must send", secret=True)
-    ssl_certfile: Optional[str] = _setting(
-        None, _SERVE, "serve HTTPS with this PEM certificate chain", path="always"
+# A dataclass takes the fields of its last base first, so --help lists these groups from right to left.
+@dataclasses.dataclass(frozen=True)
+class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
+    """All that the user set. Values have the right types, and are checked further when `options` hands them on."""
+
+    verify: bool = setting(
+        False,
+        "run the bundle beside transformers, and fail if they disagree",
+        ("export",),
+        listed_after="language_model_only",
     )
-    ssl_keyfile: Optional[str] = _setting(
-        None, _SERVE, "its private key, if that is in another file", path="always"
-    )
-    allowed_media_domains: Optional[List[str]] = _setting(
-        None, _SERVE, "hosts that images may be fetched from, as HOST or HOST:PORT"
-    )
-    allowed_origins: Optional[List[str]] = _setting(
-        None, _SERVE, "web origins whose pages may call the API, or *"
-    )
-    max_queued_requests: int = _setting(
-        ServerOptions.max_queued_requests, _SERVE, "requests that may wait for the batch; more get a 429"
-    )
-    client_timeout: float = _setting(
-        ServerOptions.client_timeout, _SERVE, "seconds that a client may stall in sending or reading"
-    )
-    step_timeout: float = _setting(
-        ServerOptions.step_timeout, _SERVE, "seconds that a step may take before /health fails"
-    )
-    drain_timeout: float = _setting(
-        ServerOptions.drain_timeout, _SERVE, "seconds that requests get to finish after SIGTERM"
+    tensor_parallel_size: int = setting(
+        1, "GPUs to spread the model over; only 1 is supported", listed_after="skip_engine_check"
     )
 
-    max_model_len: Optional[int] = _setting(
-        None, _SIZING, "tokens of prompt plus reply (default: the model's limit)"
-    )
-    max_num_seqs: int = _setting(EngineOptions.max_num_seqs, _SIZING, "sequences in the running batch")
-    max_num_batched_tokens: Optional[int] = _setting(
-        None, _SERVE, "tokens in a step (default: CPU 512, GPU 2048)"
-    )
-    kv_cache_tokens: Optional[int] = _setting(
-        None, _SIZING, "the KV cache's size (default: from free memory)"
-    )
-    kv_cache_dtype: str = _setting("auto", _SIZING, "the KV cache's type", KV_CACHE_DTYPES)
-    enable_prefix_caching: bool = _setting(True, _SERVE, "reuse the KV blocks of earlier prompts")
-    gpu_memory_utilization: float = _setting(
-        EngineOptions.gpu_memory_utilization, _SIZING, "the share of GPU memory to use"
-    )
-    enforce_eager: bool = _setting(False, _SERVE, "do not use CUDA graphs")
-    skip_engine_check: bool = _setting(
-        False, _SERVE, "do not check a TensorRT engine's logits on its first load"
-    )
-    tensor_parallel_size: int = _setting(1, _SERVE, "GPUs to spread the model over; only 1 is supported")
-    speculative_tokens: int = _setting(
-        0, _SERVE, "guess up to this many tokens a step by prompt lookup; 0 is off"
-    )
-    threads: Optional[int] = _setting(None, _SERVE, "CPU threads (default: the physical cores available)")
-    seed: Optional[int] = _setting(None, _SERVE, "seeds the requests that bring no seed")
+    def options(self, kind: type[_Options], **resolved: Any) -> _Options:
+        """One package's share of the settings. `resolved` holds the values that the command worked out itself."""
+        names = [field.name for field in dataclasses.fields(kind) if field.name not in resolved]
+        return kind(**{name: getattr(self, name) for name in names}, **resolved)
 
     def engine_options(self) -> EngineOptions:
-        return EngineOptions(
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(EngineOptions)}
-        )
+        return self.options(EngineOptions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,12 +64,19 @@ class Setting:
 
     name: str
     kind: type
+    """str, int, float, bool or list: the field's annotation, without its Optional."""
     default: Any
-    commands: tuple[str, ...]
     description: str
+    commands: tuple[str, ...]
+    """The commands that have a flag for it. The others accept it in a shared config file, and leave it out."""
     choices: tuple[str, ...] | None
     path: str | None
-    """Whether the value is a path: "always", "or name" (on the hub) or "or template"."""
+    """Set if the value can be a path, which in a config file is relative to that file.
+
+    It is "always", "or name" if it may be a hub name instead, or "or template" if it may be a template's text.
+    """
+    listed_after: str | None
+    """The setting that it follows in --help and the schema, if that is not the one declared before it."""
 
 
 def _kind(annotation: Any) -> type:
@@ -142,8 +85,15 @@ def _kind(annotation: Any) -> type:
     return typing.get_origin(annotation) or annotation
 
 
-_ANNOTATIONS = typing.get_type_hints(Settings)
-SETTINGS = {
-    field.name: Setting(field.name, _kind(_ANNOTATIONS[field.name]), field.default, **field.metadata)
-    for field in dataclasses.fields(Settings)
-}
+def _listed_settings() -> list[Setting]:
+    annotations = typing.get_type_hints(Settings)
+    listed: list[Setting] = []
+    for field in dataclasses.fields(Settings):
+        entry = Setting(field.name, _kind(annotations[field.name]), field.default, **field.metadata)
+        names = [earlier.name for earlier in listed]
+        place = names.index(entry.listed_after) + 1 if entry.listed_after else len(listed)
+        listed.insert(place, entry)
+    return listed
+
+
+SETTINGS = {entry.name: entry for entry in _listed_settings()}

@@ -26,7 +26,10 @@ def load_settings(
     flags: Mapping[str, Any] | None = None,
     command: str = "serve",
 ) -> Settings:
-    """`config` defaults to ENGINEBOX_CONFIG. What only other commands take is checked, and then left out."""
+    """`config` is a YAML file, by default the one that ENGINEBOX_CONFIG names.
+
+    One file can serve several commands: a setting that `command` does not take is checked, and then left out.
+    """
     values: dict[str, Any] = {}
     config = config or os.environ.get(f"{_PREFIX}CONFIG")
     if config:
@@ -60,7 +63,7 @@ def _read_environment() -> dict[str, Any]:
 
 
 def _report_unknown(variable: str, name: str) -> None:
-    """A near miss is a slip that must not pass. Anything else may belong to the user's own scripts."""
+    """Refuses a name that looks like a typo. Any other may belong to the user's scripts, so it only warns."""
     meant = nearest(name, [*SETTINGS, *_OTHER_VARIABLES], likeness=0.8)
     if meant:
         raise EngineboxError(f"There is no setting {variable}. The nearest is {_PREFIX}{meant.upper()}.")

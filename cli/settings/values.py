@@ -1,4 +1,4 @@
-"""Text to a setting's value. Flags, variables and files all come through here, so they accept the same."""
+"""Converts text to a setting's value. Flags, variables and files all use this, so they accept the same forms."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BOOLEANS = {
 
 
 def convert(setting: Setting, given: str | list[str]) -> Any:
-    """Raises a ValueError whose message reads on from the setting's name."""
+    """Raises a ValueError such as "is empty", before which the caller puts the flag, variable or key."""
     if setting.kind is list:
         texts = [given] if isinstance(given, str) else given
         return [item for text in texts for item in _items(text)] or None
@@ -56,7 +56,7 @@ def _number(text: str, kind: type) -> Any:
 
 
 def _items(text: str) -> list[str]:
-    """Commas suit a variable, and vLLM takes JSON."""
+    """Splits a list written with commas, which suits a variable, or as JSON, which is how vLLM takes it."""
     if not text.lstrip().startswith("["):
         return [item.strip() for item in text.split(",") if item.strip()]
     try:

@@ -1,5 +1,7 @@
 """Flags, variables and YAML."""
 
+import dataclasses
+import inspect
 import json
 import re
 from pathlib import Path
@@ -12,7 +14,11 @@ from enginebox.cli.arguments import parse
 from enginebox.cli.schema import schema, schema_text
 from enginebox.cli.settings.fields import SETTINGS, Settings
 from enginebox.cli.settings.sources import load_settings
+from enginebox.export import export
+from enginebox.export.options import ExportOptions
 from enginebox.runtime.errors import EngineboxError
+from enginebox.runtime.options import EngineOptions
+from enginebox.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[3]
 
@@ -223,3 +229,19 @@ def test_every_setting_is_documented():
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == {
         name.replace("_", "-") for name in SETTINGS
     }
+
+
+def test_each_package_gets_its_own_settings_and_checks_them():
+    settings = parsed("serve a --dtype float16 --api-key s3cret --seed 3 --step-timeout 0")
+    assert settings.engine_options() == EngineOptions(seed=3)
+    assert settings.options(ExportOptions, target="cpu") == ExportOptions(dtype="float16")
+    with pytest.raises(EngineboxError, match="--step-timeout must be above 0"):
+        settings.options(ServerOptions, names=["a"])
+    server = settings.options(ServerOptions, names=["a"], step_timeout=5)
+    assert server == ServerOptions(names=["a"], api_key="s3cret", step_timeout=5)
+    assert "s3cret" not in repr(server)
+
+
+def test_the_export_function_takes_every_export_option_with_the_same_default():
+    defaults = {name: parameter.default for name, parameter in inspect.signature(export).parameters.items()}
+    assert dataclasses.asdict(ExportOptions()).items() <= defaults.items()

@@ -52,7 +52,7 @@ def test_gemma_avoids_float16_on_a_gpu(tmp_path, caplog):
     assert bundle_dtype("float16", spec, ExportOptions("tensorrt")) == "bfloat16"
     assert bundle_dtype("float16", spec, ExportOptions("cpu")) == "float16"
     assert "overflow" not in caplog.text
-    assert bundle_dtype("float16", spec, ExportOptions("tensorrt", "float16")) == "float16"
+    assert bundle_dtype("float16", spec, ExportOptions("tensorrt", dtype="float16")) == "float16"
     assert "overflow" in caplog.text
 
 
