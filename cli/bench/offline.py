@@ -23,7 +23,7 @@ def measure(
 ) -> list[Run]:
     bundle = runnable_bundle(settings)
     token_ids = range(bundle.manifest.vocabulary.token_count)
-    # With the cache on, a short prompt that comes up twice would be timed as free.
+    # With prefix caching, a short prompt that came up twice would cost nothing the second time.
     options = dataclasses.replace(settings.engine_options(), enable_prefix_caching=False)
 
     def fresh_batch(size: int) -> list[list[int]]:

@@ -48,7 +48,7 @@ class Timing:
     start: float
     end: float = 0.0
     arrivals: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """When each chunk of output came, by choice."""
+    """For each choice's index, the times at which its chunks of output arrived."""
     usage: Json | None = None
 
 
@@ -65,7 +65,7 @@ def send(workload: Workload, prompt: str, start: float) -> Timing:
 
 
 def _has_output(choice: Json) -> bool:
-    """Servers announce the role before they have computed anything, so that chunk is no token."""
+    """Servers send the role before they have computed anything, so that chunk must not count as a token."""
     delta = choice.get("delta") or {}
     return bool(choice.get("text")) or any(value for name, value in delta.items() if name != "role")
 
@@ -73,7 +73,7 @@ def _has_output(choice: Json) -> bool:
 def measure(
     workload: Workload, prompts: list[str], concurrency: int, rate: float | None, generator: random.Random
 ) -> Run:
-    """With a `rate`, requests arrive at random and are timed from then, even if they must wait for a client."""
+    """With a `rate`, arrivals are Poisson, and a request's time includes any wait for a free client thread."""
     waiting: queue.SimpleQueue[tuple[str, float | None]] = queue.SimpleQueue()
     outcomes: queue.SimpleQueue[Timing | Exception] = queue.SimpleQueue()
     began, cpu_began = time.perf_counter(), time.process_time()
@@ -95,7 +95,7 @@ def measure(
             except Exception as error:
                 outcomes.put(error)
 
-    # Daemons, so that Ctrl-C does not wait for the replies.
+    # Daemon threads, so that Ctrl-C does not wait for the replies.
     for _ in range(min(concurrency, len(prompts))):
         threading.Thread(target=work, daemon=True).start()
 

@@ -21,7 +21,7 @@ Scale = Callable[[float], float]
 
 
 def draw(title: str, runs: list[Run]) -> str:
-    """Throughput as bars, whose colours are the key to the latency curves."""
+    """Draws a throughput bar for each run, and that run's latency curves in the same colour."""
     latencies = [name for name in _DRAWN_LATENCIES if any(run.latencies[name] for run in runs)]
     width = 2 * _PANEL_WIDTH
     height = _HEADING_HEIGHT + _PANEL_HEIGHT * (len(latencies) // 2 + 1)
@@ -69,7 +69,7 @@ def _panel(svg: Element, place: int, title: str, x_title: str) -> Element:
 
 
 def _vertical_axis(panel: Element, highest: float) -> Scale:
-    """From zero, in at most six round steps."""
+    """Draws an axis from zero in at most six round steps, and returns the function from a value to its y."""
     highest = highest or 1
     magnitude = 10.0 ** math.floor(math.log10(highest / 6))
     step = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if 6 * factor * magnitude >= highest)

@@ -20,7 +20,7 @@ good new first last long great little own other old big high small large next ea
 
 
 def random_prompts(generator: random.Random, length: int, prefix_length: int) -> Iterator[str]:
-    """`length` words each, of which the first `prefix_length` are shared."""
+    """Endless prompts of `length` words each, which all start with the same `prefix_length` words."""
     words = _WORDS.split()
     prefix = generator.choices(words, k=prefix_length)
     while True:
@@ -28,7 +28,7 @@ def random_prompts(generator: random.Random, length: int, prefix_length: int) ->
 
 
 def file_prompts(path: Path) -> Iterator[str]:
-    """One to a line, and from the top again when they run out."""
+    """Each line of the file is a prompt. When they run out, they start again from the first."""
     try:
         lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except (OSError, UnicodeError) as error:

@@ -21,7 +21,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 @dataclass
 class Run:
-    """One load level. Failed requests count towards nothing but `errors` and `seconds`."""
+    """The results at one concurrency or batch size. Failed requests count only in `errors` and `seconds`."""
 
     concurrency: int
     seconds: float = 0.0

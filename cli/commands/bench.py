@@ -1,4 +1,4 @@
-"""`enginebox bench`"""
+"""`enginebox bench`: measures a running server (--url), or batches in this process (--offline)."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ..api_client import ApiClient, add_client_arguments, printable
 from ..bench import online, plot, prompts
 from ..bench.results import Run
 
-# Each mode's own flags, with their defaults. The other mode refuses them.
+# The flags that belong to one mode only, with their defaults. argparse is not told these defaults, so that a
+# flag that was given in the wrong mode can be noticed and refused.
 _ONLINE: dict[str, Any] = {
     "model": None,
     "api_key": None,
@@ -165,7 +166,7 @@ def _settle(arguments: argparse.Namespace) -> None:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before the run, whose results would be lost."""
+    """Checked before the run, so that its results are not lost to a file that cannot be written."""
     if arguments.plot and arguments.plot.suffix.lower() != ".svg":
         raise EngineboxError(f"--plot writes SVG. Name a file that ends in .svg, not {arguments.plot}.")
     for path in filter(None, (arguments.json, arguments.plot)):

@@ -1,4 +1,4 @@
-"""`enginebox chat`"""
+"""`enginebox chat`: talks to an OpenAI-compatible server from the terminal."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             conversation.say(sys.stdin.read().rstrip("\r\n"))
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would flush again at exit, and complain.
+        # The reader, such as `head`, closed the pipe. Without this, Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
 
@@ -63,7 +63,7 @@ class Conversation:
         self._turns.clear()
 
     def say(self, text: str) -> None:
-        """Prints the reply. The history keeps what was shown, and nothing of a turn that got no answer."""
+        """Sends a message and prints the reply. A partial reply stays in the history; an unanswered turn does not."""
         question = {"role": "user", "content": text}
         body = {**self._options, "messages": [*self._opening, *self._turns, question]}
         answer, finish_reason = "", None

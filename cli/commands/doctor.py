@@ -1,4 +1,4 @@
-"""`enginebox doctor`"""
+"""`enginebox doctor`: reports the hardware and libraries found, and the target that they lead to."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _driver() -> str:
     try:
         probe.check_usable(gpu)
     except GpuError:
-        return f"runs CUDA up to {gpu.cuda}"  # the last line says what is wrong
+        return f"runs CUDA up to {gpu.cuda}"  # `run` ends with an error that says what is wrong
     return f"runs CUDA up to {gpu.cuda}; the extra for it is {extras.extra_for('tensorrt', gpu)}"
 
 

@@ -1,4 +1,4 @@
-"""`enginebox export`"""
+"""`enginebox export`: turns a checkpoint into a bundle, or rebuilds the engine of a TensorRT bundle."""
 
 from __future__ import annotations
 

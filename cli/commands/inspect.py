@@ -1,4 +1,4 @@
-"""`enginebox inspect`"""
+"""`enginebox inspect`: prints a model's shape, and forecasts the memory and disk that it needs."""
 
 from __future__ import annotations
 

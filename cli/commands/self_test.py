@@ -1,4 +1,4 @@
-"""`enginebox doctor --self-test`"""
+"""`enginebox doctor --self-test`: builds and runs a tiny model, and prints a report to paste into a bug."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _STEPS = ("build", "check", "generate")
 
 
 def run(settings: Settings) -> None:
-    """Prints a report for a bug. Each step runs in a child process, so that even a crash becomes a line of it."""
+    """Each step runs in a child process, so that even a crash becomes a line of the report."""
     failed = None if _report_setup(settings) else "setup"
     with tempfile.TemporaryDirectory(prefix="enginebox-self-test-") as folder:
         for name in _STEPS:
@@ -71,6 +71,6 @@ def _report_step(name: str, outcome: str) -> None:
 
 
 def _print(text: str) -> None:
-    """The report is for posting, and the home folder's path usually holds the user's name."""
+    """Hides the home folder's path, which usually holds the user's name, since the report may be made public."""
     home = os.path.expanduser("~").rstrip("/")
     print(re.sub(rf"(?<![\w/]){re.escape(home)}\b", "~", text) if home else text, flush=True)

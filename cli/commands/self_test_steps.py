@@ -25,10 +25,9 @@ _KV_CACHE_TOKENS = 64
 
 
 def run_step(name: str, folder: str, target: str) -> str:
-    """In a child process."""
-    os.environ["ENGINEBOX_CACHE"] = os.path.join(
-        folder, "cache"
-    )  # so that nothing is reused, and nothing left
+    """self_test.py calls this by name, in a child process."""
+    # A cache of its own, so that nothing is reused from the user's cache or left in it.
+    os.environ["ENGINEBOX_CACHE"] = os.path.join(folder, "cache")
     logging.getLogger("enginebox").setLevel(logging.WARNING)
     return _STEPS[name](Path(folder), target)
 
@@ -50,7 +49,10 @@ def _build(folder: Path, target: str) -> str:
 
 
 def _compute_cpu_reference(folder: Path, bundle: Bundle) -> None:
-    """A CPU bundle stores none, and NumPy cannot evaluate its graph. Writing TensorRT's graph needs no TensorRT."""
+    """A CPU bundle has no reference logits, and NumPy cannot evaluate its operators.
+
+    So they are worked out from the same model's graph for TensorRT, which can be written without TensorRT.
+    """
     from ...export.checkpoint.config import read_config
     from ...export.checkpoint.locate import locate
     from ...export.source_model import SourceModel
@@ -77,9 +79,9 @@ def _check(folder: Path, target: str) -> str:
 
 
 def _generate(folder: Path, target: str) -> str:
-    """Through the scheduler and the sampler, which the check leaves out."""
+    """Generates with `LLM`, to cover the scheduler and the sampler, which the check of the logits leaves out."""
     reference = ReferenceLogits.load(folder / REFERENCE_LOGITS)
-    # Where the likeliest token leads by most, rounding cannot change the choice.
+    # Use the positions at which the likeliest token has the largest lead, so that rounding cannot change the choice.
     ranked = [sorted(row.tolist()) for row in reference.logits]
     by_lead = sorted(range(1, len(ranked)), key=lambda position: ranked[position][-2] - ranked[position][-1])
     positions = by_lead[:_SEQUENCES]

@@ -1,4 +1,4 @@
-"""Chooses the target when the user has not."""
+"""Chooses the target (the CPU or one of the two TensorRTs) if the user has not, and checks --gpu-arch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def default_target() -> tuple[str, str]:
-    """The target, and why. A GPU that cannot be used is an error: serving slowly would hide it."""
+    """Returns the target and the reason for it. An unusable GPU is an error, which falling back would hide."""
     try:
         gpu = probe.find_gpu()
         if gpu is None:
@@ -54,7 +54,7 @@ def export_options(settings: Settings) -> ExportOptions:
 
 
 def forecast_arch(settings: Settings) -> str | None:
-    """The architecture that was named, or else that of the GPU at hand."""
+    """The architecture that --gpu-arch names, or else that of this machine's GPU, if there is one."""
     if not settings.gpu_arch:
         gpu = probe.gpu_at_hand()
         return gpu.arch if gpu else None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .interface import Backend
 
 # By the activations' type: the least tolerance, and the multiple of the model's own rounding error that raises it.
-# benchmarks/engine_check.py measures what rounding and faults come to, and docs/tensorrt.md has the figures.
+# benchmarks/engine_check.py measures the errors of rounding and of faults; docs/tensorrt-internals.md has them.
 _TOLERANCES = {"float16": (0.05, 4.0), "bfloat16": (0.1, 4.0), "fp8": (0.25, 2.5), "fp4": (0.6, 1.75)}
 _FP8_CACHE_TOLERANCE = 0.3
 

@@ -1,4 +1,4 @@
-"""The machines that GPU tests run on, and tiny engines for them. docs/tensorrt.md says what each shows."""
+"""The machines that GPU tests run on, and tiny engines for them. See docs/tensorrt-testing.md."""
 
 import contextlib
 import functools

@@ -35,7 +35,7 @@ def test_tensorrt_rtx():
     assert differences("tensorrt_rtx", "tensorrt_rtx") == []
 
 
-@pytest.mark.skipif(not os.getenv("TEST_MAINLINE_BINDINGS"), reason="docs/tensorrt.md says what it needs")
+@pytest.mark.skipif(not os.getenv("TEST_MAINLINE_BINDINGS"), reason="see docs/tensorrt-testing.md")
 def test_mainline_tensorrt(tmp_path):
     stub = tmp_path / "stub.c"
     stub.write_text("".join(f"void {name}(void) {{}}\n" for name in LIBRARY_FUNCTIONS.split()))

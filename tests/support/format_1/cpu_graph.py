@@ -1,4 +1,4 @@
-"""The CPU's nodes, in a float32 bundle. runtime/test_format_1.py has the layouts of 16-bit bundles."""
+"""The CPU's nodes, in a float32 bundle. tests/runtime/bundle/test_format_1.py has the 16-bit layouts."""
 
 import math
 
