@@ -94,12 +94,13 @@ def read_config_file(file: Path) -> ModelConfig:
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
-    sizes = (len(spec.layers), spec.vocab_size, spec.head_dim, spec.num_kv_heads, spec.max_positions)
+    sizes = [len(spec.layers), spec.vocab_size, spec.max_positions]
+    sizes += [min(attention.head_dim, attention.num_kv_heads) for attention in spec.attentions]
     if min(sizes) < 1:
         raise EngineboxError(
             f"In {file}, the numbers of layers, heads, tokens and positions must be positive."
         )
-    if spec.num_heads % spec.num_kv_heads:
+    if any(attention.num_heads % attention.num_kv_heads for attention in spec.attentions):
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
     return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 
 from ...runtime.bundle.manifest import Geometry
 from ..model.spec import DecoderSpec
@@ -19,21 +20,23 @@ _GROUPED_INT8_BYTES = 1.03
 
 
 def geometry_of(spec: DecoderSpec) -> Geometry:
-    rotary = spec.layers[0].rotary
+    attention = spec.attentions[0]
+    rotary = attention.rotary
     return Geometry(
         num_layers=len(spec.layers),
-        num_heads=spec.num_heads,
-        num_kv_heads=spec.num_kv_heads,
-        head_dim=spec.head_dim,
+        num_heads=attention.num_heads,
+        num_kv_heads=attention.num_kv_heads,
+        head_dim=attention.head_dim,
         vocab_size=spec.vocab_size,
         max_positions=spec.max_positions,
         short_length=rotary.short_length if rotary else None,
         hidden_size=spec.hidden_size,
-        mlp_size=spec.mlp_size,
+        mlp_size=max(layer.feed_forward.size for layer in spec.layers),
     )
 
 
 def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
+    """The type that --dtype comes to, for a checkpoint whose weights are `stored`."""
     may_overflow = spec.overflows_float16 and options.target != "cpu"  # the CPU computes in float32
     if options.dtype == "float16" and may_overflow:
         logger.warning(
@@ -47,10 +50,11 @@ def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
 
 
 def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
-    """Matrices only: norms and biases are a thousandth of them."""
+    """Forecasts the size of the decoder's weights. Norms and biases, about a thousandth of it, are left out."""
     spec = config.spec
     layers = sum(
-        count * _layer_width(config, dtype, options, inputs) for inputs, count in _layer_matrices(spec)
+        count * _layer_width(config, dtype, options, inputs)
+        for inputs, count in _weights_by_row_length(spec).items()
     )
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
@@ -61,7 +65,7 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
 
 def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str) -> int:
     tower = vision.tower
-    layers = sum(count for _, count in _layer_matrices(tower))
+    layers = sum(_weights_by_row_length(tower).values())
     patches = 3 * vision.patch_size**2 * tower.hidden_size
     merger = (vision.merge_size * tower.hidden_size) ** 2 if vision.merger else 0
     projector = (tower.hidden_size + spec.hidden_size) * spec.hidden_size
@@ -72,15 +76,14 @@ def _width(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def _layer_matrices(spec: DecoderSpec) -> list[tuple[int, int]]:
-    """For each kind of matrix, the length of its rows and its number of weights over all layers."""
-    shapes = [
-        (spec.hidden_size, sum(spec.qkv_sizes)),
-        (spec.qkv_sizes[0], spec.hidden_size),
-        (spec.hidden_size, spec.mlp_size * (2 if spec.gated else 1)),
-        (spec.mlp_size, spec.hidden_size),
-    ]
-    return [(inputs, len(spec.layers) * inputs * outputs) for inputs, outputs in shapes]
+def _weights_by_row_length(spec: DecoderSpec) -> Counter[int]:
+    """Counts the layers' weights by the length of their rows, which decides how many share a scale."""
+    counts: Counter[int] = Counter()
+    for layer in spec.layers:
+        for sublayer in (layer.mixer, layer.feed_forward):
+            for outputs, inputs in sublayer.matrix_shapes(spec.hidden_size):
+                counts[inputs] += outputs * inputs
+    return counts
 
 
 def _layer_width(config: ModelConfig, dtype: str, options: ExportOptions, inputs: int) -> float:

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from ...runtime.bundle.manifest import IMAGE_TOKEN, Vision
 from ...runtime.errors import EngineboxError
 from ..model.families.common import activation, require
-from ..model.spec import Activation, DecoderSpec, Layer, Rotary, WeightNames
+from ..model.spec import Activation, Attention, DecoderSpec, Layer, Mlp, Rotary, WeightNames
 from ..tensors import Tensors
 from . import mistral_params
 from .config import ModelConfig
@@ -172,19 +172,17 @@ def _tower(sizes: dict[str, int], theta: float, mlp_activation: Activation) -> D
     frequencies = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
     # A patch's line turns the first half of the pairs, and its column the second.
     rotary = Rotary((*frequencies[0::2].tolist(), *frequencies[1::2].tolist()))
+    attention = Attention(
+        num_heads=heads, num_kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5, rotary=rotary
+    )
+    mlp = Mlp(size=sizes["intermediate_size"], activation=mlp_activation, gated=True)
     return DecoderSpec(
         vocab_size=0,
         hidden_size=sizes["hidden_size"],
-        mlp_size=sizes["intermediate_size"],
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_dim=head_dim,
         max_positions=0,
-        layers=(Layer(head_dim**-0.5, rotary),) * sizes["num_hidden_layers"],
+        layers=(Layer(attention, mlp),) * sizes["num_hidden_layers"],
         norm="rms",
         norm_epsilon=_TOWER_EPSILON,
-        activation=mlp_activation,
-        gated=True,
         tied_head=False,
     )
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ...runtime.backends.step import IMAGE_ROWS_NAME
 from ...runtime.util.progress import progress_bar
 from ..checkpoint.weights import Norm, Weights
-from ..model.spec import DecoderSpec, Rotary
+from ..model.spec import Attention, DecoderSpec, Layer, Mlp, Sublayer
+from .attention import AttentionEmitter
+from .emitter import Emitter
+from .mlp import MlpEmitter
 from .target import Target
 
-Block = Callable[[int, str, Norm | None, str | None], str]
-"""(layer, x, a norm to apply first, a residual to add last) -> result"""
+_EMITTERS: dict[type[Sublayer], type[Emitter[Any]]] = {
+    Attention: AttentionEmitter,
+    Mlp: MlpEmitter,
+}
 
 _INPUT_SHAPES = {
     "token_ids": ["tokens"],
@@ -27,6 +32,8 @@ _INPUT_SHAPES = {
 
 
 class DecoderGraph:
+    """Writes the embedding, the LM head, and the norms and residuals between the layers' sublayers."""
+
     def __init__(
         self, spec: DecoderSpec, weights: Weights, target: Target, takes_images: bool = False
     ) -> None:
@@ -37,7 +44,7 @@ class DecoderGraph:
         self._target = target
         self._writer = target.writer
         self._op = target.writer.op
-        self._angles: dict[Rotary, str] = {}
+        self._emitters = {kind: emitter(weights, target) for kind, emitter in _EMITTERS.items()}
 
     def emit(self) -> None:
         for name, shape in _INPUT_SHAPES.items():
@@ -45,8 +52,8 @@ class DecoderGraph:
         with progress_bar("Writing weights", len(self._spec.layers) + 2, unit="layer") as bar:
             x = self._embed()  # [tokens, hidden]
             bar.update()
-            for index in range(len(self._spec.layers)):
-                x = self._layer(index, x)
+            for index, layer in enumerate(self._spec.layers):
+                x = self._layer(layer, index, x)
                 bar.update()
             self._logits(x)
             bar.update()
@@ -69,7 +76,7 @@ class DecoderGraph:
         return x
 
     def _text_or_images(self) -> str:
-        """The id -1 - k takes row k of the image rows."""
+        """Embeds the tokens. A negative id, -1 - k, stands for row k of the vision tower's output instead."""
         writer, op, target = self._writer, self._op, self._target
         zero = writer.constant([0], np.int32)
         rows = writer.input(IMAGE_ROWS_NAME, np.float32, ["picture_row_count", self._spec.hidden_size])
@@ -78,98 +85,36 @@ class DecoderGraph:
         text = target.embedding(op("Max", "token_ids", zero), self._weights.embedding())
         return op("Where", writer.reshape(op("Less", "token_ids", zero), -1, 1), images, text)
 
-    def _layer(self, index: int, x: str) -> str:
-        names = self._names
+    def _layer(self, layer: Layer, index: int, x: str) -> str:
+        names, norm = self._names, self._weights.norm
         if self._spec.wiring == "parallel":
-            attended = self._attention(index, x, self._weights.norm(names.attention_norm, index), x)
-            x, attended = self._needed_rows(index, x), self._needed_rows(index, attended)
-            return self._mlp(index, x, self._weights.norm(names.mlp_norm, index), attended)
-        x = self._wired(self._attention, index, x, names.attention_norm, names.after_attention_norm)
+            mixed = self._sublayer(layer.mixer, index, x, norm(names.attention_norm, index), x)
+            x, mixed = self._needed_rows(index, x), self._needed_rows(index, mixed)
+            return self._sublayer(layer.feed_forward, index, x, norm(names.mlp_norm, index), mixed)
+        x = self._wired(layer.mixer, index, x, names.attention_norm, names.after_attention_norm)
         x = self._needed_rows(index, x)
-        return self._wired(self._mlp, index, x, names.mlp_norm, names.after_mlp_norm)
+        return self._wired(layer.feed_forward, index, x, names.mlp_norm, names.after_mlp_norm)
 
     def _needed_rows(self, index: int, x: str) -> str:
-        """After the last attention, rows no longer affect each other, so only those that want logits go on."""
+        """After the last mixer, tokens no longer affect each other, so only those that need logits are kept."""
         is_last = index == len(self._spec.layers) - 1
         return self._op("Gather", x, "logit_rows", axis=0) if is_last else x
 
-    def _wired(self, block: Block, index: int, x: str, norm_name: str, after_norm_name: str) -> str:
+    def _wired(self, sublayer: Sublayer, index: int, x: str, norm_name: str, after_norm_name: str) -> str:
+        """A sublayer with its norms and its residual, placed as `DecoderSpec.wiring` says."""
         norm = self._weights.norm(norm_name, index)
         if self._spec.wiring == "post":
-            return self._target.normalise(block(index, x, None, x), norm)
+            return self._target.normalise(self._sublayer(sublayer, index, x, None, x), norm)
         if self._spec.wiring == "sandwich":
             after = self._weights.norm(after_norm_name, index)
-            return self._op("Add", x, self._target.normalise(block(index, x, norm, None), after))
-        return block(index, x, norm, x)
+            result = self._sublayer(sublayer, index, x, norm, None)
+            return self._op("Add", x, self._target.normalise(result, after))
+        return self._sublayer(sublayer, index, x, norm, x)
 
-    def _attention(self, index: int, x: str, norm: Norm | None, residual: str | None) -> str:
-        spec, target, layer = self._spec, self._target, self._spec.layers[index]
-        parts = [target.linear(x, matrix, norm) for matrix in self._weights.qkv(index)]
-        qkv = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=1)
-        if spec.qkv_clip:
-            qkv = self._op("Clip", qkv, target.scalar(-spec.qkv_clip), target.scalar(spec.qkv_clip))
-        if spec.qk_norm:
-            qkv = self._normalise_heads(index, qkv)
-
-        position_terms = None
-        if layer.rotary:
-            position_terms = self._rotary_angles(layer.rotary)
-        elif spec.alibi_slopes:
-            position_terms = self._writer.constant(spec.alibi_slopes, np.float32)
-        attended = target.attention(
-            [qkv, "slots", "query_starts", "context_lens", "block_tables", position_terms],
-            {
-                "layer": index,
-                "num_heads": spec.num_heads,
-                "num_kv_heads": spec.num_kv_heads,
-                "head_dim": spec.head_dim,
-                "rotary_dim": 2 * len(layer.rotary.frequencies) if layer.rotary else 0,
-                "alibi": int(spec.alibi_slopes is not None),
-                "window": layer.window or 0,
-                "scale": float(layer.scale),
-                "rotary_gain": float(layer.rotary.gain) if layer.rotary else 1.0,
-                "soft_cap": float(layer.soft_cap or 0),
-            },
-        )
-        return target.linear(attended, self._weights.attention_output(index), residual=residual)
-
-    def _normalise_heads(self, index: int, qkv: str) -> str:
-        writer, head_dim = self._writer, self._spec.head_dim
-        parts = []
-        start = 0
-        for size, module in zip(
-            self._spec.qkv_sizes, (self._names.query_norm, self._names.key_norm, None), strict=True
-        ):
-            part = writer.columns(qkv, start, start + size)
-            if module:
-                norm = self._weights.norm(module, index, head_dim)
-                part = writer.reshape(
-                    self._target.normalise(writer.reshape(part, -1, head_dim), norm), -1, size
-                )
-            parts.append(part)
-            start += size
-        return self._op("Concat", *parts, axis=1)
-
-    def _rotary_angles(self, rotary: Rotary) -> str:
-        """[tokens, frequencies] in float32, shared by the layers that rotate alike."""
-        if rotary not in self._angles:
-            op, constant = self._op, self._writer.constant
-            positions = self._writer.reshape(self._writer.cast("positions", np.float32), -1, 1)
-            frequencies = constant([rotary.frequencies], np.float32)
-            if rotary.long_frequencies:
-                # A long sequence's positions arrive negated.
-                is_long = op("Less", positions, constant(0, np.float32))
-                frequencies = op(
-                    "Where", is_long, constant([rotary.long_frequencies], np.float32), frequencies
-                )
-                positions = op("Abs", positions)
-            self._angles[rotary] = op("Mul", positions, frequencies)
-        return self._angles[rotary]
-
-    def _mlp(self, index: int, x: str, norm: Norm | None, residual: str | None) -> str:
-        spec, target = self._spec, self._target
-        hidden = target.mlp_input(x, self._weights.mlp_input(index), norm, spec.activation, spec.gated)
-        return target.linear(hidden, self._weights.mlp_output(index), residual=residual)
+    def _sublayer(
+        self, sublayer: Sublayer, index: int, x: str, norm: Norm | None, residual: str | None
+    ) -> str:
+        return self._emitters[type(sublayer)].emit(sublayer, index, x, norm, residual)
 
     def _logits(self, x: str) -> str:
         spec, target = self._spec, self._target

@@ -1,7 +1,13 @@
-"""All that the graph builder needs to know of a model. It never sees a family's name."""
+"""Describes a model for the graph builder, which never sees a family's name.
+
+A decoder is a stack of layers. Each layer names two sublayers: a mixer, through which tokens see earlier tokens,
+and a feed-forward, which works on each token alone. A new kind of either is a subclass here, with an emitter in
+`export/graph/`.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,70 +20,126 @@ class Rotary:
     frequencies: tuple[float, ...]
     """Radians per position. Frequency i turns a head's elements i and i + len(frequencies)."""
     gain: float = 1.0
+    """Multiplies the cosines and sines. YaRN and LongRoPE call it the attention factor."""
     long_frequencies: tuple[float, ...] | None = None
     """LongRoPE: used for all of a sequence once it has more than `short_length` tokens."""
     short_length: int | None = None
 
 
-@dataclass(frozen=True)
-class Layer:
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None
-    """How many tokens a query sees, itself included."""
-    soft_cap: float | None = None
+class Sublayer(ABC):
+    """Half of a layer, without the norms and the residual around it."""
+
+    @abstractmethod
+    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
+        """The (outputs, inputs) of each of its matrices, from which the size of the weights is forecast."""
+
+
+class Mixer(Sublayer):
+    """The sublayer that carries information from one token to another."""
+
+
+class FeedForward(Sublayer):
+    """The sublayer that transforms each token alone."""
+
+    size: int
+    """The width of a token's hidden activations, from which an engine's working memory is forecast."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderSpec:
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
+class Attention(Mixer):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    max_positions: int
-    layers: tuple[Layer, ...]
-
-    norm: NormKind
-    norm_epsilon: float
-    activation: Activation
-    gated: bool
-    wiring: Literal["pre", "post", "parallel", "sandwich"] = "pre"
-    tied_head: bool
-
-    learned_positions: bool = False
+    scale: float
+    """Multiplies the scores before the softmax."""
+    rotary: Rotary | None = None
     alibi_slopes: tuple[float, ...] | None = None
-
-    norm_bias: bool = False
+    window: int | None = None
+    """How many tokens a query sees, itself included. None means all of them."""
+    soft_cap: float | None = None
+    """Scores become soft_cap * tanh(score / soft_cap)."""
     qkv_bias: bool = False
     output_bias: bool = False
-    mlp_bias: bool = False
-
-    embedding_size: int | None = None
-    """Set where embeddings are projected to and from the hidden size."""
-    embedding_scale: float | None = None
-    embedding_norm: bool = False
-    final_norm: bool = True
     qk_norm: bool = False
+    """Each head of the queries and keys is normalised before it is rotated."""
     qkv_clip: float | None = None
-    logit_soft_cap: float | None = None
-    overflows_float16: bool = False
+    """Queries, keys and values are clamped to plus or minus this."""
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
         kv_size = self.num_kv_heads * self.head_dim
         return self.num_heads * self.head_dim, kv_size, kv_size
 
+    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
+        return [(sum(self.qkv_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(FeedForward):
+    size: int
+    activation: Activation
+    gated: bool
+    """Whether it computes down(activation(gate(x)) * up(x)), and not down(activation(up(x)))."""
+    bias: bool = False
+
+    @property
+    def input_sizes(self) -> tuple[int, ...]:
+        """The outputs of the gate, if there is one, and of the up projection."""
+        return (self.size, self.size) if self.gated else (self.size,)
+
+    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
+        return [(sum(self.input_sizes), hidden_size), (hidden_size, self.size)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: tuple[Layer, ...]
+
+    norm: NormKind
+    norm_epsilon: float
+    norm_bias: bool = False
+    wiring: Literal["pre", "post", "parallel", "sandwich"] = "pre"
+    """Where the norms and the residual go around a sublayer f.
+
+    pre: x + f(norm(x)). post: norm(x + f(x)). sandwich: x + norm(f(norm(x))).
+    parallel: as pre, but both sublayers read the layer's input.
+    """
+
+    tied_head: bool
+    """The LM head is the embedding table."""
+    learned_positions: bool = False
+    embedding_size: int | None = None
+    """Set where embeddings are projected to and from the hidden size."""
+    embedding_scale: float | None = None
+    embedding_norm: bool = False
+    final_norm: bool = True
+    logit_soft_cap: float | None = None
+    overflows_float16: bool = False
+    """Its activations are known to outgrow float16, so on a GPU it is exported in bfloat16 by default."""
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """The mixers that are attention, in the order of their layers."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightNames:
-    """Where a family keeps each module, without `.weight` or `.bias`, and its quirks of storage."""
+    """The name of each module in a family's checkpoints, without `.weight` or `.bias`, and how it is stored."""
 
     embedding: str
     final_norm: str
     lm_head: tuple[str, ...] = ("lm_head",)
-    """Alternative spellings."""
+    """The names that it may have. The first that the checkpoint holds is used."""
     position_embedding: str = ""
     embedding_norm: str = ""
     project_in: str = ""
@@ -87,7 +149,7 @@ class WeightNames:
     """The prefix of the names below, with {} for the layer's number."""
     attention_norm: str
     qkv: tuple[str, ...]
-    """Three modules, or one that is fused."""
+    """The query, key and value projections, or the one module that fuses them."""
     attention_output: str
     mlp_norm: str
     mlp_input: tuple[str, ...]
@@ -99,13 +161,15 @@ class WeightNames:
     after_mlp_norm: str = ""
 
     transposed: bool = False
-    """Layers' matrices are [inputs, outputs]."""
+    """The layers' matrices are stored as [inputs, outputs], as GPT-2's are."""
     qkv_by_head: bool = False
     """A fused matrix runs q, k, v of head 0, then of head 1, and so on."""
     interleaved_rotary: bool = False
     """Rotary pairs are neighbouring rows, not a head's two halves."""
     norm_offset: float = 0.0
+    """Added to every norm's weight. Gemma stores them with 1 subtracted."""
     unused_position_rows: int = 0
+    """Rows at the start of the position table that no position looks up. OPT has two."""
     ignored: str = r".*rotary_emb\.inv_freq"
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
     vision: str = ""

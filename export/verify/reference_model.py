@@ -57,7 +57,7 @@ class ReferenceModel:
             if packed or config.names is mistral_params.NAMES:
                 state = self._plain_state(tensors, packed)
                 if config.names is mistral_params.NAMES:
-                    state = _from_mistral_layout(state, config.spec.head_dim)
+                    state = _from_mistral_layout(state, config.spec.attentions[0].head_dim)
                 self._model = model_class.from_pretrained(None, state_dict=state, **options)
             else:
                 self._model = model_class.from_pretrained(checkpoint.folder, **options)

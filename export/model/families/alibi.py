@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..spec import Layer, WeightNames
+from ..spec import Layer, Mlp, WeightNames
 from .common import Model, require
-from .gpt import gpt_like
+from .gpt import gpt_attention, gpt_like
 
 # BLOOM's config names no limit; this is the length that it was trained on.
 _BLOOM_POSITIONS = 2048
 
 
 def slopes(heads: int, steepest: float = 8) -> tuple[float, ...]:
-    """A geometric series. A head count that is no power of two takes every other slope of the next, then the rest."""
+    """ALiBi's slope for each head: a geometric series that falls to 2 ** -steepest.
+
+    If the head count is not a power of two, the series is that of the next power of two. The heads take every
+    second slope of it first, and then those between.
+    """
     count = 2 ** math.ceil(math.log2(heads))
     series = [2 ** (-steepest * (index + 1) / count) for index in range(count)]
     return tuple(series if count == heads else (series[1::2] + series[::2])[:heads])
@@ -24,12 +28,13 @@ def bloom(config: Any) -> Model:
     require(config, "apply_residual_connection_post_layernorm", False)
     if config.pretraining_tp > 1:
         require(config, "slow_but_exact", False)  # with it, transformers drops two biases
+    attention = gpt_attention(config, alibi_slopes=slopes(config.n_head))
+    mlp = Mlp(size=4 * config.hidden_size, activation="gelu_tanh", gated=False, bias=True)
     spec = gpt_like(
         config,
         max_positions=getattr(config, "seq_length", None) or _BLOOM_POSITIONS,
+        layers=(Layer(attention, mlp),) * config.num_hidden_layers,
         norm_epsilon=config.layer_norm_epsilon,
-        activation="gelu_tanh",
-        alibi_slopes=slopes(config.n_head),
         embedding_norm=True,
     )
     names = WeightNames(
@@ -77,21 +82,21 @@ def mpt(config: Any) -> Model:
     for switch in ("prefix_lm", "qk_ln", "qk_gn", "rope"):
         require(attention, switch, False)
 
-    scale = attention.softmax_scale or (config.d_model // config.n_heads) ** -0.5
     biased = not config.no_bias
-    spec = gpt_like(
+    mixer = gpt_attention(
         config,
-        mlp_size=int(config.expansion_ratio * config.d_model),
-        max_positions=config.max_seq_len,
-        layers=(Layer(scale),) * config.n_layers,
-        norm_epsilon=getattr(config, "norm_eps", config.layer_norm_epsilon),
-        activation="gelu",
+        biased,
+        scale=attention.softmax_scale or (config.d_model // config.n_heads) ** -0.5,
         alibi_slopes=slopes(config.n_heads, attention.alibi_bias_max),
         qkv_clip=attention.clip_qkv or None,
+    )
+    mlp = Mlp(size=int(config.expansion_ratio * config.d_model), activation="gelu", gated=False, bias=biased)
+    spec = gpt_like(
+        config,
+        max_positions=config.max_seq_len,
+        layers=(Layer(mixer, mlp),) * config.n_layers,
+        norm_epsilon=getattr(config, "norm_eps", config.layer_norm_epsilon),
         norm_bias=biased,
-        qkv_bias=biased,
-        output_bias=biased,
-        mlp_bias=biased,
     )
     names = WeightNames(
         embedding="wte",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
-from ..spec import Activation, DecoderSpec, WeightNames
+from ..spec import Activation, Attention, DecoderSpec, Layer, Mlp, WeightNames
 
 Model = tuple[DecoderSpec, WeightNames]
 
@@ -18,6 +19,28 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+
+
+def with_attention(spec: DecoderSpec, **changes: Any) -> DecoderSpec:
+    """The same model, with these fields changed in every `Attention`."""
+
+    def changed(layer: Layer) -> Layer:
+        if not isinstance(layer.mixer, Attention):
+            return layer
+        return replace(layer, mixer=replace(layer.mixer, **changes))
+
+    return replace(spec, layers=tuple(map(changed, spec.layers)))
+
+
+def with_mlp(spec: DecoderSpec, **changes: Any) -> DecoderSpec:
+    """The same model, with these fields changed in every `Mlp`."""
+
+    def changed(layer: Layer) -> Layer:
+        if not isinstance(layer.feed_forward, Mlp):
+            return layer
+        return replace(layer, feed_forward=replace(layer.feed_forward, **changes))
+
+    return replace(spec, layers=tuple(map(changed, spec.layers)))
 
 
 def activation(config: Any, key: str) -> Activation:

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: a norm on both sides of each block, and layers with and without a window."""
+"""Gemma 2 and 3: a norm on both sides of each sublayer, and layers with and without a window."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from . import llama
-from .common import Model, require
+from .common import Model, require, with_attention
 
 NAMES = replace(
     llama.NAMES,
@@ -20,12 +20,12 @@ NAMES = replace(
 def gemma2(config: Any) -> Model:
     require(config, "use_bidirectional_attention", False, None)
     spec = llama.llama_like(config, config.sliding_window, "hidden_activation")
-    scale = config.query_pre_attn_scalar**-0.5
+    spec = llama.with_attention_bias(spec, config)
+    spec = with_attention(
+        spec, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping
+    )
     spec = replace(
-        llama.with_attention_bias(spec, config),
-        layers=tuple(
-            replace(layer, scale=scale, soft_cap=config.attn_logit_softcapping) for layer in spec.layers
-        ),
+        spec,
         wiring="sandwich",
         embedding_scale=config.hidden_size**0.5,
         logit_soft_cap=config.final_logit_softcapping,
@@ -38,7 +38,7 @@ def gemma3_text(config: Any) -> Model:
     # No published Gemma 3 sets it, and transformers reads the key without applying it.
     require(config, "attn_logit_softcapping", None)
     spec, names = gemma2(config)
-    return replace(spec, qk_norm=True), names
+    return with_attention(spec, qk_norm=True), names
 
 
 def gemma3(config: Any) -> Model:

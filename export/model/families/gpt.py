@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..rotary import rotary_from, scaled_positions
-from ..spec import DecoderSpec, Layer, WeightNames
+from ..spec import Attention, DecoderSpec, Layer, Mlp, WeightNames
 from .common import Model, activation, require
 
 
-def gpt_like(config: Any, **fields: Any) -> DecoderSpec:
+def gpt_attention(config: Any, biased: bool = True, **changes: Any) -> Attention:
+    """Attention with a KV head for every query head."""
     head_dim = config.hidden_size // config.num_attention_heads
-    usual: dict[str, Any] = {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "mlp_size": 4 * config.hidden_size,
-        "num_heads": config.num_attention_heads,
-        "num_kv_heads": config.num_attention_heads,
-        "head_dim": head_dim,
-        "layers": (Layer(head_dim**-0.5),) * config.num_hidden_layers,
-        "norm": "layer",
-        "gated": False,
-        "tied_head": config.tie_word_embeddings,
-        "norm_bias": True,
-        "qkv_bias": True,
-        "output_bias": True,
-        "mlp_bias": True,
-    }
-    return DecoderSpec(**(usual | fields))
+    usual = Attention(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        qkv_bias=biased,
+        output_bias=biased,
+    )
+    return replace(usual, **changes)
+
+
+def gpt_like(config: Any, norm_bias: bool = True, **fields: Any) -> DecoderSpec:
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        norm="layer",
+        norm_bias=norm_bias,
+        tied_head=config.tie_word_embeddings,
+        **fields,
+    )
 
 
 def gpt2(config: Any) -> Model:
     require(config, "add_cross_attention", False)
     scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
     divisors = [index + 1 if config.scale_attn_by_inverse_layer_idx else 1 for index in range(config.n_layer)]
+    mlp_size = config.n_inner or 4 * config.n_embd
+    mlp = Mlp(size=mlp_size, activation=activation(config, "activation_function"), gated=False, bias=True)
     spec = gpt_like(
         config,
-        mlp_size=config.n_inner or 4 * config.n_embd,
         max_positions=config.n_positions,
-        layers=tuple(Layer(scale / divisor) for divisor in divisors),
+        layers=tuple(Layer(gpt_attention(config, scale=scale / divisor), mlp) for divisor in divisors),
         norm_epsilon=config.layer_norm_epsilon,
-        activation=activation(config, "activation_function"),
         learned_positions=True,
     )
     names = WeightNames(
@@ -63,16 +68,16 @@ def gpt2(config: Any) -> Model:
 def gpt_neox(config: Any) -> Model:
     head_dim = config.hidden_size // config.num_attention_heads
     rotary = rotary_from(config.rope_parameters, head_dim, config.max_position_embeddings)
+    attention = gpt_attention(config, biased=config.attention_bias, rotary=rotary)
+    mlp = Mlp(
+        size=config.intermediate_size, activation=activation(config, "hidden_act"), gated=False, bias=True
+    )
     spec = gpt_like(
         config,
-        mlp_size=config.intermediate_size,
         max_positions=scaled_positions(config.rope_parameters, config.max_position_embeddings),
-        layers=(Layer(head_dim**-0.5, rotary),) * config.num_hidden_layers,
+        layers=(Layer(attention, mlp),) * config.num_hidden_layers,
         norm_epsilon=config.layer_norm_eps,
-        activation=activation(config, "hidden_act"),
         wiring="parallel" if config.use_parallel_residual else "pre",
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
     )
     names = WeightNames(
         embedding="embed_in",
@@ -94,19 +99,19 @@ def gpt_neox(config: Any) -> Model:
 def opt(config: Any) -> Model:
     require(config, "layer_norm_elementwise_affine", True)
     projected = config.word_embed_proj_dim != config.hidden_size
+    biased = config.enable_bias
+    mlp = Mlp(
+        size=config.ffn_dim, activation=activation(config, "activation_function"), gated=False, bias=biased
+    )
     spec = gpt_like(
         config,
-        mlp_size=config.ffn_dim,
         max_positions=config.max_position_embeddings,
+        layers=(Layer(gpt_attention(config, biased), mlp),) * config.num_hidden_layers,
         norm_epsilon=1e-5,
-        activation=activation(config, "activation_function"),
         wiring="pre" if config.do_layer_norm_before else "post",
         final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
         learned_positions=True,
         embedding_size=config.word_embed_proj_dim if projected else None,
-        qkv_bias=config.enable_bias,
-        output_bias=config.enable_bias,
-        mlp_bias=config.enable_bias,
     )
     names = WeightNames(
         embedding="embed_tokens",

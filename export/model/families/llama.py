@@ -7,8 +7,8 @@ from typing import Any
 
 from ....runtime.errors import EngineboxError
 from ..rotary import rotary_from, scaled_positions
-from ..spec import DecoderSpec, Layer, WeightNames
-from .common import Model, activation, require
+from ..spec import Attention, DecoderSpec, Layer, Mlp, WeightNames
+from .common import Model, activation, require, with_attention, with_mlp
 
 NAMES = WeightNames(
     embedding="embed_tokens",
@@ -29,10 +29,12 @@ NAMES = WeightNames(
 def llama_like(
     config: Any, window: int | None = None, activation_key: str = "hidden_act", partial_rotary: bool = False
 ) -> DecoderSpec:
+    """`window` applies to the layers that the config calls sliding_attention, or to all if it names no types."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
 
     ropes = {kind: config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds}
+    mlp = Mlp(size=config.intermediate_size, activation=activation(config, activation_key), gated=True)
 
     def layer(kind: str) -> Layer:
         if kind not in ("full_attention", "sliding_attention"):
@@ -42,16 +44,19 @@ def llama_like(
                 f"partial_rotary_factor is set, but a {config.model_type} rotates whole heads. "
                 "Remove it to run the model as transformers does."
             )
-        rotary = rotary_from(ropes[kind], head_dim, config.max_position_embeddings)
-        return Layer(head_dim**-0.5, rotary, window if kind == "sliding_attention" else None)
+        attention = Attention(
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            rotary=rotary_from(ropes[kind], head_dim, config.max_position_embeddings),
+            window=window if kind == "sliding_attention" else None,
+        )
+        return Layer(attention, mlp)
 
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
         layers=tuple(map(layer, kinds)),
         # Gemma 3 scales only some layers, and its config states the scaled length already.
         max_positions=min(
@@ -59,14 +64,12 @@ def llama_like(
         ),
         norm="rms",
         norm_epsilon=config.rms_norm_eps,
-        activation=activation(config, activation_key),
-        gated=True,
         tied_head=config.tie_word_embeddings,
     )
 
 
 def with_attention_bias(spec: DecoderSpec, config: Any) -> DecoderSpec:
-    return replace(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    return with_attention(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
 
 
 def text_decoder_of(config: Any, model: Model) -> Model:
@@ -77,7 +80,7 @@ def text_decoder_of(config: Any, model: Model) -> Model:
 
 
 def llama(config: Any) -> Model:
-    return replace(with_attention_bias(llama_like(config), config), mlp_bias=config.mlp_bias), NAMES
+    return with_mlp(with_attention_bias(llama_like(config), config), bias=config.mlp_bias), NAMES
 
 
 def respell_mistral(stored: dict[str, Any]) -> dict[str, Any]:
@@ -98,12 +101,12 @@ def mistral3(config: Any) -> Model:
 
 
 def qwen2(config: Any) -> Model:
-    return replace(llama_like(config, config.sliding_window), qkv_bias=True), NAMES
+    return with_attention(llama_like(config, config.sliding_window), qkv_bias=True), NAMES
 
 
 def qwen3(config: Any) -> Model:
     spec = with_attention_bias(llama_like(config, config.sliding_window), config)
-    return replace(spec, qk_norm=True), NAMES
+    return with_attention(spec, qk_norm=True), NAMES
 
 
 def phi3(config: Any) -> Model:

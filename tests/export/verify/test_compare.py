@@ -1,4 +1,3 @@
-import dataclasses
 import logging
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 
 from enginebox.export import export
 from enginebox.export.model.families import FAMILIES
+from enginebox.export.model.families.common import with_mlp
 from enginebox.runtime import EngineboxError
 
 from support.checkpoints import save_checkpoint
@@ -48,7 +48,7 @@ def test_a_wrong_graph_fails_and_leaves_nothing(tmp_path, monkeypatch, dtype, op
 
     def wrong(config):
         spec, names = right(config)
-        return dataclasses.replace(spec, activation="relu"), names
+        return with_mlp(spec, activation="relu"), names
 
     monkeypatch.setitem(FAMILIES, "llama", wrong)
     save_checkpoint(tmp_path, dtype=dtype)

@@ -1,0 +1,61 @@
+"""Reads the weights of one sublayer, and puts their rows in the order that the graph expects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..model.matrix import Matrix, stacked
+from ..model.spec import Attention, Mlp
+from .weights import Norm, Weights
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    weights: Weights
+    layer: int
+    attention: Attention
+
+    def qkv(self) -> list[Matrix]:
+        """All queries, then all keys, then all values: as one matrix if they are encoded alike."""
+        attention, names = self.attention, self.weights.names
+        parts = self.weights.input_projections(self.layer, names.qkv, attention.qkv_sizes, attention.qkv_bias)
+        if names.qkv_by_head:
+            by_head = np.arange(parts[0].outputs).reshape(attention.num_heads, 3, -1)
+            parts = [parts[0].rows(by_head.swapaxes(0, 1).ravel())]
+        if names.interleaved_rotary:
+            for index in (0, 1):
+                pairs = np.arange(parts[index].outputs).reshape(-1, attention.head_dim // 2, 2)
+                parts[index] = parts[index].rows(pairs.swapaxes(1, 2).ravel())
+        return stacked(self.weights.name_in_layer(self.layer, "+".join(names.qkv)), parts)
+
+    def query_norm(self) -> Norm:
+        return self.weights.norm(self.weights.names.query_norm, self.layer, self.attention.head_dim)
+
+    def key_norm(self) -> Norm:
+        return self.weights.norm(self.weights.names.key_norm, self.layer, self.attention.head_dim)
+
+    def output(self) -> Matrix:
+        weights, attention = self.weights, self.attention
+        shape = weights.hidden_size, attention.qkv_sizes[0]
+        return weights.layer_matrix(self.layer, weights.names.attention_output, *shape, attention.output_bias)
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    weights: Weights
+    layer: int
+    mlp: Mlp
+
+    def input(self) -> list[Matrix]:
+        """The gate, if there is one, and then the up projection: as one matrix if they are encoded alike."""
+        modules = self.weights.names.mlp_input
+        parts = self.weights.input_projections(self.layer, modules, self.mlp.input_sizes, self.mlp.bias)
+        return stacked(self.weights.name_in_layer(self.layer, "+".join(modules)), parts)
+
+    def output(self) -> Matrix:
+        weights, mlp = self.weights, self.mlp
+        return weights.layer_matrix(
+            self.layer, weights.names.mlp_output, weights.hidden_size, mlp.size, mlp.bias
+        )
