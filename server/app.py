@@ -38,7 +38,7 @@ def create_app(
     if options.api_key:
         app = KeyCheck(app, options.api_key)
     if options.allowed_origins:
-        app = allow_origins(app, options.allowed_origins)
+        app = allow_origins(app, tuple(options.allowed_origins))
     return RequestLog(app, not options.disable_log_requests), backpressure
 
 
