@@ -48,6 +48,16 @@ def test_the_ray_file_has_arguments_that_the_builder_takes(monkeypatch):
     assert read_options(application["args"]).num_replicas == 2
 
 
+def test_ray_listens_where_a_kubernetes_service_can_reach_it():
+    assert yaml.safe_load((DEPLOY / "ray-serve.yaml").read_text())["http_options"]["host"] == "0.0.0.0"
+
+
+def test_a_gpu_rollout_needs_no_spare_gpu():
+    (patch,) = yaml.safe_load((DEPLOY / "kubernetes/gpu/kustomization.yaml").read_text())["patches"]
+    rollout = yaml.safe_load(patch["patch"])["spec"]["strategy"]["rollingUpdate"]
+    assert rollout["maxSurge"] == 0 < rollout["maxUnavailable"]
+
+
 def test_the_probes_and_the_health_check_need_no_key(pod, tiny_bundle, tmp_path):
     check = runpy.run_path(str(DEPLOY / "healthcheck.py"))["check"]
     with serving(tiny_bundle, "--kv-cache-tokens", 256, "--api-key", "secret") as server:

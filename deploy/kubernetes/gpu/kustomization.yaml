@@ -14,6 +14,10 @@ patches:
       metadata:
         name: enginebox
       spec:
+        # An old pod goes first. By default the new one would, and would wait for ever if no GPU is spare.
+        strategy:
+          type: RollingUpdate
+          rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
         template:
           spec:
             containers:
