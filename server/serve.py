@@ -19,6 +19,7 @@ from ..runtime.frontend.chat import ChatEncoder
 from ..runtime.frontend.frontend import Frontend
 from ..runtime.options import EngineOptions
 from ..runtime.text.tokenizer import Tokenizer
+from ..runtime.util.signals import on_termination
 from .app import create_app
 from .engine.client import EngineClient
 from .engine.process import EngineProcess
@@ -93,8 +94,8 @@ async def _serve_http(
     config.ssl = tls
     server = DrainingServer(config, engine, backpressure, options.drain_timeout)
     # uvicorn sets these only while it serves, and a signal just before or after must be a clean exit too.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
+    signal.signal(signal.SIGINT, server.handle_exit)
+    on_termination(server.handle_exit)
 
     await engine.connect()
     gc.freeze()

@@ -22,8 +22,8 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def run() -> None:
     # A terminal or a service manager signals the whole group. When to stop is the parent's decision.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     module, *arguments = sys.argv[2:]
     importlib.import_module(module).main(*arguments)

@@ -21,9 +21,10 @@ class _UpgradeDecliner:
     httptools drops the body of a request that offers an upgrade, and Java's client offers HTTP/2 by default.
     """
 
-    def __init__(self, parser: httptools.HttpRequestParser) -> None:
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
         self.plain_head = b""
-        self._parser = parser
+        self._protocol = protocol
+        self._parser = protocol.parser
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._parser, name)
@@ -36,6 +37,9 @@ class _UpgradeDecliner:
                 if not self.plain_head:
                     raise
                 data, self.plain_head = self.plain_head + data[stop.args[0] :], b""
+                # A parser reads nothing more after a request that closes the connection.
+                self._parser = httptools.HttpRequestParser(self._protocol)
+                self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
 
 class _Connection(HttpToolsProtocol):
@@ -46,7 +50,7 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.parser = _UpgradeDecliner(self.parser)
+        self.parser = _UpgradeDecliner(self)
         self._close_after(self.client_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:

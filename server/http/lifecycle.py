@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import signal
 import socket
 import time
 
@@ -29,12 +30,18 @@ class DrainingServer(uvicorn.Server):
         self._backpressure = backpressure
         self._drain_timeout = drain_timeout
         self._deadline = 0.0
+        self._asked_to_stop = False
         self._announced = False
 
     def handle_exit(self, sig: int, frame: object) -> None:
-        """A second signal ends the drain."""
-        self._deadline = time.monotonic() + (0 if self._backpressure.draining else self._drain_timeout)
-        self._backpressure.draining = True
+        """A second signal ends the drain. SIGHUP does not count: it often comes twice, or with SIGTERM."""
+        if not self._backpressure.draining:
+            self._backpressure.draining = True
+            self._deadline = time.monotonic() + self._drain_timeout
+        if sig != signal.SIGHUP:
+            if self._asked_to_stop:
+                self._deadline = time.monotonic()
+            self._asked_to_stop = True
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)

@@ -150,6 +150,15 @@ def test_an_offer_of_http2_is_declined_and_the_request_is_served(server):
         assert client.recv(1 << 16).startswith(b"HTTP/1.1 200")
 
 
+@pytest.mark.parametrize("version, connection", [(b"1.1", b"Upgrade, close"), (b"1.0", b"Upgrade")])
+def test_an_offer_on_a_connection_that_will_close_is_answered(server, version, connection):
+    offering = b"HTTP/%s\r\nConnection: %s\r\nUpgrade: h2c" % (version, connection)
+    for request in (http_request("/v1/completions", prompt=[5]), b"GET /health HTTP/1.1\r\n\r\n"):
+        with server.connect() as client:
+            client.sendall(request.replace(b"HTTP/1.1", offering))
+            assert read_until_closed(client).startswith(b"HTTP/1.1 200")
+
+
 def test_endless_headers_are_cut_off(server):
     with server.connect() as client, pytest.raises(ConnectionError):
         client.sendall(b"GET /health HTTP/1.1\r\nX-Padding: " + b"a" * (64 << 20))

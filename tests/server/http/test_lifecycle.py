@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from support.command import Server, has_ended, http_request, started, wait_for
+from support.command import COMMAND, Server, has_ended, http_request, serving, started, wait_for
 from support.faults import FAULTY_COMMAND, LONG, Switches, error_of, events_of, faulty_serving
 
 
@@ -93,14 +93,16 @@ def test_the_engine_never_outlives_the_server_even_when_stuck(tiny_bundle):
         wait_for(lambda: has_ended(engine))
 
 
-def test_sigterm_drains_while_alive_but_not_ready(tiny_bundle, background):
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGHUP, signal.SIGTERM, signal.SIGHUP]])
+def test_a_signal_drains_while_alive_but_not_ready(tiny_bundle, background, signals):
     with faulty_serving(tiny_bundle) as server:
         engine = server.engine_pid
         with server.switches.on("slow"):
             streamed, whole = start_both_kinds(server, background)
-            for pid in (server.process.pid, engine):  # as a service manager signals the whole group
-                os.kill(pid, signal.SIGTERM)
-            wait_for(lambda: status_of(server, "/health/ready") == 503)
+            for number in signals:
+                for pid in (server.process.pid, engine):  # as a service manager signals the whole group
+                    os.kill(pid, number)
+                wait_for(lambda: status_of(server, "/health/ready") == 503)
             assert status_of(server, "/health") == 200
             late = server.post("/v1/completions", **LONG)
             assert (late.status_code, late.headers["connection"]) == (
@@ -126,3 +128,10 @@ def test_a_timeout_or_a_second_signal_cuts_the_drain_short(tiny_bundle, backgrou
         assert all("shut down" in error_of(reply.result()) for reply in replies)
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log
+
+
+def test_under_nohup_a_hangup_is_ignored(tiny_bundle):
+    with serving(tiny_bundle, "--threads", 1, command=["nohup", *COMMAND]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        server.complete([5], max_tokens=1)
+        assert status_of(server, "/health/ready") == 200
