@@ -13,15 +13,14 @@ from servers import enginebox_command, llama_command, random_ids, started
 ROUNDS = 7
 
 
-def megabytes_beside_weights(pid: int) -> tuple[float, float]:
+def megabytes_beside_weights(pid: int, bundle: str) -> tuple[float, float]:
     """Of a process and its children: resident, and with shared pages counted once."""
-    resident = proportional = 0
+    resident = proportional = -sum(file.stat().st_size for file in Path(bundle).glob("*.weights")) // 1024
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     for each in (pid, *children):
-        for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{each}/smaps").read_text()):
-            if not mapping.splitlines()[0].endswith(".weights"):
-                resident += int(re.search(r"\nRss: +(\d+)", mapping)[1])
-                proportional += int(re.search(r"\nPss: +(\d+)", mapping)[1])
+        totals = Path(f"/proc/{each}/smaps_rollup").read_text()
+        resident += int(re.search(r"\nRss: +(\d+)", totals)[1])
+        proportional += int(re.search(r"\nPss: +(\d+)", totals)[1])
     return resident * 1024 / 1e6, proportional * 1024 / 1e6
 
 
@@ -43,7 +42,7 @@ def main() -> None:
 
     with started(commands[0]) as server:
         server.complete(random_ids(512), 64)
-        resident, proportional = megabytes_beside_weights(server.process.pid)
+        resident, proportional = megabytes_beside_weights(server.process.pid, arguments.bundle)
     print(f"Beside the weights, with 576 tokens of KV: RSS {resident:.0f} MB, PSS {proportional:.0f} MB")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,9 +38,7 @@ def is_bundle(folder: Path) -> bool:
     except PermissionError:
         # A hub name also fails so, in a working folder that cannot be read.
         if folder.is_absolute() or os.path.isdir(folder):
-            raise EngineboxError(
-                f"Cannot read {folder}: Permission denied. Check its permissions: user {os.getuid()} needs to read it."
-            ) from None
+            raise _not_permitted(folder) from None
     except (OSError, ValueError):
         pass
     # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.json.
@@ -70,6 +69,8 @@ class Bundle:
             raise EngineboxError(
                 f"{path} is not a bundle: it has no {MANIFEST}. Make one with `enginebox export`."
             ) from None
+        except PermissionError:
+            raise _not_permitted(file) from None
         except (OSError, UnicodeError, msgspec.DecodeError) as error:
             raise EngineboxError(f"Cannot read {file}: {error}. {_WAY_OUT}") from None
 
@@ -82,6 +83,16 @@ class Bundle:
             if problem:
                 raise EngineboxError(f"The bundle {bundle.path} is damaged: {name} {problem}. {_WAY_OUT}")
         return bundle
+
+    @functools.cached_property
+    def tokenizer_json(self) -> bytes:
+        """Kept, because grammars and typed control tokens load it much later, when the file may have changed."""
+        try:
+            return (self.path / TOKENIZER).read_bytes()
+        except OSError as error:
+            raise EngineboxError(
+                f"Cannot read {self.path / TOKENIZER}: {error.strerror}. {_WAY_OUT}"
+            ) from None
 
     def chat_template(self) -> str | None:
         if CHAT_TEMPLATE not in self.manifest.files:
@@ -109,6 +120,14 @@ def _problem_with(file: Path, record: FileRecord) -> str | None:
             return "has changed since it was exported"
     except FileNotFoundError:
         return "is missing"
+    except PermissionError:
+        raise _not_permitted(file) from None
     except OSError as error:
         return f"cannot be read ({error.strerror})"
     return None
+
+
+def _not_permitted(path: Path) -> EngineboxError:
+    return EngineboxError(
+        f"Cannot read {path}: Permission denied. Check its permissions: user {os.getuid()} needs to read it."
+    )

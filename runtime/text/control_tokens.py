@@ -81,7 +81,7 @@ class ControlTokenGuard:
         """Loaded on first use, as most servers never need it. Also the real id of each alias."""
         with self._lock:
             if self._literal is None:
-                backend = tokenizers.Tokenizer.from_file(str(self._tokenizer.file))
+                backend = tokenizers.Tokenizer.from_buffer(self._tokenizer.bundle.tokenizer_json)
                 backend.encode_special_tokens = True
                 aliases = {
                     token_id: tokenizers.AddedToken(

@@ -18,8 +18,9 @@ class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         self.file = bundle.path / TOKENIZER
+        source = bundle.tokenizer_json
         try:
-            self._backend = tokenizers.Tokenizer.from_file(str(self.file))
+            self._backend = tokenizers.Tokenizer.from_buffer(source)
         except Exception as error:  # the library raises nothing narrower
             raise EngineboxError(
                 f"tokenizers {tokenizers.__version__} cannot read {self.file}: {error}. Upgrade it."

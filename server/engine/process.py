@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import socket
 import subprocess
 
@@ -41,8 +42,13 @@ class EngineProcess:
             status = self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             return "The engine process closed its connection."
-        if status == -9:
-            return "The engine process was killed. If memory ran out, lower --kv-cache-tokens."
+        if status == -signal.SIGKILL:
+            return "The engine process was killed. If memory ran out, lower --kv-cache-tokens or use a smaller model."
+        if status == -signal.SIGBUS:
+            return (
+                "The engine process could not read a mapped file: the bundle was overwritten, or its disk failed. "
+                "Start again. To update a bundle, put the new one in another folder."
+            )
         return f"The engine process ended with status {status}."
 
     def __enter__(self) -> EngineProcess:

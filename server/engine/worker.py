@@ -79,6 +79,7 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
     with contextlib.suppress(ConnectionError):  # the server has gone, which is how this process ends
         try:
             bundle = Bundle.read(bundle_path)  # the server has checked its files
+            _ = bundle.tokenizer_json  # read now, for the first grammar
             run(link, open_backend(bundle, options), bundle, options)
         except ConnectionError:
             raise

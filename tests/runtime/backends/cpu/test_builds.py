@@ -79,7 +79,7 @@ def test_the_integer_kernel_agrees_with_the_float_one_in_any_batch(tmp_path, mon
 def test_a_weight_code_that_the_operators_lack_is_refused_by_name(tiny_bundle, tmp_path):
     graph = shutil.copytree(tiny_bundle, tmp_path / "bundle") / "model.onnx"
     graph.write_bytes(graph.read_bytes().replace(b"none", b"int3"))
-    with pytest.raises(EngineboxError, match=r"int3.*Export the model again"):
+    with pytest.raises(EngineboxError, match=r"int3.*export the model again"):
         Session(graph, graph.with_suffix(".weights"), "baseline", threads=3)
 
 
