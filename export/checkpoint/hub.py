@@ -1,17 +1,20 @@
-"""Downloads the files that export needs from the Hugging Face hub, or finds them in its cache."""
+"""Downloads the files that export needs from the Hugging Face hub. If that fails, an earlier download serves."""
 
 from __future__ import annotations
 
 import fnmatch
-import glob
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing import TimeoutError as NotReady
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.errors import EngineboxError
-from .files import NO_SPACE, WEIGHT_SETS, choose_weights, has_whole_weights, no_weights
+from .files import NO_SPACE, WEIGHT_SETS, choose_weights, matching, no_weights
+from .hub_cache import CachedModel
 
 if TYPE_CHECKING:
     from .config import ModelConfig
@@ -19,6 +22,18 @@ if TYPE_CHECKING:
     DownloadCheck = Callable[[ModelConfig, "Download"], None]
 
 logger = logging.getLogger(__name__)
+
+
+class _Patience(NamedTuple):
+    """For how many seconds the hub may send nothing."""
+
+    answer: float
+    files: float
+
+
+_PATIENCE_WITH_COPY = _Patience(10, 30)
+_PATIENCE_WITHOUT_COPY = _Patience(60, 1800)  # which leaves time for the client's own retries
+_PARALLEL_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -37,101 +52,163 @@ def download_files(
     with_weights: bool = False,
     check: DownloadCheck | None = None,
 ) -> Path:
-    from huggingface_hub import errors
-
+    cached = CachedModel(name, revision, cache)
+    copy = cached.whole_snapshot() if with_weights else cached.current_snapshot()
+    if copy and not matching(copy, patterns):
+        copy = None
     try:
-        return _fetch(name, revision, cache, patterns, with_weights, check)
-    except errors.GatedRepoError:
-        raise EngineboxError(
-            f"{name} is gated. Ask for access at https://huggingface.co/{name}, then set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise EngineboxError(f"{name} has no revision {revision}. Check --revision.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise EngineboxError(
-            f"{name} is neither a folder nor a model on the hub. Check the spelling; a private model needs HF_TOKEN."
-        ) from None
-    except EngineboxError:
-        raise
-    except Exception as error:  # the hub's HTTP client has changed, and its errors with it
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if getattr(error, "errno", None) in NO_SPACE or "No space left" in reason:
-            raise EngineboxError(
-                f"There is no room to download {name}. Free some space, or name another disk with --download-dir."
-            ) from None
-
-    copies = (_cached(name, revision, cache, file) for file in patterns)
-    copy = next(filter(None, copies), None)
-    if copy is None or (with_weights and not has_whole_weights(copy.parent)):
-        raise EngineboxError(
-            f"{name} is no folder, and downloading it failed ({reason}). "
-            "Check the spelling, HF_TOKEN and the network, or name a local folder."
+        repository = _Repository(
+            name, revision, cached, _PATIENCE_WITH_COPY if copy else _PATIENCE_WITHOUT_COPY
         )
-    logger.warning("The hub did not answer (%s). Using the copy of %s downloaded earlier.", reason, name)
-    return copy.parent
+        _fetch(repository, patterns, with_weights, check)
+    except Exception as error:  # the hub's HTTP client has changed, and its errors with it
+        if copy is None:
+            raise _explained(error, name, revision) from None
+        logger.warning(
+            "Cannot update %s from the hub (%s). Using commit %s, downloaded earlier.",
+            name,
+            _reason(error),
+            copy.name,
+        )
+        return copy
+    # Only now, so that a failed update leaves the earlier download in place.
+    cached.record(repository.folder)
+    return repository.folder
+
+
+class _Repository:
+    """The commit that a revision stands for on the hub."""
+
+    def __init__(self, name: str, revision: str | None, cached: CachedModel, patience: _Patience) -> None:
+        from huggingface_hub import model_info
+
+        self.name = name
+        self._cached = cached
+        self._patience = patience
+        (info,) = self._each(functools.partial(model_info, revision=revision), [name], patience.answer)
+        self.folder = cached.snapshot(info.sha)
+        self.files: list[str] = [file.rfilename for file in info.siblings or []]
+
+    def lacking(self, files: list[str]) -> list[str]:
+        return [file for file in files if not (self.folder / file).is_file()]
+
+    def download(self, files: list[str]) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        def download_one(file: str) -> None:
+            hf_hub_download(self.name, file, revision=self.folder.name, cache_dir=self._cached.cache)
+
+        self._each(download_one, self.lacking(files), self._patience.files)
+        return self.folder
+
+    def pending(self, files: list[str]) -> Download | None:
+        """None if the cache has them all, as it does when a new commit has left the weights alone."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        def absent_bytes(file: str) -> int:
+            try:
+                stored = get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.folder.name))
+            except (
+                Exception
+            ):  # the size is only a forecast; the download tries again, and reports its own errors
+                return 0
+            return 0 if self._cached.has_blob(stored.etag) else stored.size or 0
+
+        size = sum(self._each(absent_bytes, self.lacking(files), self._patience.answer))
+        return Download(self._cached.cache, size) if size else None
+
+    def _each(self, request: Callable[[str], Any], items: Sequence[str], seconds: float) -> list[Any]:
+        """The results, in any order. It gives up once neither a result nor a byte has come for `seconds`.
+
+        Some of the client's requests have no timeout, and others are retried for minutes. So they run in
+        daemon threads, which can be left behind.
+        """
+        if not items:
+            return []
+        results: list[Any] = []
+        with ThreadPool(min(len(items), _PARALLEL_REQUESTS)) as pool:
+            answers = pool.imap_unordered(request, items)
+            while len(results) < len(items):
+                received = self._cached.blob_bytes()
+                try:
+                    results.append(answers.next(seconds))
+                except NotReady:
+                    if self._cached.blob_bytes() == received:
+                        raise TimeoutError(f"it sent nothing for {seconds:.0f} s") from None
+        return results
 
 
 def _fetch(
-    name: str,
-    revision: str | None,
-    cache: str | None,
-    patterns: tuple[str, ...],
-    with_weights: bool,
-    check: DownloadCheck | None,
-) -> Path:
-    import huggingface_hub as hub
-
-    info = hub.model_info(name, revision=revision)
-    available = [file.rfilename for file in info.siblings or []]
-
-    def cached_folder(files: list[str]) -> Path | None:
-        copies = [_cached(name, revision, cache, file) for file in files]
-        is_current = copies[0] and copies[0].parent.name == info.sha and all(copies)
-        return copies[0].parent if copies[0] and is_current else None
-
-    def snapshot(files: list[str]) -> Path:
-        # The client would draw its progress bars even with nothing to download.
-        if folder := cached_folder(files):
-            return folder
-        exactly = [glob.escape(file) for file in files]
-        return Path(hub.snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=exactly))
-
-    candidates = [file for file in available if "/" not in file or file in patterns]
-    wanted = [file for pattern in patterns for file in fnmatch.filter(candidates, pattern)]
-    if not wanted:
+    repository: _Repository, patterns: tuple[str, ...], with_weights: bool, check: DownloadCheck | None
+) -> None:
+    name = repository.name
+    candidates = [file for file in repository.files if "/" not in file or file in patterns]
+    wanted = sorted({file for pattern in patterns for file in fnmatch.filter(candidates, pattern)})
+    if not wanted or (with_weights and not any(config in wanted for config in WEIGHT_SETS.values())):
         raise EngineboxError(
             f"{name} has no {patterns[0]}. Name a checkpoint in Hugging Face's or Mistral's layout."
         )
-    weights = None
-    if with_weights:
-        weights = choose_weights(available.__contains__, lambda index: snapshot([index]) / index)
-        if weights is None and any(file in wanted for file in WEIGHT_SETS.values()):
-            raise no_weights(name, candidates)
-    folder = snapshot(wanted)
-    if weights is None or weights.missing or cached_folder(wanted + weights.shards):
-        return folder
+    if not with_weights:
+        repository.download(wanted)
+        return
+
+    weights = choose_weights(
+        repository.files.__contains__, lambda index: repository.download([index]) / index
+    )
+    if weights is None:
+        raise no_weights(name, candidates)
+    if weights.missing:
+        raise EngineboxError(
+            f"On the hub, {name} lacks {weights.missing[0]}, though {weights.entry} needs it. "
+            "Name a commit that has it with --revision."
+        )
+    # The weights come last, so a snapshot that has them all has the rest too.
+    folder = repository.download(wanted)
+    if not repository.lacking(weights.shards):
+        return
 
     from .config import read_config_file
 
     config = read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
-    if check and (download := _pending_download(name, folder, weights.shards)):
+    if check and (download := repository.pending(weights.shards)):
         check(config, download)
-    return snapshot(wanted + weights.shards)
+    repository.download(weights.shards)
 
 
-def _pending_download(name: str, snapshot: Path, shards: list[str]) -> Download | None:
-    """None if the cache has every shard, as it does when a new commit has left the weights alone."""
-    import huggingface_hub as hub
+def _explained(error: Exception, name: str, revision: str | None) -> EngineboxError:
+    from huggingface_hub import errors
 
-    model_folder = snapshot.parents[1]  # CACHE/MODEL/snapshots/COMMIT
-    urls = [hub.hf_hub_url(name, shard, revision=snapshot.name) for shard in shards]
-    files = [hub.get_hf_file_metadata(url) for url in urls]
-    absent = [file for file in files if not (model_folder / "blobs" / str(file.etag)).exists()]
-    return Download(model_folder.parent, sum(file.size or 0 for file in absent)) if absent else None
+    if isinstance(error, EngineboxError):
+        return error
+    if isinstance(error, errors.GatedRepoError):
+        return EngineboxError(
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, then set HF_TOKEN."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return EngineboxError(f"{name} has no revision {revision}. Check --revision.")
+    if isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+        return EngineboxError(
+            f"{name} is neither a folder nor a model on the hub. Check the spelling; a private model needs HF_TOKEN."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return EngineboxError(
+            f"{name} is no folder, the hub's cache has no whole download of it, and HF_HUB_OFFLINE is set. "
+            "Unset that, or name the cache that has it with --download-dir."
+        )
+    if getattr(error, "errno", None) in NO_SPACE or "No space left" in _reason(error):
+        return EngineboxError(
+            f"There is no room to download {name}. Free some space, or name another disk with --download-dir."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return EngineboxError(
+            f"Cannot download {name} to {error.filename}: {error.strerror}. "
+            "Name a folder that can be written with --download-dir."
+        )
+    return EngineboxError(
+        f"{name} is no folder, and downloading it failed ({_reason(error)}). "
+        "Check the spelling, HF_TOKEN and the network, or name a local folder."
+    )
 
 
-def _cached(name: str, revision: str | None, cache: str | None, file: str) -> Path | None:
-    import huggingface_hub as hub
-
-    copy = hub.try_to_load_from_cache(name, file, cache_dir=cache, revision=revision)
-    return Path(copy) if isinstance(copy, str) else None
+def _reason(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

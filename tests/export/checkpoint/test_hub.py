@@ -11,12 +11,14 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from enginebox.export import export
+from enginebox.export.checkpoint.locate import locate_config
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.bundle.bundle import Bundle
 
-from support.hub import COMMIT, FakeHub, announced_downloads
+from support.hub import COMMIT, FakeHub, announced_downloads, located_commit
 
 MODEL = "harbour/tiny"
+NEXT_COMMIT = "d" * 40
 UNNEEDED = (
     "README.md",
     "modeling.py",
@@ -137,6 +139,65 @@ def test_a_whole_earlier_download_is_used_when_the_hub_fails(hub, download):
     download()
     hub.is_refusing = True
     assert Bundle.open(download(output="again")).manifest.source.revision == COMMIT
+
+
+@pytest.fixture
+def locate(client, hub, tmp_path):
+    return lambda **options: client.submit(located_commit, MODEL, str(tmp_path), **options).result()
+
+
+@pytest.fixture
+def updated(hub, locate):
+    """The model's files, in a commit with new weights that follows the one in the cache."""
+    assert locate() == COMMIT
+    hub.commit = NEXT_COMMIT
+    hub.models[MODEL]["model.safetensors"] += b" "
+    return hub.models[MODEL]
+
+
+@pytest.mark.parametrize(
+    "start, end, fault",
+    [
+        *(("", "", fault) for fault in ("silent", "login page", 401, 404, 429, 500)),
+        ("HEAD", "config.json", "silent"),
+        ("HEAD", "model.safetensors", "silent"),
+        ("GET", "model.safetensors", "stalled"),
+        ("GET", "model.safetensors", 403),
+    ],
+)
+def test_a_failed_update_leaves_the_earlier_download_in_use(
+    hub, locate, updated, tmp_path, start, end, fault
+):
+    hub.faults[start, end] = fault
+    assert locate() == COMMIT
+    assert next(tmp_path.glob("*/refs/main")).read_text() == COMMIT
+
+
+def test_a_commit_that_cannot_be_used_leaves_the_earlier_download_in_use(locate, updated):
+    updated["config.json"] = b'{"model_type": "mamba"}'
+    assert locate() == COMMIT
+    updated.clear()
+    assert locate() == COMMIT
+
+
+def test_a_slow_update_is_waited_for_and_then_used(hub, locate, updated):
+    hub.faults["GET", "model.safetensors"] = "slow"
+    assert locate(silent_seconds=2) == NEXT_COMMIT
+    hub.is_refusing = True
+    assert locate() == NEXT_COMMIT
+
+
+def test_a_newer_config_alone_does_not_hide_the_earlier_download(client, hub, locate, updated, tmp_path):
+    assert client.submit(locate_config, MODEL, None, str(tmp_path)).result().name == NEXT_COMMIT
+    ref = next(tmp_path.glob("*/refs/main"))
+    assert ref.read_text() == COMMIT
+    hub.is_refusing = True
+    ref.write_text(NEXT_COMMIT)  # as transformers would have
+    assert locate() == COMMIT
+
+    ref.with_name("another-branch").write_text(COMMIT)
+    with pytest.raises(EngineboxError, match="downloading it failed"):
+        locate()
 
 
 def test_a_full_disk_while_downloading(client, download):
