@@ -81,11 +81,26 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
 
 
+def read_text(file: Path) -> str:
+    """Every text file of a checkpoint is decoded here. A byte order mark is no part of the text."""
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise EngineboxError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    except UnicodeError as error:
+        raise EngineboxError(
+            f"{file} is not UTF-8 ({error}). Save it as UTF-8, or download it again."
+        ) from None
+
+
 def read_json(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise EngineboxError(f"Cannot read {file}: {error}. Mend it, or download it again.") from None
+        content = json.loads(read_text(file))
+    except ValueError as error:
+        raise EngineboxError(
+            f"Cannot read {file} as JSON in UTF-8: {error}. Mend it, or download it again (with Git, run "
+            "`git lfs pull`)."
+        ) from None
     if not isinstance(content, dict):
         raise EngineboxError(f"{file} must hold a JSON object. Mend it, or download it again.")
     return content

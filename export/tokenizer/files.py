@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import transformers
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
 from ...runtime.errors import EngineboxError
-from ..checkpoint.config import read_config_file
-from ..checkpoint.files import SENTENCEPIECE_FILES, TEKKEN_FILES, matching, read_json
+from ..checkpoint.files import SENTENCEPIECE_FILES, TEKKEN_FILES, matching, read_json, read_text
 from .mistral_chat import sentencepiece_version
+from .mistral_pattern import correct_pattern
 from .sentencepiece import Marking, SentencePieceModel
 from .settings import PLACEHOLDER, TokenizerSettings
 
@@ -26,6 +27,13 @@ _BYTE_LEVEL_CLASSES = {
     "GPTNeoXTokenizer": ("gpt_neox", "mpt"),
     "Qwen2Tokenizer": ("qwen2", "qwen3"),
 }
+_BYTE_LEVEL_FILES = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 @dataclass
@@ -45,6 +53,7 @@ def load_tokenizer(folder: Path, settings: TokenizerSettings, model_type: str) -
         # Some of Mistral's tokenizer.json files split words by the wrong pattern.
         tekken = _from_tekken(tekken_files[0])
         if ready and _has_own_tokens(ready, tekken):
+            correct_pattern(ready.backend, folder / "tokenizer.json", is_mistral=True)
             return LoadedTokenizer(ready.backend, mistral_version=tekken.mistral_version)
         return tekken
 
@@ -57,29 +66,8 @@ def load_tokenizer(folder: Path, settings: TokenizerSettings, model_type: str) -
         return ready if ready and _has_own_tokens(ready, pieces) else pieces
 
     if ready:
-        _split_as_transformers_does(ready.backend, folder, settings)
+        correct_pattern(ready.backend, folder / "tokenizer.json", model_type in _MISTRAL_TYPES)
     return ready or _from_vocab_and_merges(folder, settings, model_type)
-
-
-def _split_as_transformers_does(backend: Tokenizer, folder: Path, settings: TokenizerSettings) -> None:
-    """Its byte-level classes keep the file's vocabulary, and bring their own way of splitting words."""
-    class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if class_name in _BYTE_LEVEL_CLASSES and isinstance(backend.decoder, decoders.ByteLevel):
-        with _reading(folder / "tokenizer_config.json"):
-            theirs = transformers.AutoTokenizer.from_pretrained(
-                folder, config=_config_in(folder), trust_remote_code=False
-            ).backend_tokenizer
-        backend.pre_tokenizer = theirs.pre_tokenizer
-
-
-def _config_in(folder: Path) -> transformers.PreTrainedConfig | None:
-    """AutoTokenizer picks its class by the config beside it, but cannot parse every published one itself."""
-    try:
-        config = read_config_file(folder / "config.json").transformers_config
-    except EngineboxError:  # a --tokenizer folder may have no config, or that of any family
-        return None
-    config.name_or_path = str(folder)
-    return config
 
 
 def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bool:
@@ -92,15 +80,15 @@ def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bo
 
 def _from_json(file: Path) -> LoadedTokenizer:
     with _reading(file):
-        return LoadedTokenizer(Tokenizer.from_file(str(file)))
+        return LoadedTokenizer(Tokenizer.from_str(read_text(file)))
 
 
 def _from_tekken(file: Path) -> LoadedTokenizer:
     from transformers.integrations.mistral.tokenizer import MistralConverter
 
-    with _reading(file):
+    with _reading(file), _decoded_copies([file]) as copies:
         version = read_json(file)["config"]["version"]
-        backend = MistralConverter(str(file)).converted()
+        backend = MistralConverter(str(copies / file.name)).converted()
     return LoadedTokenizer(backend, _TEKKEN_NAMES, frames_prompts=False, mistral_version=version)
 
 
@@ -130,10 +118,19 @@ def _from_vocab_and_merges(folder: Path, settings: TokenizerSettings, model_type
             "Add one, or name another tokenizer with --tokenizer."
         )
     read_json(folder / "vocab.json")  # transformers would not say which of the two is damaged
-    with _reading(folder / "merges.txt"):
-        tokenizer = getattr(transformers, class_name).from_pretrained(folder)
+    with _reading(folder / "merges.txt"), _decoded_copies(matching(folder, _BYTE_LEVEL_FILES)) as copies:
+        tokenizer = getattr(transformers, class_name).from_pretrained(copies)
     named = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     return LoadedTokenizer(tokenizer.backend_tokenizer, named)
+
+
+@contextlib.contextmanager
+def _decoded_copies(files: Iterable[Path]) -> Iterator[Path]:
+    """A folder for transformers, which opens files itself and would take a byte order mark for text."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files:
+            Path(folder, file.name).write_bytes(read_text(file).encode())
+        yield Path(folder)
 
 
 @contextlib.contextmanager

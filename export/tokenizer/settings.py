@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, processors
 
 from ...runtime.errors import EngineboxError
-from ..checkpoint.files import TOOL_TEMPLATE_FILE, read_json
+from ..checkpoint.files import TOOL_TEMPLATE_FILE, read_json, read_text
 
 # Mistral's files give spare ids these names, and its converted files do not always agree on which are spare.
 PLACEHOLDER = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")
@@ -30,7 +30,7 @@ class TokenizerSettings:
     def chat_template(self) -> str | None:
         files = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
         templates = {
-            name: (self._folder / file).read_text(encoding="utf-8")
+            name: read_text(self._folder / file)
             for name, file in files.items()
             if (self._folder / file).is_file()
         }

@@ -97,7 +97,7 @@ class Bundle:
     def chat_template(self) -> str | None:
         if CHAT_TEMPLATE not in self.manifest.files:
             return None
-        return (self.path / CHAT_TEMPLATE).read_bytes().decode()
+        return (self.path / CHAT_TEMPLATE).read_bytes().decode("utf-8-sig")
 
 
 def seal(folder: Path, manifest: Manifest) -> None:

@@ -12,6 +12,7 @@ import tokenizers
 import transformers
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from tokenizers import pre_tokenizers
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from enginebox.runtime.errors import EngineboxError, RequestError
 
@@ -123,18 +124,19 @@ def test_other_sentencepiece_settings(tmp_path, options):
     assert_same_ids(export_vocabulary(tmp_path, "llama"), official.encode, TEXTS[:62])
 
 
-@pytest.mark.parametrize("class_name", ["GPT2Tokenizer", "PreTrainedTokenizerFast"])
-def test_tokenizer_json_splits_words_as_transformers_does(tmp_path, class_name):
+@pytest.mark.parametrize("class_name", ["GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizer", None])
+def test_tokenizer_json_splits_words_whatever_class_is_named(tmp_path, class_name):
     backend = tiny_backend()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split("h", "isolated"), backend.pre_tokenizer]
     )
+    expected = {text: backend.encode(text).ids for text in TEXTS}
     backend.enable_truncation(5)
     backend.enable_padding(length=5)
     backend.save(str(tmp_path / "tokenizer.json"))
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": class_name})
     exported = export_vocabulary(tmp_path, "llama", bos_token_id=0, eos_token_id=1)
-    assert_same_ids(exported, transformers.AutoTokenizer.from_pretrained(tmp_path).encode)
+    assert_same_ids(exported, expected.get)
     assert exported.vocabulary.special_tokens == {"bos_token": "<|begin|>", "eos_token": "<|end|>"}
 
 
@@ -160,6 +162,43 @@ def test_tekken_is_preferred_to_its_conversion_but_not_to_a_fine_tunes(tmp_path)
     converted.add_special_tokens(["<|new|>"])
     converted.save(str(tmp_path / "tokenizer.json"))
     assert export_vocabulary(tmp_path).tokenizer.encode("<|new|>") == [1, 2900]
+
+
+def split_as_llama_3(backend):
+    pattern = tokenizers.Regex(TikTokenConverter().pattern)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(pattern, "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return backend
+
+
+@pytest.mark.parametrize(
+    "model_type, keeps_tekken", [("mistral", False), ("llama", False), ("mistral", True)]
+)
+def test_mistrals_wrong_pattern_is_corrected(tmp_path, caplog, model_type, keeps_tekken):
+    tekken_file = write_small_tekken(tmp_path, "v7")
+    official = Tekkenizer.from_file(tekken_file)
+    wrong = split_as_llama_3(tokenizers.Tokenizer.from_file(str(export_vocabulary(tmp_path).tokenizer.file)))
+    wrong.add_special_tokens(["<|new|>"])
+    wrong.save(str(tmp_path / "tokenizer.json"))
+    if not keeps_tekken:
+        tekken_file.unlink()
+
+    expected = {text: official.encode(text, bos=True, eos=False) for text in [*TEXTS, "'The' 'sea'"]}
+    assert any(wrong.encode(text).ids != ids for text, ids in expected.items())
+    assert_same_ids(export_vocabulary(tmp_path, model_type), expected.get, expected)
+    assert "known to be wrong" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_that_pattern_stays_with_another_vocabulary(tmp_path, caplog, model_type):
+    backend = split_as_llama_3(tiny_backend())
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(export_vocabulary(tmp_path, model_type), lambda text: backend.encode(text).ids)
+    assert ("known to be wrong" in caplog.text) == (model_type == "mistral")
 
 
 def test_tokenizer_json_is_preferred_to_sentencepiece(tmp_path):
