@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from ...export.room import build_memory_bytes
 from ...runtime.backends.cpu import pool
 from ...runtime.backends.tensorrt import sizing
 from ...runtime.bundle.bundle import REFERENCE_LOGITS, Bundle
-from ...runtime.bundle.manifest import BLOCK_SIZE
+from ...runtime.bundle.manifest import BLOCK_SIZE, Geometry
 from ...runtime.errors import EngineboxError
 from ...runtime.options import EngineOptions
 from ...trt_plugins.probe import gpu_at_hand
@@ -27,6 +29,7 @@ def run(settings: Settings) -> None:
             f"{geometry.num_layers} layers, {geometry.num_heads} heads of {geometry.head_dim}, "
             f"{geometry.num_kv_heads} KV heads, vocabulary {geometry.vocab_size}"
         ),
+        **_window_rows(geometry),
         "Context length": f"{options.context_length(geometry)} tokens",
         "Target": facts.target,
         "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
@@ -44,6 +47,14 @@ def run(settings: Settings) -> None:
             else "none, so the engine cannot be checked; exporting the checkpoint again adds them"
         )
     print_table(rows)
+
+
+def _window_rows(geometry: Geometry) -> dict[str, str]:
+    layers_with = Counter(spec.window for spec in geometry.cache_specs if spec.window)
+    parts = [
+        f"{window} tokens in {count} of {geometry.num_layers} layers" for window, count in layers_with.items()
+    ]
+    return {"Sliding window": ", ".join(parts)} if parts else {}
 
 
 def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:

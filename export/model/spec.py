@@ -11,6 +11,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
+from ...runtime.bundle.manifest import FULL_CACHE, WINDOW_CACHE, CacheSpec
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 NormKind = Literal["rms", "layer"]
 
@@ -36,6 +38,10 @@ class Sublayer(ABC):
 
 class Mixer(Sublayer):
     """The sublayer that carries information from one token to another."""
+
+    @abstractmethod
+    def cache_spec(self) -> CacheSpec:
+        """What it must remember between steps. The manifest records this, and the backends size the pool by it."""
 
 
 class FeedForward(Sublayer):
@@ -72,6 +78,11 @@ class Attention(Mixer):
 
     def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
         return [(sum(self.qkv_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
+
+    def cache_spec(self) -> CacheSpec:
+        if self.window:
+            return CacheSpec(WINDOW_CACHE, self.num_kv_heads, self.head_dim, self.window)
+        return CacheSpec(FULL_CACHE, self.num_kv_heads, self.head_dim)
 
 
 @dataclass(frozen=True, kw_only=True)

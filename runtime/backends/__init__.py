@@ -14,6 +14,11 @@ __all__ = ["Backend", "Logits", "open_backend"]
 
 
 def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
+    from .kv_layout import kv_layout
+
+    # Refuses a kind of cache that we lack by name. Loading the graph would fail on it less clearly.
+    kv_layout(bundle.manifest.geometry)
+
     # Imported here, so that each backend's libraries load only where it is used.
     if bundle.manifest.target == "cpu":
         from .cpu.backend import CpuBackend

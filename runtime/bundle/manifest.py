@@ -16,12 +16,32 @@ IMAGE_TOKEN = "[IMG]"
 Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
+FULL_CACHE = "full"
+WINDOW_CACHE = "window"
+
 
 def blocks_for(tokens: int) -> int:
+    """How many KV blocks it takes to hold that many tokens."""
     return -(-tokens // BLOCK_SIZE)
 
 
+class CacheSpec(Struct, frozen=True, omit_defaults=True):
+    """What one layer must remember of a sequence from one step to the next.
+
+    Only `kind` is required, and it may be any text. A kind from a later release can then still be read, and
+    refused by name instead of as a damaged manifest.
+    """
+
+    kind: str
+    """FULL_CACHE: the keys and values of every token. WINDOW_CACHE: those of the last `window` tokens."""
+    num_kv_heads: int = 0
+    head_dim: int = 0
+    window: Optional[int] = None
+
+
 class Geometry(Struct, frozen=True):
+    """The decoder's sizes."""
+
     num_layers: int
     num_heads: int
     num_kv_heads: int
@@ -33,6 +53,15 @@ class Geometry(Struct, frozen=True):
     hidden_size: Optional[int] = None
     mlp_size: Optional[int] = None
     """These two serve only to forecast memory, and a bundle may lack them."""
+    cache: Optional[Tuple[CacheSpec, ...]] = None
+    """A spec for each layer. A bundle may lack them, so read `cache_specs` instead."""
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """Where none are recorded, every layer counts as full, which is enough for a layer with a window too."""
+        if self.cache is None:
+            return (CacheSpec(FULL_CACHE, self.num_kv_heads, self.head_dim),) * self.num_layers
+        return self.cache
 
 
 class Source(Struct, frozen=True):
@@ -43,7 +72,7 @@ class Source(Struct, frozen=True):
 
 class Vocabulary(Struct, frozen=True):
     token_count: int
-    """Ids from here on only pad the model's matrices, and are never produced."""
+    """How many ids the tokenizer has. Higher ids only pad the model's matrices, and are never generated."""
     longest_token_chars: int
     special_tokens: Dict[str, str]
     """The variables that chat templates read, such as `bos_token`."""
@@ -69,13 +98,14 @@ class Vision(Struct, frozen=True):
     mean: Tuple[float, float, float]
     std: Tuple[float, float, float]
     hidden_size: int
-    """The decoder's."""
+    """The width of the rows that it gives, which is the decoder's hidden size."""
     image_token_id: int
     break_token_id: int
     end_token_id: int
 
     @property
     def max_rows(self) -> int:
+        """The rows that the largest image gives: one for each of its image tokens."""
         return (-(-self.max_size // (self.patch_size * self.merge_size))) ** 2
 
 

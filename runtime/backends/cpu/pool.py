@@ -10,15 +10,17 @@ from ...bundle.manifest import BLOCK_SIZE, Geometry, blocks_for
 from ...errors import EngineboxError
 from ...options import EngineOptions
 from ...util.machine import usable_memory
+from ..kv_layout import kv_layout
 
 _DEFAULT_POOL_BYTES = 2 << 30
 
 
 def pool_shape(geometry: Geometry, dtype: str, num_blocks: int) -> tuple[int, int, int, int]:
-    """The last axis holds a head's keys and values, as the caches in ops/attention/ lay them out."""
-    padded_dim = blocks_for(geometry.head_dim) * BLOCK_SIZE
-    scale = 2 if dtype == "int16" else 0  # a float32 for each key and value
-    return geometry.num_layers, num_blocks, geometry.num_kv_heads, 2 * BLOCK_SIZE * (padded_dim + scale)
+    """[layers, blocks, KV heads, a head's keys and values], the last as ops/attention/ lays them out."""
+    layout = kv_layout(geometry)
+    padded_dim = blocks_for(layout.head_dim) * BLOCK_SIZE
+    scale = 2 if dtype == "int16" else 0  # each key and value has a float32 scale, the room of two elements
+    return layout.num_layers, num_blocks, layout.num_kv_heads, 2 * BLOCK_SIZE * (padded_dim + scale)
 
 
 def pool_dtype(model_dtype: str, asked: str) -> str:
@@ -36,6 +38,11 @@ def block_bytes(geometry: Geometry, dtype: str) -> int:
 
 
 def pool_blocks(geometry: Geometry, dtype: str, options: EngineOptions, weight_bytes: int) -> int:
+    """How many blocks the pool gets, unless --kv-cache-tokens says.
+
+    The default is 2 GiB, or one full context if that is more. It is never more than a full batch could fill,
+    nor more than half of the memory that the weights leave.
+    """
     size = block_bytes(geometry, dtype)
     memory = usable_memory()
     if options.kv_cache_tokens is not None:

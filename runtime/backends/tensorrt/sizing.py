@@ -6,16 +6,17 @@ from ....trt_plugins.interface import supports_fp8
 from ...bundle.manifest import EngineInfo, Geometry, Manifest, blocks_for
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
+from ..kv_layout import kv_layout
 
 _DEFAULT_BATCHED_TOKENS = 2048
-# For CUDA graphs, and for kernels that load on first use.
+# GPU memory left free for CUDA graphs, and for kernels that load on first use.
 HEADROOM_BYTES = 512 << 20
 # A slot, which is block * 16 + offset, must fit in 32 bits.
 _MAX_BLOCKS = 1 << 26
 
 
 def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions) -> Capacity:
-    """The capacity, with the pool yet to be sized."""
+    """The capacity with no blocks yet: the pool is sized once the engine is loaded and free memory is known."""
     tokens = options.max_num_batched_tokens or min(_DEFAULT_BATCHED_TOKENS, engine.max_tokens)
     for name, asked, limit in (
         ("--max-num-batched-tokens", tokens, engine.max_tokens),
@@ -41,11 +42,17 @@ def cache_dtype(model_dtype: str, gpu_arch: str | None, asked: str) -> str:
 
 
 def token_bytes(geometry: Geometry, dtype: str) -> int:
-    return geometry.num_layers * 2 * geometry.num_kv_heads * geometry.head_dim * (1 if dtype == "fp8" else 2)
+    """The room that one token's keys and values take, over all layers."""
+    layout = kv_layout(geometry)
+    element_bytes = 1 if dtype == "fp8" else 2
+    return layout.num_layers * 2 * layout.num_kv_heads * layout.head_dim * element_bytes
 
 
 def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, total: int) -> int:
-    """`used` is what this engine has taken so far. Other programs' memory does not count against its share."""
+    """How many blocks fit in the share of the GPU that --gpu-memory-utilization allows.
+
+    `used` is what this engine has taken so far. Other programs' memory does not count against that share.
+    """
     if options.kv_cache_tokens is not None:
         blocks = blocks_for(options.kv_cache_tokens)
         if blocks * block_bytes > free - HEADROOM_BYTES or blocks > _MAX_BLOCKS:
