@@ -1,4 +1,4 @@
-"""The command line, made from the settings."""
+"""Parses the command line. The flags of serve, export and inspect are generated from the settings."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CLIENT_COMMANDS = ("chat", "bench")
 
 
 def command_module(command: str) -> ModuleType:
-    """Each command imports only what it needs."""
+    """Imports a command only when it is run, so that none pays for the libraries of the others."""
     return importlib.import_module(f"{__package__}.commands.{command}")
 
 

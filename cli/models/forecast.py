@@ -63,7 +63,7 @@ def describe_model(settings: Settings) -> ModelFacts:
 
 
 def activation_bytes(facts: ModelFacts) -> int:
-    """What an engine sets aside for its largest step, whose peak is in the MLP."""
+    """The working memory that a TensorRT engine reserves for its largest step. The MLP needs the most."""
     geometry = facts.geometry
     if not geometry.hidden_size or not geometry.mlp_size:
         return _UNKNOWN_ACTIVATION_BYTES

@@ -15,7 +15,7 @@ from ..tensors import Array
 DOMAIN = "enginebox"
 TENSORRT_DOMAIN = "trt"
 
-# The newest that onnxruntime 1.19, the last for Python 3.8, can load.
+# The newest versions that onnxruntime 1.19 can load, which is its last release for Python 3.8.
 _OPSET_AND_IR = 21, 10
 _OPSET_AND_IR_WITH_FP4 = 23, 11
 # Whole pages, so that ONNX Runtime maps a weight instead of copying it.
@@ -27,7 +27,7 @@ def element_type(dtype: Any) -> int:
 
 
 class OnnxWriter:
-    """Values are known by their names."""
+    """Methods take and return the names of values in the graph."""
 
     def __init__(self, weights_file: BinaryIO) -> None:
         self._file = weights_file

@@ -1,4 +1,7 @@
-"""The one place where targets differ: how a linear layer and its weight are written."""
+"""The parts of a graph that depend on where it will run: embeddings, linear layers and attention.
+
+Methods take and return the names of ONNX values. `export/targets/` has a subclass for each backend.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ class Target(ABC):
         self.writer = writer
         self.activation_type = activation_type
         self.widened: dict[str, list[int]] = {}
-        """For each reason why quantised weights could not stay so, the bytes that each of them grew by."""
+        """For each reason why quantised matrices had to be stored as floats, the bytes that each one grew by."""
 
     @abstractmethod
     def embedding(self, ids: str, table: Matrix) -> str: ...
@@ -55,12 +58,13 @@ class Target(ABC):
     def mlp_input(
         self, x: str, matrices: list[Matrix], norm: Norm | None, activation: Activation, gated: bool
     ) -> str:
-        """A gate and up come as two matrices where they are encoded differently."""
+        """An MLP's hidden activations. The gate and up are one matrix, or two if they are quantised differently."""
         first, *separate_up = matrices
         hidden = self.linear(x, first, norm, activation, gated and not separate_up)
         return self.writer.op("Mul", hidden, self.linear(x, separate_up[0], norm)) if separate_up else hidden
 
     def widen(self, matrix: Matrix, dtype: str, reason: str) -> Matrix:
+        """Turns a quantised matrix that this target cannot use into floats, and notes the cost for a warning."""
         plain = matrix.widened(dtype)
         packed_bytes = matrix.values.size // (2 if matrix.code in ("int4", "fp4") else 1)
         self.widened.setdefault(f"to {dtype}, because {reason}", []).append(

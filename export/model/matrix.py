@@ -100,7 +100,7 @@ class Matrix:
 
 
 def row_bands(values: Array) -> list[slice]:
-    """Bands small enough that float32 copies of one stay in the cache."""
+    """Slices of rows, each small enough that float32 copies of it stay in the processor's cache."""
     height = max(1, (1 << 17) // values.shape[1])
     return [slice(start, start + height) for start in range(0, len(values), height)]
 
@@ -113,7 +113,7 @@ def in_groups(values: Array, size: int) -> Array:
 
 
 def stacked(name: str, parts: Sequence[Matrix]) -> list[Matrix]:
-    """One layer that gives all the parts' outputs in order or, if they are encoded differently, the parts."""
+    """Joins the parts into one matrix with all their outputs, in order. Parts encoded differently stay apart."""
     if len(parts) == 1 or len(set(map(_encoding, parts))) > 1:
         return list(parts)
     scaling = parts[0].scaling

@@ -1,6 +1,7 @@
 """Linear layers for ONNX Runtime: one `Linear` node each, with the weight packed in panels.
 
-runtime/backends/cpu/ops/matmul/panels.h reads this layout.
+A panel holds the weights of 32 outputs, input by input, so that the kernel reads it straight through. Each output
+is one lane of the panel. runtime/backends/cpu/ops/matmul/panels.h reads this layout.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _PANELS_AT_ONCE = 16
 _GROUP_MULTIPLE = 16
 _PAIRED_ROW_BYTES = 8
 
-# Lane j beside lane j + 16.
+# The order of lanes for bfloat16: lane j beside lane j + 16, so that the two share a 32-bit word.
 _PAIRED = np.arange(PANEL_WIDTH).reshape(2, _HALF_PANEL).T.ravel()
 
 Operands = tuple[list[str | None], dict[str, Any]]
@@ -99,7 +100,7 @@ class CpuTarget(Target):
         return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
 
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
-        # ONNX Runtime's own operator works tile by tile. A large image's scores would take 9 GB at once.
+        # ONNX Runtime's own operator works tile by tile. Standard nodes would hold 9 GB of scores for a large image.
         writer, width = self.writer, num_heads * head_dim
         batches = [writer.reshape(rows, 1, -1, width) for rows in (queries, keys, values)]
         attended = writer.op("MultiHeadAttention", *batches, domain="com.microsoft", num_heads=num_heads)
@@ -138,7 +139,7 @@ class CpuTarget(Target):
         return [weight, None, None, None], {"code": "none", "group_size": 0, "global_scale": 1.0}
 
     def _suits_integer_kernel(self, matrix: Matrix) -> bool:
-        """That kernel rounds its inputs to 16 bits, which a float32 model is spared."""
+        """The integer kernel rounds its inputs to 16 bits, so a float32 model never uses it."""
         return not self._is_float32 and matrix.inputs % _GROUP_MULTIPLE == 0
 
     def _fixed_point(
@@ -200,7 +201,7 @@ def _some_panels_at_a_time(values: Array, rows: Array) -> Iterator[Array]:
 
 
 def _plane_by_plane(pieces: Iterable[Array]) -> Iterator[Array]:
-    """Each piece has its part of every plane."""
+    """Each piece holds some panels' part of every plane. The file needs all of one plane before the next."""
     kept = list(pieces)
     for plane in range(len(kept[0])):
         yield from (piece[plane] for piece in kept)
@@ -223,7 +224,7 @@ def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
 
 
 def _in_quads(panels: Array) -> Array:
-    """The same for QuadFormat."""
+    """Like `_in_pairs`, but for QuadFormat, which keeps the codes of four neighbouring inputs together."""
     count, _, inputs = panels.shape
     words = _biased_nibbles(panels).view(np.uint32)
     return words.swapaxes(1, 2).reshape(count, inputs // _GROUP_MULTIPLE, 2, -1).transpose(2, 0, 1, 3)

@@ -50,7 +50,8 @@ class TensorRtTarget(Target):
         return writer.op("Add", residual, y) if residual else y
 
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
-        # The pool is no input: TensorRT may copy aliased tensors, so the backend hands it to the plugin.
+        # The KV pool is not an input of the graph, because TensorRT may copy a tensor that a node updates in
+        # place. The backend gives its address straight to the plugin.
         return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
 
     def _activate(self, x: str, activation: Activation) -> str:

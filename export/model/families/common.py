@@ -1,4 +1,4 @@
-"""What families share."""
+"""Helpers that every family uses to read its config and to adjust its spec."""
 
 from __future__ import annotations
 
