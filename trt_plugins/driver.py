@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from cuda.bindings import driver as cuda
 
@@ -149,6 +149,16 @@ class Device:
     def on_close(self, release: Callable[[], None]) -> None:
         """Runs before anything made earlier is freed."""
         self._cleanup.callback(release)
+
+    @contextlib.contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """What is made inside is freed on leaving."""
+        lasting, self._cleanup = self._cleanup, contextlib.ExitStack()
+        try:
+            yield
+        finally:
+            self.close()
+            self._cleanup = lasting
 
     def close(self) -> None:
         # After a fault on the device every call fails, and that fault has been reported already.

@@ -85,7 +85,8 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
         rows["Engine"] = engine.platform
 
     cards = {gpu.name: gpu.memory_bytes} if gpu else {f"{size} GiB": size << 30 for size in _COMMON_CARDS_GIB}
-    used = facts.weight_bytes + activation_bytes(facts) + 4 * options.max_num_seqs * facts.geometry.vocab_size
+    used = facts.weight_bytes + activation_bytes(facts)
+    used += sizing.forecast_step_bytes(facts.geometry, options, gpu.cuda_version if gpu else None)
     for card, total in cards.items():
         try:
             blocks = sizing.pool_blocks(options, BLOCK_SIZE * token_bytes, used, total - used, total)

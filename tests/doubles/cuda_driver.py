@@ -18,7 +18,7 @@ INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_IMAGE, INVALID_CONTEXT = 
 NO_BINARY_FOR_GPU, INVALID_HANDLE, ILLEGAL_STATE, NOT_FOUND, ILLEGAL_ADDRESS = 209, 400, 401, 500, 700
 NO_DEVICE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 100, 900, 901
 
-# From the CUDA programming matcher's table of compute capabilities. Not the product's table, which this checks.
+# From the CUDA programming guide's table of compute capabilities. Not the product's table, which this checks.
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99}
 _SHARED_WITHOUT_ASKING = 48 << 10
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -26,6 +26,7 @@ _MULTIPROCESSOR_COUNT, _MAJOR, _MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED = 8
 _HOST, _DEVICE = 1, 2
 _CONTEXT = 0xC0
+_LEAN_GRAPHS_CUDA, _OLD_LAUNCH_BYTES = 12040, 64 << 10
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent")
 _NOT_DURING_CAPTURE = (
     "cuMemAlloc",
@@ -110,6 +111,13 @@ class Driver:
         """How much work waits on the stream. With none, a GPU would be idle."""
         return len(self._queue)
 
+    @property
+    def free_bytes(self):
+        """Older drivers keep device memory for each launch in a graph."""
+        launches = sum(len(work) for (kind, _), work in self.handles.items() if kind == "executable")
+        in_graphs = launches * _OLD_LAUNCH_BYTES if self.cuda_version < _LEAN_GRAPHS_CUDA else 0
+        return self.memory_bytes - self.device_memory.used - in_graphs
+
     def admit(self, name):
         self.calls[name] += 1
         if name in self.failing:
@@ -155,12 +163,12 @@ class Driver:
         self._thread.context = context
 
     def cuMemGetInfo(self, free, total):
-        _put(free, self.memory_bytes - self.device_memory.used)
+        _put(free, self.free_bytes)
         _put(total, self.memory_bytes)
 
     def cuMemAlloc(self, out, size):
         _require(size > 0)
-        _require(self.device_memory.used + size <= self.memory_bytes, OUT_OF_MEMORY)
+        _require(size <= self.free_bytes, OUT_OF_MEMORY)
         _put(out, self.device_memory.allocate(size))
 
     def cuMemFree(self, address):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 
@@ -117,22 +118,37 @@ class TensorRtBackend:
             self._warm_context(min(profile.most, step_tokens), is_captured=False)
             for profile in PROFILES[: profile_for(step_tokens) + 1]
         ]
-        self._graph_keys = GraphKeys(self.capacity)
+        self._graph_keys = GraphKeys(self.capacity, platform.gpu.cuda_version)
         # One context each: changing a context's shapes invalidates a graph captured from it.
         buckets = [] if options.enforce_eager else self._graph_keys.buckets
         contexts = {tokens: self._warm_context(tokens, is_captured=True) for tokens in buckets}
         self._plan.save_jit_cache()
 
+        make_pool = partial(PagedAttention, device, cubins, self.cache_dtype, manifest.geometry.num_layers)
+        graph_bytes = self._measure_graphs(contexts, make_pool) if contexts else None
         free, total = device.free_and_total_bytes()
+        free -= graph_bytes or 0
         block_bytes = BLOCK_SIZE * sizing.token_bytes(manifest.geometry, self.cache_dtype)
         num_blocks = sizing.pool_blocks(options, block_bytes, free_at_start - free, free, total)
         self.capacity = replace(self.capacity, num_blocks=num_blocks)
-        self.attention = PagedAttention(
-            device, cubins, self.cache_dtype, manifest.geometry.num_layers, num_blocks
-        )
+        self.attention = make_pool(num_blocks)
         self._warm_kernels()
-        self._graphs = self._capture(contexts) if contexts else {}
+        self._graphs = {} if graph_bytes is None else self._capture(contexts, self.attention)
         device.synchronize()
+
+    def _measure_graphs(
+        self, contexts: dict[int, int], make_pool: Callable[[int], PagedAttention]
+    ) -> int | None:
+        """The memory that they will take, which can be gigabytes. None if they cannot be captured.
+
+        A graph holds the pool's address, so these are made for a pool of one block, and thrown away.
+        """
+        with self.device.temporarily():
+            if not self._capture(contexts, make_pool(1)):
+                return None
+            free_beside_graphs, _ = self.device.free_and_total_bytes()
+        # What the driver keeps of them for later graphs is missing from free memory already.
+        return max(0, self.device.free_and_total_bytes()[0] - free_beside_graphs)
 
     def _load_plan(self, bundle: Bundle, platform: Platform, addresses: dict[str, int]) -> LoadedPlan:
         return LoadedPlan(platform.trt, self.device, bundle, addresses)
@@ -152,7 +168,7 @@ class TensorRtBackend:
         return context
 
     def _warm_kernels(self) -> None:
-        """Launches each of ours once, on an empty step: a first launch is slow, and must not be captured."""
+        """Launches each of ours once, on an empty step: a first launch is slow."""
         context = self._eager_contexts[0]
         self._set_shapes(context, tokens=1, sequences=1, rows=1)
         self._plan.enqueue(context, StepAttention(self.attention, sequences=1, has_prompts=True))
@@ -161,12 +177,12 @@ class TensorRtBackend:
         self._logits.feed(self._staging.addresses["token_ids"], 1)
         self._logits.draw(Draws(np.array([Draw()], DRAW)))()
 
-    def _capture(self, contexts: dict[int, int]) -> dict[GraphKey, int]:
+    def _capture(self, contexts: dict[int, int], pool: PagedAttention) -> dict[GraphKey, int]:
         """Every graph, or none at all."""
         graphs = {}
         try:
             for key in self._graph_keys.all():
-                attention = StepAttention(self.attention, key.sequences, key.has_prompts)
+                attention = StepAttention(pool, key.sequences, key.has_prompts)
                 graphs[key] = self._plan.capture(contexts[key.tokens], attention)
         except GpuError as error:
             if not self.device.is_sound():

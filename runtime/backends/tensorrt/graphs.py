@@ -16,6 +16,10 @@ MAX_GRAPH_TOKENS = 512
 _SMALL_BUCKETS = (1, 2, 4, 8, 12, 16, 24)
 # Attention splits a context over more programs when there are few sequences, and a graph fixes that choice.
 _SEQUENCE_BOUNDS = (8, 64)
+# Before CUDA 12.4 (driver 550), every launch in a graph takes this much device memory.
+_LEAN_GRAPHS_CUDA = 12040
+_OLD_LAUNCH_BYTES = 64 << 10
+_USUAL_LAUNCHES_PER_LAYER = 12
 
 
 class GraphKey(NamedTuple):
@@ -38,9 +42,11 @@ def token_buckets(capacity: Capacity) -> list[int]:
 
 
 class GraphKeys:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, cuda_version: int) -> None:
         self.buckets = token_buckets(capacity)
         self._max_sequences = capacity.max_num_seqs
+        self._are_costly = cuda_version < _LEAN_GRAPHS_CUDA
+        self._sequence_bounds = () if self._are_costly else _SEQUENCE_BOUNDS
 
     def for_step(self, tokens: int, sequences: int) -> GraphKey | None:
         if tokens > self.buckets[-1]:
@@ -49,7 +55,7 @@ class GraphKeys:
         most = min(bucket, self._max_sequences)
         if tokens == sequences:
             return GraphKey(bucket, most, has_prompts=False)
-        bound = next((bound for bound in _SEQUENCE_BOUNDS if sequences <= bound), most)
+        bound = next((bound for bound in self._sequence_bounds if sequences <= bound), most)
         return GraphKey(bucket, min(bound, most), has_prompts=True)
 
     def all(self) -> list[GraphKey]:
@@ -57,6 +63,11 @@ class GraphKeys:
         keys = set()
         for tokens in range(1, self.buckets[-1] + 1):
             most = min(tokens, self._max_sequences)
-            for sequences in (*_SEQUENCE_BOUNDS, tokens - 1, most):
+            for sequences in (*self._sequence_bounds, tokens - 1, most):
                 keys.add(self.for_step(tokens, max(1, min(sequences, most))))
         return sorted(key for key in keys if key)
+
+    def forecast_bytes(self, num_layers: int) -> int:
+        """Only for `inspect`: the backend measures them. With a newer driver they fit in the pool's headroom."""
+        launches = len(self.all()) * num_layers * _USUAL_LAUNCHES_PER_LAYER
+        return launches * _OLD_LAUNCH_BYTES if self._are_costly else 0

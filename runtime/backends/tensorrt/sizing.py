@@ -7,12 +7,15 @@ from ...bundle.manifest import EngineInfo, Geometry, Manifest, blocks_for
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
 from ..kv_layout import kv_layout
+from .graphs import GraphKeys
 
 _DEFAULT_BATCHED_TOKENS = 2048
-# GPU memory left free for CUDA graphs, and for kernels that load on first use.
+# GPU memory left free for what TensorRT and the driver allocate after the pool has been sized.
 HEADROOM_BYTES = 512 << 20
 # A slot, which is block * 16 + offset, must fit in 32 bits.
 _MAX_BLOCKS = 1 << 26
+# The sampler has three rows of scratch for each multiprocessor, of which a large GPU has about 128.
+_SAMPLER_ROWS = 3 * 128
 
 
 def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions) -> Capacity:
@@ -48,6 +51,16 @@ def token_bytes(geometry: Geometry, dtype: str) -> int:
     return layout.num_layers * 2 * layout.num_kv_heads * layout.head_dim * element_bytes
 
 
+def forecast_step_bytes(geometry: Geometry, options: EngineOptions, cuda_version: int | None) -> int:
+    """Of the logits, the sampler and, if the driver is known, the CUDA graphs."""
+    size = 4 * geometry.vocab_size * (options.max_num_seqs + _SAMPLER_ROWS)
+    if cuda_version is None or options.enforce_eager:
+        return size
+    tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
+    capacity = Capacity(geometry.max_positions, options.max_num_seqs, tokens, num_blocks=0)
+    return size + GraphKeys(capacity, cuda_version).forecast_bytes(geometry.num_layers)
+
+
 def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, total: int) -> int:
     """How many blocks fit in the share of the GPU that --gpu-memory-utilization allows.
 
@@ -68,7 +81,8 @@ def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, 
         raise EngineboxError(
             f"No GPU memory is left for the KV cache: the model takes {_gib(used)}, --gpu-memory-utilization "
             f"{options.gpu_memory_utilization} allows {_gib(share)}, and {_gib(free)} is free. Raise it, "
-            "stop other programs on the GPU, or export with --quantize."
+            "stop other programs on the GPU, save the CUDA graphs' memory with --enforce-eager, or export with "
+            "--quantize."
         )
     return min(blocks, _MAX_BLOCKS)
 

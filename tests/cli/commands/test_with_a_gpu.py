@@ -131,6 +131,14 @@ def test_inspect_needs_only_a_config(plug_in, tmp_path):
     ):
         assert re.search(line, said), said
 
+    fitting = {}
+    for cuda_version in (12020, 12040):
+        plug_in(memory_bytes=24 << 30, cuda_version=cuda_version)
+        said = succeeding("inspect", tmp_path, "--target", "tensorrt")
+        fitting[cuda_version] = int(re.search(r"Test double\) +about (\d+)", said)[1])
+    # On driver 535 its CUDA graphs take about 1 GiB.
+    assert fitting[12040] - fitting[12020] == pytest.approx((1 << 30) // (128 << 10), rel=0.1)
+
 
 def test_another_architecture_is_forecast_but_not_served(plug_in, tmp_path):
     plug_in()

@@ -16,6 +16,8 @@ from enginebox.runtime import LLM, SamplingParams
 from enginebox.runtime.backends import open_backend
 from enginebox.runtime.backends.step import step_over
 from enginebox.runtime.backends.tensorrt import logits, sizing
+from enginebox.runtime.backends.tensorrt.backend import TensorRtBackend
+from enginebox.runtime.backends.tensorrt.compatibility import matching_platform
 from enginebox.runtime.backends.tensorrt.graphs import GraphKeys
 from enginebox.runtime.bundle.bundle import PLAN, Bundle
 from enginebox.runtime.bundle.disk_cache import cache_root
@@ -168,6 +170,20 @@ def test_the_pool_takes_what_the_share_leaves(plug_in):
     assert tokens["fp8"] == pytest.approx(2 * tokens["auto"], abs=1)
 
 
+def test_an_old_drivers_graphs_come_out_of_the_share(plug_in):
+    total = 4 << 30
+    gpu = plug_in(memory_bytes=total)
+    bundle = Bundle.read(gpu.model().bundle)
+    platform = matching_platform(bundle)
+    platform = dataclasses.replace(platform, gpu=dataclasses.replace(platform.gpu, cuda_version=12020))
+    gpu.driver.cuda_version = 12020
+    options = EngineOptions(max_num_seqs=2, gpu_memory_utilization=0.5)
+    with contextlib.closing(TensorRtBackend(bundle, options, platform)):
+        taken = total - gpu.driver.free_bytes
+        assert taken > gpu.driver.device_memory.used + (8 << 20)
+        assert taken + sizing.HEADROOM_BYTES == pytest.approx(total / 2, abs=1 << 20)
+
+
 def test_other_programs_memory_is_left_alone(plug_in):
     gpu = plug_in(memory_bytes=8 << 30)
     gpu.driver.device_memory.allocate(6 << 30)
@@ -206,8 +222,9 @@ def test_fp8_is_refused_before_sm89():
 @pytest.mark.parametrize(
     ("most_sequences", "budget"), [(1, 2048), (3, 19), (100, 300), (256, 2048), (1024, 8192)]
 )
-def test_every_short_step_has_a_graph_that_is_not_much_larger(most_sequences, budget):
-    keys = GraphKeys(Capacity(4096, most_sequences, budget, num_blocks=0))
+@pytest.mark.parametrize("cuda_version", [12020, 13000])
+def test_every_short_step_has_a_graph_that_is_not_much_larger(most_sequences, budget, cuda_version):
+    keys = GraphKeys(Capacity(4096, most_sequences, budget, num_blocks=0), cuda_version)
     needed = set()
     for tokens in range(1, min(max(512, most_sequences), budget) + 1):
         for sequences in range(1, min(tokens, most_sequences) + 1):
