@@ -1,6 +1,6 @@
 """Checks the kernels on this machine's GPU, then times them beside torch. It needs no TensorRT and no network.
 
-    python benchmarks/gpu_check.py [--dry-run]
+    python benchmarks/gpu_check.py [--dry-run] [--only PART ...]
 
 It runs from a checkout that is not installed, given NumPy, torch, Triton and cuda-bindings. With msgspec it also
 times a whole model through our engine, and with the libraries for export and testing it checks tiny models against
@@ -19,6 +19,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
+_PARTS = ("kernels", "products", "model-timings", "attention-timings", "product-timings", "models")
 _FOR_WHOLE_MODELS = (
     "pytest",
     "onnx",
@@ -35,7 +36,24 @@ _MODEL_TESTS = (
 )
 
 
-def check_kernels(gpu_arch, scratch, dry_run):
+class Outcomes:
+    """A fault is noted and the run goes on, so that one run shows them all."""
+
+    def __init__(self):
+        self.failed = []
+
+    @contextlib.contextmanager
+    def of(self, name, success="passed"):
+        began = time.monotonic()
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self.failed.append(name)
+        print(f"{name}: {'FAILED' if name in self.failed else success} ({time.monotonic() - began:.0f} s)")
+
+
+def check_kernels(gpu_arch, scratch, dry_run, outcomes):
     from enginebox.trt_plugins.driver import Device
     from enginebox.trt_plugins.interface import supports_fp8
 
@@ -54,46 +72,65 @@ def check_kernels(gpu_arch, scratch, dry_run):
     # The sampler is the same for every case, so it goes with the first.
     vocab_size = 101 if dry_run else 152_064
     only_once = {"draws": lambda device, cubins, _: device_draws.check_draws(device, cubins, vocab_size)}
-    failed = []
     for name in ["80-partly-rotary"] if dry_run else kernels.CASES:
         case = kernels.CASES[name]
         if case.fp8 and not supports_fp8(gpu_arch):
             continue
         for title, check in (checks | only_once).items():
-            try:
-                with contextlib.closing(Device()) as device:
-                    check(device, kernels.load_kernels(device, case, gpu_arch, scratch / name), case)
-            except Exception:  # one run should show every fault
-                traceback.print_exc()
-                failed.append(f"{name}: {title}")
-            print(f"{name}: {title}: {'FAILED' if f'{name}: {title}' in failed else 'passed'}", flush=True)
+            with outcomes.of(f"{name}: {title}"), contextlib.closing(Device()) as device:
+                check(device, kernels.load_kernels(device, case, gpu_arch, scratch / name), case)
         only_once = {}
-    return failed
 
 
-def time_whole_model(gpu, scratch, bandwidth, dry_run):
+def time_whole_model(gpu, scratch, dry_run):
     if not importlib.util.find_spec("msgspec"):
         print(
             "\nWhole-model timings: NOT RUN. The engine needs msgspec: install it, or add it to PYTHONPATH."
         )
         return
-    import torch
     from gpu_model import print_model_timings
 
-    torch.cuda.empty_cache()  # the KV pool takes what is free
-    print_model_timings(gpu, scratch / "model", bandwidth, dry_run)
+    print_model_timings(gpu, scratch / "model", dry_run)
 
 
 def check_models(scratch, dry_run):
     missing = [name for name in _FOR_WHOLE_MODELS if not importlib.util.find_spec(name)]
     if missing:
         print(f"Whole models: NOT RUN, for lack of {', '.join(missing)}")
-        return []
+        return
     # The test suite runs these on the doubles, so a dry run only lists them.
     selection = ["-m", "gpu", "--collect-only"] if dry_run else ["-m", "gpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(scratch), os.getenv("PYTHONPATH", "")])}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, *_MODEL_TESTS]
-    return ["whole models"] if subprocess.run(command, cwd=ROOT, env=environment).returncode else []
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+
+def run_on_device(parts, scratch, dry_run, outcomes):
+    import torch
+    from gpu_products import check_products, print_product_timings
+    from gpu_timings import print_timings
+
+    from enginebox.trt_plugins import probe
+    from enginebox.trt_plugins.driver import Device
+
+    gpu = probe.find_gpu() or sys.exit("No NVIDIA GPU was found. --dry-run needs none.")
+    print(f"{gpu.name}, {gpu.arch}, CUDA {gpu.cuda}")
+    timings = {
+        "model-timings": lambda: time_whole_model(gpu, scratch, dry_run),
+        "attention-timings": lambda: print_timings(gpu.arch, scratch / "timed", dry_run),
+        "product-timings": lambda: print_product_timings(gpu.arch, scratch / "products", dry_run),
+    }
+    # Held throughout, or the driver would make its context again for each check.
+    with contextlib.closing(Device()):
+        if "kernels" in parts:
+            check_kernels(gpu.arch, scratch, dry_run, outcomes)
+        if "products" in parts:
+            check_products(gpu.arch, scratch / "products", dry_run, outcomes)
+        for name, print_table in timings.items():
+            if name in parts:
+                with outcomes.of(name, "done"):
+                    assert dry_run or torch.cuda.is_available(), "The timings need a build of torch for CUDA."
+                    print_table()
 
 
 def main():
@@ -101,36 +138,29 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--dry-run", action="store_true")
-    dry_run = parser.parse_args().dry_run
-    began = time.monotonic()
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    arguments = parser.parse_args()
+    dry_run, outcomes, began = arguments.dry_run, Outcomes(), time.monotonic()
+    sys.stdout.reconfigure(line_buffering=True)  # a run that is cut short still shows how far it came
 
     with tempfile.TemporaryDirectory() as scratch_name:
         scratch = Path(scratch_name)
         (scratch / "enginebox").symlink_to(ROOT)  # the installed shape
         sys.path[:0] = [str(scratch), str(ROOT / "tests")]
-        from gpu_products import check_products, print_product_timings
-        from gpu_timings import print_timings
-
-        from enginebox.trt_plugins import probe
-
         on_doubles = contextlib.nullcontext()
         if dry_run:
             import doubles
 
             on_doubles = doubles.installed(scratch, card={"arch": "sm89", "memory_bytes": 16 << 30})
         with on_doubles:
-            gpu = probe.find_gpu() or sys.exit("No NVIDIA GPU was found. --dry-run needs none.")
-            print(f"{gpu.name}, {gpu.arch}, CUDA {gpu.cuda}", flush=True)
-            failed = check_kernels(gpu.arch, scratch, dry_run)
-            failed += check_products(gpu.arch, scratch / "products", dry_run)
-            bandwidth = print_timings(gpu.arch, scratch / "timed", dry_run)
-            print_product_timings(gpu.arch, scratch / "products", dry_run)
-            time_whole_model(gpu, scratch, bandwidth, dry_run)
-        failed += check_models(scratch, dry_run)
+            run_on_device(arguments.only, scratch, dry_run, outcomes)
+        if "models" in arguments.only:
+            with outcomes.of("models", "done"):
+                check_models(scratch, dry_run)
 
     print(f"Took {time.monotonic() - began:.0f} s.", "A dry run: nothing was measured." if dry_run else "")
-    if failed:
-        sys.exit(f"Failed: {'; '.join(failed)}")
+    if outcomes.failed:
+        sys.exit(f"Failed: {'; '.join(outcomes.failed)}")
 
 
 if __name__ == "__main__":

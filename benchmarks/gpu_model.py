@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
-from gpu_timings import LLAMA_3_8B
+from gpu_timings import LLAMA_3_8B, copy_bandwidth, timer_for
 from torch_decoder import Shapes, TorchDecoder, TorchOnDoubles, TorchOnGpu
 
 from enginebox.runtime.backends.tensorrt import sizing
@@ -148,7 +148,7 @@ def measure(backend, bundle, options, workload):
     return seconds, context_tokens / workload.steps
 
 
-def print_model_timings(gpu, folder, bandwidth, dry_run):
+def print_model_timings(gpu, folder, dry_run):
     shapes = Shapes(LLAMA_3_8B, layers=32, hidden=4096, intermediate=14336, vocabulary=128_256)
     workloads, options, bridge_class = WORKLOADS, EngineOptions(), TorchOnGpu
     if dry_run:
@@ -156,8 +156,11 @@ def print_model_timings(gpu, folder, bandwidth, dry_run):
         workloads, bridge_class = [Workload("penalties", 2, 3, 2, _PENALTIES)], TorchOnDoubles
         options = EngineOptions(max_num_seqs=2, max_num_batched_tokens=8, kv_cache_tokens=64)
 
+    bandwidth = copy_bandwidth(timer_for(dry_run))
+    torch.cuda.empty_cache()  # the KV pool takes what is free
     bundle = _bundle(shapes, gpu.arch, folder)
     token_bytes = sizing.token_bytes(bundle.manifest.geometry, shapes.attention.dtype)
+    print(f"\nCopy bandwidth: {bandwidth / 1e9:.0f} GB/s, reads and writes together")
     print("\n| Sequences | Sampling | Step, ms | Tokens/s | Of copy bandwidth | Sampler | GPU idle |")
     print("|---|---|---|---|---|---|---|")
     with contextlib.closing(TimedBackend(bundle, options, gpu, shapes, bridge_class)) as backend:

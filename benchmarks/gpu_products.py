@@ -5,12 +5,11 @@ stays in the L2 cache.
 """
 
 import contextlib
-import traceback
 from dataclasses import replace
 
 import numpy as np
 import torch
-from gpu_timings import Timer, copy_bandwidth
+from gpu_timings import copy_bandwidth, timer_for
 
 from enginebox.trt_plugins.driver import Device
 from enginebox.trt_plugins.packed_products import Operands
@@ -28,20 +27,12 @@ TIMED_ROWS = (1, 32, 256, 2048)
 _PAST_THE_CACHE_BYTES = 256 << 20
 
 
-def check_products(gpu_arch, folder, dry_run):
-    """Returns what failed."""
-    failed = []
+def check_products(gpu_arch, folder, dry_run, outcomes):
     for name in ["int4-128"] if dry_run else FORMATS:
-        try:
-            with contextlib.closing(Device()) as device:
-                products = load_products(device, FORMATS[name], gpu_arch, folder / name)
-                for sizes in [(2, 16, 208)] if dry_run else CHECKED:
-                    check_product(device, products, FORMATS[name], *sizes)
-        except Exception:  # one run should show every fault
-            traceback.print_exc()
-            failed.append(f"{name} products")
-        print(f"{name} products", "are WRONG" if f"{name} products" in failed else "are right", flush=True)
-    return failed
+        with outcomes.of(f"{name} products"), contextlib.closing(Device()) as device:
+            products = load_products(device, FORMATS[name], gpu_arch, folder / name)
+            for sizes in [(2, 16, 208)] if dry_run else CHECKED:
+                check_product(device, products, FORMATS[name], *sizes)
 
 
 def random_weights(product):
@@ -87,11 +78,10 @@ def _peer_seconds(timer, x, weights):
 
 
 def print_product_timings(gpu_arch, folder, dry_run):
-    timer, names, matrices, all_rows, copy_bytes = Timer(), TIMED_FORMATS, TIMED_MATRICES, TIMED_ROWS, 1 << 30
+    timer, names, matrices, all_rows = timer_for(dry_run), TIMED_FORMATS, TIMED_MATRICES, TIMED_ROWS
     if dry_run:
-        timer = Timer("cpu", layers=1, replays=1, rounds=1)
-        names, matrices, all_rows, copy_bytes = names[:1], [(16, 128)], [1], 1 << 20
-    bandwidth = copy_bandwidth(timer, copy_bytes)
+        names, matrices, all_rows = names[:1], [(16, 128)], [1]
+    bandwidth = copy_bandwidth(timer)
     print(
         "\n| Weights | Matrix | Rows | Ours, us | torch in 16 bits, us | Speed, ours to torch's | Of copy bandwidth |"
     )

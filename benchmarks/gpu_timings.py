@@ -6,6 +6,7 @@ replay CUDA graphs, and go through several layers in turn so that no layer's KV 
 
 import contextlib
 import ctypes
+import functools
 import time
 import warnings
 from dataclasses import dataclass, replace
@@ -59,8 +60,14 @@ class Timer:
         return self.seconds(graph.replay, torch.cuda.synchronize)
 
 
-def copy_bandwidth(timer, size):
+def timer_for(dry_run):
+    return Timer("cpu", layers=1, replays=1, rounds=1) if dry_run else Timer()
+
+
+@functools.cache
+def copy_bandwidth(timer):
     """Bytes read and written a second."""
+    size = 1 << 20 if timer.torch_device == "cpu" else 1 << 30
     source = torch.ones(size // 4, dtype=torch.int32, device=timer.torch_device)
     to = torch.empty_like(source)
     return 2 * size / timer.torch_seconds(lambda _: to.copy_(source))
@@ -133,15 +140,11 @@ def peer_seconds(timer, case, workload):
 
 
 def print_timings(gpu_arch, folder, dry_run):
-    """Returns the copy bandwidth."""
-    timer, case, workloads, copy_bytes = Timer(), LLAMA_3_8B, WORKLOADS, 1 << 30
+    timer, case, workloads = timer_for(dry_run), LLAMA_3_8B, WORKLOADS
     if dry_run:
-        timer, case = Timer("cpu", layers=1, replays=1, rounds=1), Case("bfloat16", 6, 2, 64, rotary_dim=64)
-        workloads, copy_bytes = [(2, 32, 1), (1, 16, 16)], 1 << 20
-    elif not torch.cuda.is_available():
-        raise SystemExit("The timings need a build of torch for CUDA.")
+        case, workloads = Case("bfloat16", 6, 2, 64, rotary_dim=64), [(2, 32, 1), (1, 16, 16)]
 
-    bandwidth = copy_bandwidth(timer, copy_bytes)
+    bandwidth = copy_bandwidth(timer)
     print(f"\nCopy bandwidth: {bandwidth / 1e9:.0f} GB/s, reads and writes together\n")
     print(
         "| Step | Batch | Context | KV type | Ours, us | torch, us | Speed, ours to torch's | Of copy bandwidth |"
@@ -170,4 +173,3 @@ def print_timings(gpu_arch, folder, dry_run):
                 f"{peer * 1e6:.1f} ({peer_name})",
             )
             print("|", " | ".join(map(str, cells)), f"| {peer / ours:.2f}x | {share} |", flush=True)
-    return bandwidth

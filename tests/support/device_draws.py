@@ -21,6 +21,7 @@ from enginebox.runtime.sampling.host_draws import HostDraws
 from .kernels import download, upload
 
 PADDING_IDS = 7
+_MASS_ROUNDING = 1e-5
 FILTERS = [
     {},
     {"temperature": 1},
@@ -120,8 +121,10 @@ def draw_on_device(device, cubins, logits, draws, token_count, programs=3):
     return Drawn(results[:, 0].tolist(), results[:, 1].view(np.float32).tolist(), ranked.numpy().view(RANKED))
 
 
-def assert_same_answers(draws, drawn, expected):
+def assert_same_answers(draws, drawn, expected, excused=()):
     for index, draw in enumerate(map(Draw._make, draws.records.tolist())):
+        if index in excused:
+            continue
         assert drawn.token_ids[index] == expected.token_ids[index], draw
         if drawn.token_ids[index] == NO_TOKEN:
             continue
@@ -132,9 +135,25 @@ def assert_same_answers(draws, drawn, expected):
             np.testing.assert_allclose(ranked[field], wanted[field], rtol=1e-6, atol=1e-4, err_msg=str(draw))
 
 
+def _host_answers(draws, logits, token_count, shift=0.0):
+    records = draws.records.copy()
+    records["uniform"] = np.clip(records["uniform"] + shift, 0, 1 - 2**-24)
+    with np.errstate(invalid="ignore"):
+        return HostDraws(draws._replace(records=records), logits.__getitem__, token_count).answer_all()
+
+
 def check_draws(device, cubins, vocab_size):
+    """The kernel sums in float32, so among very light tokens it may take a neighbour of the host's."""
     logits, token_count = awkward_logits(vocab_size), vocab_size - PADDING_IDS
     draws = every_kind_of_draw(logits, token_count)
-    with np.errstate(invalid="ignore"):
-        expected = HostDraws(draws, logits.__getitem__, token_count).answer_all()
-    assert_same_answers(draws, draw_on_device(device, cubins, logits, draws, token_count), expected)
+    drawn = draw_on_device(device, cubins, logits, draws, token_count)
+    lowest, expected, highest = (
+        _host_answers(draws, logits, token_count, shift) for shift in (-_MASS_ROUNDING, 0, _MASS_ROUNDING)
+    )
+    neighbours = [
+        index
+        for index, token in enumerate(drawn.token_ids)
+        if token != expected.token_ids[index] and lowest.token_ids[index] <= token <= highest.token_ids[index]
+    ]
+    assert len(neighbours) <= 2, neighbours
+    assert_same_answers(draws, drawn, expected, excused=neighbours)
