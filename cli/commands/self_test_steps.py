@@ -11,6 +11,7 @@ from pathlib import Path
 from ...export.options import ExportOptions, require_export_libraries
 from ...runtime.backends import open_backend
 from ...runtime.backends.engine_check import tolerance, worst_row
+from ...runtime.backends.sampler_check import sampler_fault
 from ...runtime.bundle.bundle import REFERENCE_LOGITS, TOKENIZER, Bundle
 from ...runtime.bundle.reference_logits import ReferenceLogits
 from ...runtime.errors import EngineboxError
@@ -71,10 +72,13 @@ def _check(folder: Path, target: str) -> str:
     allowed = tolerance(reference.activations, reference.rounding_error, options.kv_cache_dtype)
     with contextlib.closing(open_backend(bundle, options)) as backend:
         worst = worst_row(backend, reference, allowed)
+        fault = sampler_fault(backend, reference.token_ids[0], bundle.manifest.vocabulary.token_count)
     assert worst is not None
     figures = f"error {worst.error:.3f} in prompts and decode steps, where {allowed:.3f} is allowed"
     if worst.error > allowed:
         raise EngineboxError(f"{figures}. {worst.describe(reference, Tokenizer(bundle))}")
+    if fault:
+        raise EngineboxError(f"{figures}, but the sampler is wrong: {fault}")
     return figures
 
 

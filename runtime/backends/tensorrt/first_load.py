@@ -15,10 +15,13 @@ from ...errors import EngineboxError
 from ...options import EngineOptions
 from ..engine_check import Comparison, Extent, tolerance, worst_row
 from ..interface import Backend
+from ..sampler_check import sampler_fault
 
 logger = logging.getLogger(__name__)
 
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
+_REPORT = "`enginebox doctor --self-test`, whose report belongs in a bug report with this message"
+_SKIP = "To run it anyway, pass --skip-engine-check (in Python, skip_engine_check=True)."
 
 
 def check_on_first_load(backend: Backend, bundle: Bundle, options: EngineOptions, gpu: GpuInfo) -> None:
@@ -38,6 +41,11 @@ def check_on_first_load(backend: Backend, bundle: Bundle, options: EngineOptions
         return
     if worst.error > allowed:
         raise EngineboxError(_failure(worst, allowed, reference, bundle, options, backend.description))
+    fault = sampler_fault(backend, reference.token_ids[0], bundle.manifest.vocabulary.token_count)
+    if fault:
+        raise EngineboxError(
+            f"The sampler gives wrong results on {backend.description}: {fault}. Try {_REPORT}. {_SKIP}"
+        )
     logger.info("The engine passed its check: error %.3f, where %.3f is allowed", worst.error, allowed)
     remember(record, recall(record) + " ".join(map(str, covered)).encode() + b"\n")
 
@@ -95,13 +103,13 @@ def _failure(
     if bundle.manifest.dtype == "float16":
         remedies.append("exporting with --dtype bfloat16, in case the model overflows float16")
     remedies.append("another version of TensorRT, or of the driver")
-    remedies.append("`enginebox doctor --self-test`, whose report belongs in a bug report with this message")
+    remedies.append(_REPORT)
     lines = [
         f"The engine gives wrong results on {description}. Its logits are off by {worst.error:.2f} of their "
         f"spread, and rounding explains at most {allowed:.2f}.",
         worst.describe(reference, Tokenizer(bundle)),
         "Try:",
         *(f"  - {remedy}" for remedy in remedies),
-        "To run it anyway, pass --skip-engine-check (in Python, skip_engine_check=True).",
+        _SKIP,
     ]
     return "\n".join(lines)

@@ -32,9 +32,8 @@ class Mirror:
     def send(self, values: NDArray[Any]) -> None:
         """The last copy from this buffer must have been waited for."""
         if values.size:
-            self.host[: values.size].view(np.uint8)[:] = values.view(
-                np.uint8
-            )  # records are copied faster as bytes
+            # Records are copied faster as bytes.
+            self.host[: values.size].view(np.uint8)[:] = values.view(np.uint8)
             self.upload(values.size)
 
     def upload(self, count: int) -> None:

@@ -16,7 +16,7 @@ from enginebox.cli.commands import self_test_steps
 from enginebox.export.checkpoint import tiny as tiny_checkpoint
 from enginebox.export.verify import reference_run
 from enginebox.runtime import LLM, EngineboxError
-from enginebox.runtime.backends.tensorrt import first_load
+from enginebox.runtime.backends.tensorrt import first_load, logits
 from enginebox.runtime.bundle.bundle import REFERENCE_LOGITS, Bundle, seal
 from enginebox.runtime.bundle.reference_logits import ReferenceLogits
 
@@ -56,6 +56,7 @@ def test_a_pass_is_remembered_for_what_it_covered(gpu, monkeypatch, tmp_path):
         first_load, "worst_row", lambda *_: checks.append(1) or first_load.Comparison(0.0, True, 1, 1, None)
     )
 
+    monkeypatch.setattr(first_load, "sampler_fault", lambda *_: None)
     original = gpu.model().bundle
 
     def is_checked(bundle=original, **changes):
@@ -99,6 +100,17 @@ def test_a_fault_in_replay_alone_is_caught_and_the_advice_works(gpu, monkeypatch
     monkeypatch.setattr(cuda_driver.Driver, "cuGraphLaunch", lambda self, executable, stream: None)
     LLM(gpu.model().bundle, enforce_eager=True, **TINY).close()
     with pytest.raises(EngineboxError, match=r"(?s)wrong results.*--enforce-eager"):
+        LLM(gpu.model().bundle, **TINY)
+
+
+def test_a_sampler_that_reads_the_wrong_mask_stops_the_load(gpu, monkeypatch):
+    def draw(self, draws, right=logits.DeviceLogits.draw):
+        return right(self, draws._replace(masks=bytes(byte ^ 0xFF for byte in draws.masks)))
+
+    monkeypatch.setattr(logits.DeviceLogits, "draw", draw)
+    with pytest.raises(
+        EngineboxError, match=r"sampler gives wrong results.*the host \[.*--skip-engine-check"
+    ):
         LLM(gpu.model().bundle, **TINY)
 
 
