@@ -32,7 +32,7 @@ class ChatEncoder:
     ) -> None:
         from ..text.chat_template import ChatTemplate  # the engine's process has no use for Jinja
 
-        self.source = bundle.chat_template() if template is None else template
+        self.source = bundle.chat_template() if template is None else template.lstrip("\N{BOM}")
         self._template = None if self.source is None else ChatTemplate(self.source)
         self._special_tokens = bundle.manifest.vocabulary.special_tokens
         self.tokenizer = tokenizer

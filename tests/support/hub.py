@@ -87,7 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             for start in range(0, len(content), SLOW_PIECE_BYTES):
                 self.wfile.write(content[start : start + SLOW_PIECE_BYTES])
-                closing.wait(0.4 if fault == "slow" else None)
+                if closing.wait(0.4 if fault == "slow" else None):
+                    break
         else:
             self._reply(fault, {"X-Error-Code": "RepoNotFound"} if fault == 401 else {})
 

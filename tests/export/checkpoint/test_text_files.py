@@ -7,6 +7,8 @@ import pytest
 from enginebox.export import export
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.bundle.bundle import Bundle, seal
+from enginebox.runtime.frontend.chat import ChatEncoder
+from enginebox.runtime.text.tokenizer import Tokenizer
 
 from support.checkpoints import CHAT_TEMPLATE, tiny_tokenizer
 from support.vocabularies import write_json, write_small_tekken
@@ -53,3 +55,10 @@ def test_a_mark_that_an_earlier_release_stored_is_no_part_of_the_template(tiny_l
     (bundle.path / "manifest.json").unlink()
     seal(bundle.path, bundle.manifest)
     assert Bundle.open(bundle.path).chat_template() == CHAT_TEMPLATE
+
+
+def test_a_template_that_is_given_as_text_loses_its_mark(tiny_llama):
+    """As with --chat-template "$(cat template.jinja)"."""
+    bundle = Bundle.open(tiny_llama.bundle)
+    chat = ChatEncoder(bundle, Tokenizer(bundle), 64, template="\N{BOM}<|turn|>")
+    assert chat.encode([{"role": "user", "content": "Hello"}]) == [2]
