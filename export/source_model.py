@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from .graph.onnx_writer import OnnxWriter
 from .graph.target import Target
 from .graph.vision import VisionGraph
 from .options import ExportOptions
-from .quantization.config import IGNORED_TENSORS, packed_format
+from .quantization.config import IGNORED_TENSORS, KV_CACHE_SCALES, packed_format, warn_of_unknown_keys
 from .quantization.packed import PackedReader
 from .quantization.rounding import Quantizer
 from .targets.cpu import CpuTarget
@@ -44,12 +45,15 @@ class SourceModel:
             raise EngineboxError(
                 f"{checkpoint.name} is quantised already, with {packing.method}. Drop --quantize."
             )
-        if packing and packing.rounds_kv_cache:
+        if packing and config.quantization:
+            warn_of_unknown_keys(packing, config.quantization)
+        self.tensors = Tensors(checkpoint.weight_files)
+        has_kv_scales = any(re.fullmatch(KV_CACHE_SCALES, name) for name in self.tensors.stored_names())
+        if has_kv_scales or (packing and packing.rounds_kv_cache):
             logger.warning(
                 "The checkpoint has scales for a quantised KV cache, which are not used. --kv-cache-dtype "
                 "chooses the cache's type."
             )
-        self.tensors = Tensors(checkpoint.weight_files)
         self.packed = PackedReader(self.tensors, packing) if packing else None
         embedding = Weights(self.tensors, config.spec, config.names, self.packed).embedding()
         self.stored_dtype = config.declared_dtype if embedding.scaling else embedding.values.dtype.name
@@ -64,7 +68,7 @@ class SourceModel:
         with self._writing(folder / bundle.WEIGHTS, gpu_arch) as target:
             DecoderGraph(spec, weights, target, takes_images=vision is not None).emit()
             target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
-        ignored = [names.ignored]
+        ignored = [names.ignored, KV_CACHE_SCALES]
         if vision:
             with self._writing(folder / bundle.VISION_WEIGHTS, gpu_arch) as target:
                 VisionGraph(vision, self.tensors, self.packed, target, spec.hidden_size).emit()

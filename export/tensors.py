@@ -111,7 +111,8 @@ class Tensors:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise EngineboxError(
                 f"The checkpoint has tensors that its config gives no use: {', '.join(unused[:3])}{more}. "
-                "Leaving them out could change the output. Check the config, or remove them."
+                "Without them the output could be wrong. Check that the config belongs to these weights; if it "
+                "does, this variant of the model is not supported, so use another checkpoint."
             )
 
     def _read_bin(self, file: Path, stored_name: str) -> Array:

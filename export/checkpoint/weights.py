@@ -113,6 +113,11 @@ class Weights:
             for module, size in zip(modules, stored_sizes, strict=True)
         ]
 
+    def activation_divisors(self, layer: int, size: int) -> Array | None:
+        """Some quantised checkpoints divide an MLP's hidden values, and scale its output matrix to match."""
+        mlp = self.name_in_layer(layer, self.names.mlp_output).rpartition(".")[0]
+        return self._packed.activation_divisors(mlp, size) if self._packed else None
+
     def name_in_layer(self, layer: int, module: str) -> str:
         return f"{self.names.layer.format(layer)}.{module}"
 

@@ -12,4 +12,9 @@ class MlpEmitter(Emitter[Mlp]):
     def emit(self, mlp: Mlp, layer: int, x: str, norm: Norm | None, residual: str | None) -> str:
         weights = MlpWeights(self._weights, layer, mlp)
         hidden = self._target.mlp_input(x, weights.input(), norm, mlp.activation, mlp.gated)
+        divisors = self._weights.activation_divisors(layer, mlp.size)
+        if divisors is not None:
+            name = self._weights.name_in_layer(layer, "activation_divisors")
+            stored = self._writer.weight(name, divisors.astype(self._target.activation_type))
+            hidden = self._writer.op("Div", hidden, stored)
         return self._target.linear(hidden, weights.output(), residual=residual)

@@ -18,10 +18,11 @@ _KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
     *("factor", "original_max_position_embeddings", "attention_factor"),
     *("low_freq_factor", "high_freq_factor"),
-    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attn_factor"),
     *("short_factor", "long_factor"),
     "finetuned",  # a note that YaRN's authors left, which nothing reads
 }
+_NEUTRAL_VALUES = {"extrapolation_factor": 1, "apply_yarn_scaling": True}
 
 
 def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Rotary:
@@ -30,10 +31,15 @@ def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Ro
         raise EngineboxError(
             f"the rotary scaling type '{kind}' is not supported. These are: {', '.join(_SCALINGS)}."
         )
-    unknown = sorted(key for key, value in parameters.items() if key not in _KEYS and value is not None)
+    unknown = sorted(
+        key
+        for key, value in parameters.items()
+        if key not in _KEYS and value not in (None, _NEUTRAL_VALUES.get(key))
+    )
     if unknown:
         raise EngineboxError(
-            f"the rotary setting {', '.join(unknown)} is not supported. Remove it to run the model without it."
+            f"the rotary setting {', '.join(unknown)} is not supported, and could change the output. "
+            "Use a checkpoint without it."
         )
     dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     # float32 from the start, as the model was trained: at position 100,000 the last bit shows.
@@ -90,14 +96,23 @@ def _yarn(frequencies: Array, parameters: Parameters, max_positions: int) -> Rot
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * count - 1)
     slowed = (np.arange(count, dtype=np.float32) - first) / (last - first or 0.001)
+    return Rotary(_blend(frequencies, factor, slowed), yarn_gain(parameters, max_positions))
+
+
+def yarn_gain(parameters: Parameters, max_positions: int) -> float:
+    """What the rotated queries and keys are multiplied by."""
+    if parameters.get("attention_factor") is not None:
+        return parameters["attention_factor"]
+    factor = parameters.get("factor") or max_positions / parameters["original_max_position_embeddings"]
 
     def gain_for(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    gain = parameters.get("attention_factor")
-    if gain is None and parameters.get("mscale") and parameters.get("mscale_all_dim"):
+    gain = gain_for(1)
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
         gain = gain_for(parameters["mscale"]) / gain_for(parameters["mscale_all_dim"])
-    return Rotary(_blend(frequencies, factor, slowed), gain_for(1) if gain is None else gain)
+    # As YaRN's authors and vLLM read it. transformers ignores it.
+    return gain * (parameters.get("attn_factor") or 1)
 
 
 def _longrope(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:

@@ -10,7 +10,7 @@ import numpy as np
 from ...runtime.errors import EngineboxError
 from ..model.matrix import Scaling
 from ..tensors import Array
-from .packed_format import Config, PackedFormat, one_of, positive_sizes
+from .packed_format import Config, PackedFormat, keys_outside, one_of, positive_sizes
 from .stored_layer import StoredLayer, bit_fields, integer_codes, signed
 
 _COMPRESSED_FORMATS = (
@@ -21,12 +21,41 @@ _COMPRESSED_FORMATS = (
     "naive-quantized",
     "mixed-precision",
 )
+_GROUP_KEYS = frozenset({"targets", "format", "weights", "input_activations", "output_activations"})
+_SCHEME_KEYS = frozenset(
+    {
+        *(
+            "num_bits",
+            "type",
+            "symmetric",
+            "group_size",
+            "strategy",
+            "block_structure",
+            "dynamic",
+            "actorder",
+        ),
+        *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+    }
+)
 
 
 @dataclass(frozen=True)
 class CompressedTensors(PackedFormat):
     method = "compressed-tensors"
     marks = ("weight_scale", "weight_scale_inv")
+    known_keys = frozenset(
+        {
+            *(
+                "quant_method",
+                "format",
+                "config_groups",
+                "kv_cache_scheme",
+                "sparsity_config",
+                "transform_config",
+            ),
+            *("ignore", "quantization_status", "global_compression_ratio", "version"),
+        }
+    )
 
     @classmethod
     def parse(cls, config: Config) -> CompressedTensors:
@@ -38,6 +67,11 @@ class CompressedTensors(PackedFormat):
             )
         groups = config["config_groups"].values()
         schemes = [group["weights"] for group in groups if group.get("weights")]
+        if not schemes:
+            raise EngineboxError(
+                "The quantization_config quantises no weights, which is not supported. Use the unquantised "
+                "checkpoint; --kv-cache-dtype chooses the cache's type."
+            )
         for group in groups:
             one_of(group, "format", config["format"], *_COMPRESSED_FORMATS)
         blocks = [scheme["block_structure"] for scheme in schemes if scheme.get("block_structure")]
@@ -48,7 +82,9 @@ class CompressedTensors(PackedFormat):
             ),
             is_float=any(scheme.get("type") == "float" for scheme in schemes),
             block_heights=positive_sizes(*(height for height, _ in blocks)),
-            rounds_activations=any(group.get("input_activations") for group in groups),
+            rounds_activations=any(
+                group.get("input_activations") or group.get("output_activations") for group in groups
+            ),
             rounds_kv_cache=bool(config.get("kv_cache_scheme")),
             activation_schemes=_activation_schemes([group for group in groups if group.get("weights")]),
         )
@@ -56,7 +92,18 @@ class CompressedTensors(PackedFormat):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         if layer.has("weight_global_scale"):
             return _nvfp4(layer)
-        return _packed_integers(layer) if layer.has("weight_packed") else layer.byte_codes()
+        if layer.has("weight_packed"):
+            return _packed_integers(layer)
+        return layer.byte_codes(next(filter(layer.has, self.marks)))
+
+    @classmethod
+    def unknown_keys(cls, config: Config) -> list[str]:
+        unknown = super().unknown_keys(config)
+        for name, group in config["config_groups"].items():
+            unknown += keys_outside(group, _GROUP_KEYS, f"{name}.")
+            for part in ("weights", "input_activations"):
+                unknown += keys_outside(group.get(part) or {}, _SCHEME_KEYS, f"{name}.{part}.")
+        return unknown
 
 
 def _packed_integers(layer: StoredLayer) -> tuple[Array, Scaling]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from ...runtime.errors import EngineboxError
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
@@ -9,8 +11,16 @@ from .fp8 import Fp8
 from .gptq import Gptq
 from .packed_format import Config, PackedFormat, one_of
 
-IGNORED_TENSORS = r".*\.(weight_shape|(input|output|[qkv])_(scale|zero_point|global_scale))"
-"""A shape that is known already, and scales for activations or a KV cache that stay in 16 bits."""
+logger = logging.getLogger(__name__)
+
+KV_CACHE_SCALES = (
+    r".*\.((q|k|v|kv|prob)_(scale|zero_point|global_scale)|(q|k|v|kv)_fake_quantizer\.qscale_act)"
+)
+"""Our caches do not use a checkpoint's scales."""
+IGNORED_TENSORS = (
+    r".*\.(weight_shape|(input|output|activation|act)_(scale|scale_ub|zero_point|global_scale)|qscale_act)"
+)
+"""A shape that is known already, and scales for activations that stay in 16 bits."""
 
 _FORMATS: dict[str, type[PackedFormat]] = {kind.method: kind for kind in (Gptq, Awq, CompressedTensors, Fp8)}
 
@@ -21,5 +31,15 @@ def packed_format(config: Config) -> PackedFormat:
         return _FORMATS[method].parse(config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise EngineboxError(
-            f"The {method} quantization_config is malformed ({error!r}). Download it again."
+            f"The {method} quantization_config is malformed ({error!r}). Restore the config that the "
+            "checkpoint was published with, or use another checkpoint."
         ) from None
+
+
+def warn_of_unknown_keys(packing: PackedFormat, config: Config) -> None:
+    if unknown := packing.unknown_keys(config):
+        logger.warning(
+            "The quantization_config sets %s, which enginebox does not know and ignores. If that changes how "
+            "weights are stored, the model will be wrong: check it with `enginebox export --verify`.",
+            ", ".join(unknown),
+        )

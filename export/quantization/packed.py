@@ -10,12 +10,18 @@ from ...runtime.errors import EngineboxError
 from ...trt_plugins.interface import supports_fp4, supports_fp8
 from ..model.matrix import Activations, Matrix, Scaling
 from ..tensors import Array, Tensors
+from .awq import SCALED_ACTIVATIONS
 from .packed_format import PackedFormat
 from .stored_layer import StoredLayer, misshapen
 
 # Tensor cores take FP8 and FP4 in rows of whole 16 bytes. Outputs that are ragged too are padded at every step.
 _ALIGNED_INPUTS = {"fp8": 16, "fp4": 32}
 _ALIGNED_OUTPUTS = 16
+# One scale for an FP8 layer's inputs: its usual name, then Mistral's in transformers' layout and in its own.
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+_LARGEST_CODE = {"int4": 8, "int8": 128, "fp4": 6, "fp8": 448}
+# Real weights are below 10 or so. FP8 scales that are taken upside down make them 20,000 and more.
+_ABSURD_WEIGHT = 1000
 
 
 class PackedReader:
@@ -46,10 +52,18 @@ class PackedReader:
             if f"{name}.{suffix}" in self._tensors:
                 values, scaling = self._in_group_order(f"{name}.{suffix}", values, scaling)
         matrix = Matrix(name, values, None, scaling)
+        _check_scales(matrix, scaling)
         if matrix.code and (activations := self._activations(matrix, scaling)):
             self.activations[name] = matrix.code, activations
             return replace(matrix, scaling=replace(scaling, activations=activations))
         return matrix
+
+    def activation_divisors(self, mlp: str, size: int) -> Array | None:
+        """What AWQ divides the hidden values of the module `mlp` by, if anything."""
+        for activation in SCALED_ACTIVATIONS:
+            if (name := f"{mlp}.{activation}.scales") in self._tensors:
+                return self._tensors.read_floats(name, (size,))
+        return None
 
     def _activations(self, matrix: Matrix, scaling: Scaling) -> Activations | None:
         arch, schemes = self.gpu_arch, self.format.activation_schemes
@@ -61,8 +75,9 @@ class PackedReader:
             divisor = self._input_scale(f"{matrix.name}.input_global_scale")
             return Activations(1 / divisor) if divisor else None
         if matrix.code == "fp8" and supports_fp8(arch) and scaling.group_size == matrix.inputs:
-            if "fp8-static" in schemes and (scale := self._input_scale(f"{matrix.name}.input_scale")):
-                return Activations(scale)
+            for suffix in _INPUT_SCALES if "fp8-static" in schemes else ():
+                if scale := self._input_scale(f"{matrix.name}.{suffix}"):
+                    return Activations(scale)
             if "fp8-dynamic" in schemes:
                 return Activations(None)
         return None
@@ -93,3 +108,18 @@ class PackedReader:
                 f"{name} does not put {scaling.group_size} inputs in each group. Use another checkpoint."
             )
         return np.take(values, order, axis=1), replace(scaling, input_order=order)
+
+
+def _check_scales(matrix: Matrix, scaling: Scaling) -> None:
+    if not np.isfinite(scaling.scales).all() or not np.isfinite(scaling.global_scale):
+        raise EngineboxError(
+            f"{matrix.name} has scales that are NaN or infinite, so its quantisation failed. Use another checkpoint."
+        )
+    usual_scale = np.median(np.abs(scaling.scales[:, 0])) * scaling.global_scale
+    largest = usual_scale * _LARGEST_CODE[str(matrix.code)]
+    if largest > _ABSURD_WEIGHT:
+        raise EngineboxError(
+            f"The scales of {matrix.name} give weights of up to {largest:.3g}, so they do not mean what the "
+            "quantization_config says. Restore the config that the checkpoint was published with, or use another "
+            "checkpoint."
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,14 @@ from .stored_layer import StoredLayer
 
 Config = Mapping[str, Any]
 
+# GPTQModel writes these whatever the method.
+GPTQMODEL_KEYS = frozenset(
+    {
+        *("quant_method", "method", "format", "checkpoint_format", "bits", "group_size", "desc_act", "sym"),
+        *("lm_head", "dynamic", "pack_dtype", "rotation", "meta"),
+    }
+)
+
 
 @dataclass(frozen=True)
 class PackedFormat(ABC):
@@ -23,6 +32,9 @@ class PackedFormat(ABC):
     """Its quant_method."""
     marks: ClassVar[tuple[str, ...]]
     """A layer is quantised if it has one of these tensors."""
+    known_keys: ClassVar[frozenset[str]]
+    """Those that `parse` reads, and those that cannot change the weights: what the tensors show anyway, and
+    how the checkpoint was calibrated."""
 
     bits: int
     """The widest in use."""
@@ -47,13 +59,18 @@ class PackedFormat(ABC):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         """The layer's codes, as [outputs, inputs], and what turns them into weights."""
 
+    @classmethod
+    def unknown_keys(cls, config: Config) -> list[str]:
+        return keys_outside(config, cls.known_keys)
+
 
 def one_of(config: Config, key: str, default: object, *supported: object) -> Any:
     value = config.get(key)
     value = default if value is None else value.lower() if isinstance(value, str) else value
     if value not in supported:
+        allowed = ", ".join(json.dumps(each) for each in supported)
         raise EngineboxError(
-            f"The quantization_config sets {key} to {value!r}. Supported: {', '.join(map(str, supported))}. "
+            f"The quantization_config sets {key} to {json.dumps(value)}, and only {allowed} can be read. "
             "Use such a checkpoint, or an unquantised one with --quantize."
         )
     return value
@@ -61,3 +78,18 @@ def one_of(config: Config, key: str, default: object, *supported: object) -> Any
 
 def positive_sizes(*values: int | None) -> frozenset[int]:
     return frozenset(value for value in values if value and value > 0)
+
+
+def with_overrides(config: Config) -> list[Config]:
+    """The config, and then what GPTQModel's `dynamic` changes for some layers."""
+    return [config, *(config.get("dynamic") or {}).values()]
+
+
+def group_sizes_of(config: Config) -> frozenset[int]:
+    sections = with_overrides({"group_size": 128, **config})
+    return positive_sizes(*(section.get("group_size") for section in sections))
+
+
+def keys_outside(section: Config, known: frozenset[str], prefix: str = "") -> list[str]:
+    """A key that is null, false or empty asks for nothing."""
+    return [prefix + key for key, value in section.items() if key not in known and value]

@@ -41,7 +41,7 @@ class StoredLayer:
                 return bits
         raise self.misshapen(suffix, words)
 
-    def byte_codes(self) -> tuple[Array, Scaling]:
+    def byte_codes(self, scale_suffix: str) -> tuple[Array, Scaling]:
         """For weights that take a byte each, and so are not packed."""
         values = self.read("weight", (self.outputs, self.inputs))
         if values.dtype not in (CODE_TYPES["int8"], CODE_TYPES["fp8"]):
@@ -49,8 +49,7 @@ class StoredLayer:
                 f"{self.name}.weight has a scale, but is stored as {values.dtype.name}. Use a checkpoint that "
                 "was saved compressed, to int8 or float8_e4m3fn."
             )
-        # Despite its name, weight_scale_inv multiplies too.
-        scaling = self.scaling("weight_scale" if self.has("weight_scale") else "weight_scale_inv")
+        scaling = self.scaling(scale_suffix)
         if self.has("weight_zero_point"):
             scaling = self.with_zeros(scaling, self.read("weight_zero_point"))
         return values, scaling

@@ -18,6 +18,7 @@ from ...runtime.text.tokenizer import Tokenizer
 from ..quantization.rounding import Quantizer
 from ..tensors import Array
 from .graph_evaluator import evaluate
+from .perplexity import PLAIN_TEXT, check_perplexity, log_softmax
 
 if TYPE_CHECKING:
     from .reference_model import ReferenceModel
@@ -48,15 +49,21 @@ class Agreement:
 
 
 def compare(reference: Array, logits: Array) -> Agreement:
-    expected, actual = _log_softmax(reference), _log_softmax(logits)
+    expected, actual = log_softmax(reference), log_softmax(logits)
     divergence = (np.exp(expected) * (expected - actual)).sum(-1).mean()
     return Agreement(float((expected.argmax(-1) == actual.argmax(-1)).mean()), float(divergence))
 
 
 def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantizer | None) -> None:
-    manifest, geometry = bundle.manifest, bundle.manifest.geometry
-    length = min(_MAX_TOKENS, geometry.short_length or geometry.max_positions)
-    token_ids = [token for token in Tokenizer(bundle).encode(_TEXT) if token < geometry.vocab_size][:length]
+    manifest, tokenizer = bundle.manifest, Tokenizer(bundle)
+
+    def encode(text: str, limit: int) -> list[int]:
+        geometry = manifest.geometry
+        known = [token for token in tokenizer.encode(text) if token < geometry.vocab_size]
+        return known[: min(limit, geometry.short_length or geometry.max_positions)]
+
+    check_perplexity(reference, encode(PLAIN_TEXT, 2 * _MAX_TOKENS))
+    token_ids = encode(_TEXT, _MAX_TOKENS)
     logits = bundle_logits(bundle, token_ids)
     expected = reference.logits(token_ids)
     agreement = compare(expected, logits)
@@ -115,8 +122,3 @@ def _engine_runs_here(bundle: Bundle) -> bool:
     except EngineboxError:
         return False
     return True
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

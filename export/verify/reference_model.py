@@ -16,6 +16,8 @@ from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint
 from ..model.matrix import Activations, Matrix
+from ..model.rotary import yarn_gain
+from ..quantization.awq import SCALED_ACTIVATIONS
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
 from ..tensors import Array, Tensors, plain_name
@@ -46,6 +48,7 @@ class ReferenceModel:
     ) -> None:
         self._names = config.names
         settings = copy.deepcopy(config.transformers_config)
+        _spell_out_yarn_gain(settings.get_text_config())
         options = {"config": settings, "dtype": torch.float32, "attn_implementation": "eager"}
         has_vision = settings.get_text_config() is not settings
         auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
@@ -67,6 +70,8 @@ class ReferenceModel:
             ) from None
         if packed:
             self._quantise_activations(packed.activations)
+            self._scale_activations(tensors)
+        self.is_unpacked_by_us = packed is not None
 
     def logits(self, token_ids: list[int]) -> Array:
         with torch.no_grad():
@@ -76,6 +81,9 @@ class ReferenceModel:
                 .float()
                 .numpy()
             )
+
+    def embeddings(self, token_ids: list[int]) -> Array:
+        return self._model.get_input_embeddings().weight.data[token_ids].float().numpy()
 
     def quantize(self, quantizer: Quantizer) -> None:
         """Round the weights as export did."""
@@ -115,6 +123,14 @@ class ReferenceModel:
             if scheme := layers.get(plain_name(name)):
                 module.register_forward_pre_hook(functools.partial(_with_rounded_inputs, *scheme))
 
+    def _scale_activations(self, tensors: Tensors) -> None:
+        """As AWQ's ScaledActivation does."""
+        for name, module in self._model.named_modules():
+            scales = f"{plain_name(name)}.scales"
+            if name.rpartition(".")[2] in SCALED_ACTIVATIONS and scales in tensors:
+                divisors = torch.from_numpy(tensors.read(scales).astype(np.float32))
+                module.register_forward_hook(functools.partial(_divided, divisors))
+
     def _layers(self) -> list[Any]:
         """The linear layers inside the decoder's blocks."""
         return [
@@ -140,6 +156,18 @@ class ReferenceModel:
         return state
 
 
+def _spell_out_yarn_gain(config: Any) -> None:
+    """transformers ignores attn_factor, so it is given the attention_factor that this stands for."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):  # some families have a set for each kind of layer
+        if (
+            isinstance(parameters, dict)
+            and parameters.get("rope_type") == "yarn"
+            and parameters.get("attn_factor")
+        ):
+            parameters["attention_factor"] = yarn_gain(parameters, config.max_position_embeddings)
+
+
 def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:
     renamed = {}
     for name, tensor in state.items():
@@ -162,6 +190,10 @@ def _with_rounded_inputs(code: str, activations: Activations, module: Any, argum
     if not inputs.is_floating_point():  # an embedding's ids
         return inputs
     return torch.from_numpy(rounded_activations(inputs.float().numpy(), code, activations)).to(inputs.dtype)
+
+
+def _divided(divisors: Any, module: Any, arguments: tuple[Any, ...], output: Any) -> Any:
+    return output / divisors.to(output.dtype)
 
 
 def _rounded(weight: Any, quantize: Any) -> Any:

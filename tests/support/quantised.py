@@ -35,9 +35,10 @@ def random_layer(random, outputs, inputs, bits, group_size, act_order=False, sym
 
 
 def gptq_tensors(codes, zeros, scales, group_of, bits, version):
+    ones = {4: 0x11111111, 8: 0x01010101}[bits] if version == "gptq" else 0
     return {
         "qweight": pack_fields(codes, bits).T.contiguous(),
-        "qzeros": pack_fields(np.ascontiguousarray(zeros.T) - (version == "gptq"), bits),
+        "qzeros": pack_fields(np.ascontiguousarray(zeros.T), bits) - ones,  # on whole words, as in GPTQModel
         "scales": torch.from_numpy(scales.T.copy()),
         "g_idx": torch.from_numpy(group_of.astype(np.int32)),
     }
@@ -82,7 +83,7 @@ def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, sy
     return _save(folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise)
 
 
-def save_awq(folder):
+def save_awq(folder, model=None):
     random = np.random.default_rng(0)
 
     def quantise(weight):
@@ -90,7 +91,7 @@ def save_awq(folder):
         return awq_tensors(codes, zeros, scales), weights
 
     config = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
-    return _save(folder, config, quantise, "qwen2")
+    return _save(folder, config, quantise, "qwen2", model)
 
 
 def save_compressed(folder, preset, model=None, fused=True, ignore=_USUALLY_PLAIN, **changes):
@@ -174,6 +175,27 @@ def save_fp8_blocks(folder):
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
     return _save(folder, config, quantise, "qwen3")
+
+
+def save_fp8_dividing(folder, method="row"):
+    """As GPTQModel writes FP8."""
+
+    def quantise(weight):
+        height, width = {"tensor": weight.shape, "row": (1, weight.shape[1]), "block": (32, 64)}[method]
+        blocks = weight.reshape(len(weight) // height, height, -1, width)
+        divisors = 448 / blocks.abs().amax((1, 3), keepdim=True)
+        codes = (blocks * divisors).clamp(-448, 448).to(torch.float8_e4m3fn)
+        tensors = {"weight": codes.reshape(weight.shape), "weight_scale_inv": divisors.squeeze()}
+        return tensors, (codes.float() / divisors).reshape(weight.shape)
+
+    config = {
+        "quant_method": "fp8",
+        "format": "float8_e4m3fn",
+        "weight_scale_method": method,
+        "weight_block_size": [32, 64] if method == "block" else None,
+        "weight_scale_semantics": "inverse",
+    }
+    return _save(folder, config, quantise)
 
 
 QUANTISED = {

@@ -6,9 +6,10 @@ import torch
 from enginebox.export import export
 from enginebox.export.model.families import FAMILIES
 from enginebox.export.model.families.common import with_mlp
-from enginebox.runtime import EngineboxError
+from enginebox.runtime import LLM, EngineboxError
 
-from support.checkpoints import save_checkpoint
+from support.checkpoints import edit_json, random_ids, save_checkpoint
+from support.oracle import assert_generates_as
 from support.quantised import QUANTISED
 
 
@@ -40,6 +41,16 @@ def test_a_quantised_checkpoint_passes(tmp_path, caplog, kind):
     QUANTISED[kind](tmp_path)
     export(tmp_path, tmp_path / "bundle", verify=True)
     assert "agreement 100.0%" in caplog.text
+    assert "looks untrained" in caplog.text and "nothing checks how its weights were unpacked" in caplog.text
+
+
+def test_yarns_attn_factor_multiplies_the_usual_gain(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    model = save_checkpoint(tmp_path, "qwen3", rope_parameters=yarn | {"attention_factor": 1.0})
+    # The value in DeepSeek-R1-0528-Qwen3-8B, which cancels 1 + 0.1 ln 4.
+    edit_json(tmp_path / "config.json", rope_parameters=yarn | {"attn_factor": 0.8782488562869419})
+    with LLM(export(tmp_path, tmp_path / "bundle", verify=True)) as llm:
+        assert_generates_as(llm, model, [random_ids(20)])
 
 
 @pytest.mark.parametrize("dtype, options", [(torch.float32, {}), (torch.bfloat16, {"quantize": "int4"})])
