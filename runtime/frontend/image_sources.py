@@ -5,12 +5,14 @@ from __future__ import annotations
 import base64
 import binascii
 import contextlib
+import dataclasses
 import http.client
 import socket
+import string
 import threading
 import time
 from typing import Collection, Iterator, Sequence
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 from ..errors import RequestError
 from .images import ImageFile
@@ -18,6 +20,7 @@ from .request import ImagePart
 
 MAX_FETCHED_BYTES = 32 << 20
 FETCH_SECONDS = 10.0
+_PIECE_CHARS = 1 << 16
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
@@ -32,39 +35,77 @@ class _Unusable(Exception):
 
 def load_image_files(images: Sequence[ImagePart], allowed_hosts: Collection[str]) -> list[ImageFile]:
     """The limits on download size and time apply to all of a request's images together."""
-    fetcher = _Fetcher(allowed_hosts)
-    return [_load(image, fetcher) for image in images]
+    fetcher = Fetcher(allowed_hosts)
+    return [_load(fetcher.fetched(image)) for image in images]
 
 
-def _load(image: ImagePart, fetcher: _Fetcher) -> ImageFile:
-    source = image.source
-    if not isinstance(source, str):
-        return ImageFile(source, image.field, image.low_detail)
+def _load(image: ImagePart) -> ImageFile:
+    with _blaming(image):
+        content = _inline_content(image.source) if isinstance(image.source, str) else image.source
+    return ImageFile(content, image.field, image.low_detail)
+
+
+@contextlib.contextmanager
+def _blaming(image: ImagePart) -> Iterator[None]:
     try:
-        content = _inline_content(source) if source[:5].lower() == "data:" else fetcher.fetch(source)
+        yield
     except _Unusable as problem:
         raise RequestError(f"{image.field} {problem}.", image.field) from None
-    return ImageFile(content, image.field, image.low_detail)
 
 
 def _inline_content(url: str) -> bytes:
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise _Unusable("must start as in data:image/png;base64,")
-    text = "".join(unquote(payload).split())
+    pieces = []
+    unfinished = b""
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        for piece in _unquoted_pieces(payload):
+            text = unfinished + piece.translate(None, string.whitespace.encode())
+            end = len(text) - len(text) % 4
+            pieces.append(base64.b64decode(text[:end], validate=True))
+            unfinished = text[end:]
+        pieces.append(base64.b64decode(unfinished + b"=" * (-len(unfinished) % 4), validate=True))
     except (binascii.Error, ValueError):
         raise _Unusable("is not valid base64. Encode the image again") from None
+    return b"".join(pieces)
 
 
-class _Fetcher:
+def _unquoted_pieces(text: str) -> Iterator[bytes]:
+    """Decoding megabytes in one call would hold the GIL, and unquoting them takes many times their memory."""
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARS
+        escape = text.find("%", end - 2, end)
+        end = escape if escape > start else end
+        yield unquote_to_bytes(text[start:end])
+        start = end
+
+
+class Fetcher:
+    """Fetches one request's images."""
+
     def __init__(self, allowed_hosts: Collection[str]) -> None:
         self._allowed = {host.lower() for host in allowed_hosts}
         self._bytes_left = MAX_FETCHED_BYTES
         self._deadline = time.monotonic() + FETCH_SECONDS
+        self._socket: socket.socket | None = None
 
-    def fetch(self, url: str) -> bytes:
+    def fetched(self, image: ImagePart) -> ImagePart:
+        """With its file in place of its URL, if it is remote."""
+        if not image.is_remote:
+            return image
+        with _blaming(image):
+            return dataclasses.replace(image, source=self._fetch(str(image.source)))
+
+    def cancel(self) -> None:
+        """Ends a fetch that another thread is waiting for."""
+        self._deadline = 0
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _fetch(self, url: str) -> bytes:
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 with self._get(self._checked(url)) as reply:
@@ -96,8 +137,9 @@ class _Fetcher:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(connection.close)
             connection.connect()
+            self._socket = connection.sock
             # A socket's timeout restarts at every byte, so it would not stop a host that sends very slowly.
-            timer = threading.Timer(self._seconds_left(), _cut_off, [connection.sock])
+            timer = threading.Timer(self._seconds_left(), self.cancel)
             cleanup.callback(timer.cancel)
             timer.start()
             target = (url.path or "/") + (f"?{url.query}" if url.query else "")
@@ -116,6 +158,8 @@ class _Fetcher:
             raise _Unusable(
                 f"takes the request's downloads over {MAX_FETCHED_BYTES} bytes. Use a smaller image"
             )
+        if reply.length:
+            raise _Unusable("could not be fetched: its host hung up early. Try again")
         return content
 
     def _seconds_left(self) -> float:
@@ -125,8 +169,3 @@ class _Fetcher:
                 f"was not fetched within {FETCH_SECONDS:g} seconds. Send the image as a data: URL"
             )
         return seconds
-
-
-def _cut_off(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

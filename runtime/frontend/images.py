@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_PIXELS = 64_000_000
+# JPEG's own limit. Pillow spends memory and time on each row, however short.
+MAX_SIDE = 65_535
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _LOW_DETAIL_SIZE = 512  # the size of OpenAI's "detail": "low"
 _CUBIC_SHARPNESS = -0.75  # as in OpenCV's bicubic filter
@@ -43,7 +45,7 @@ def read_image(file: ImageFile, vision: Vision) -> PromptImage:
     cell = vision.patch_size * vision.merge_size
     lines, columns = (-(-max(round(size / ratio), 1) // cell) for size in (height, width))
 
-    resized = _resampled(_resampled(pixels, lines * cell, axis=0), columns * cell, axis=1)
+    resized = _resized(pixels, lines * cell, columns * cell)
     mean, std = np.array([vision.mean, vision.std], np.float32)
     normalised = (resized / np.float32(255) - mean) / std
     grid = normalised.reshape(
@@ -64,17 +66,19 @@ def _decoded(file: ImageFile) -> NDArray[np.uint8]:
         image = file.content
         if isinstance(image, bytes):
             image = Image.open(io.BytesIO(image), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise Image.DecompressionBombError
         if not (image.width and image.height):
             raise ValueError("it has no pixels")
         return np.asarray(_on_white(ImageOps.exif_transpose(image) or image))
     except Image.DecompressionBombError:
-        problem = f"has more than {MAX_PIXELS} pixels. Send a smaller one"
+        problem = (
+            f"has more than {MAX_PIXELS} pixels, or more than {MAX_SIDE} along a side. Send a smaller one"
+        )
     except UnidentifiedImageError:
         problem = "is not a PNG, JPEG or WebP image. Send one of those"
     except Exception as error:  # each decoder fails in its own way
-        problem = f"is a corrupt image ({error}). Send it again"
+        problem = f"is a corrupt image ({error}). Save it again from its original"
     raise RequestError(f"{file.field} {problem}.", file.field)
 
 
@@ -88,6 +92,13 @@ def _on_white(image: Image.Image) -> Image.Image:
     white = Image.new("RGB", image.size, "white")
     white.paste(image, mask=image)
     return white
+
+
+def _resized(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.float32]:
+    """The order that keeps the intermediate small: a thin image grows along one axis as it shrinks along the other."""
+    if height * pixels.shape[1] <= width * pixels.shape[0]:
+        return _resampled(_resampled(pixels, height, axis=0), width, axis=1)
+    return _resampled(_resampled(pixels, width, axis=1), height, axis=0)
 
 
 def _resampled(pixels: NDArray[np.generic], size: int, axis: int) -> NDArray[np.float32]:

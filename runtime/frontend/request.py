@@ -19,11 +19,15 @@ JsonSchema = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class ImagePart:
-    source: str | Image
-    """A data: URL, an http(s) URL, or an image that is already open."""
+    source: str | bytes | Image
+    """A data: URL, an http(s) URL, a file's content, or an image that is already open."""
     field: str
     """Where the caller's request has it, for error messages."""
     low_detail: bool = False
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.source, str) and self.source[:5].lower() != "data:"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -64,6 +65,18 @@ def test_exif_turns_an_image_upright(kind):
     assert_read_as(content, Image.open(io.BytesIO(content)).transpose(Image.Transpose.ROTATE_270))
 
 
+@pytest.mark.parametrize("size", [(65_535, 1), (1, 65_535)])
+def test_a_thin_image_takes_little_memory(size):
+    content = file_of(noise(*size))
+    tracemalloc.start()
+    try:
+        read(content)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 << 20
+
+
 def test_low_detail_is_smaller():
     assert read(file_of(noise(900, 9)), low_detail=True).columns == 19
 
@@ -88,8 +101,10 @@ def claiming_size(side):
         (file_of(noise(90, 90), "JPEG")[:999], "corrupt"),
         (claiming_size(10_000), "more than 64000000 pixels"),
         (claiming_size(100_000), "more than 64000000 pixels"),
+        (file_of(Image.new("1", (4_000_000, 1))), "65535 along a side"),
+        (file_of(Image.new("1", (1, 65_536))), "65535 along a side"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_is_no_usable_image_is_refused(content, said):
     with pytest.raises(RequestError, match=said):
