@@ -29,7 +29,7 @@ def create_app(
     # No /docs page: it would load its scripts from the internet.
     api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
     install_error_handlers(api, REPLACEMENTS)
-    openai_routes.add_routes(api, ServedModel(options.names, frontend, engine, metrics))
+    openai_routes.add_routes(api, ServedModel(options, frontend, engine, metrics))
     backpressure = Backpressure(api, engine, metrics, options.max_queued_requests)
     _add_operator_routes(api, engine, metrics, backpressure, options.step_timeout)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
@@ -18,29 +20,34 @@ from .engine.client import EngineClient
 from .http.backpressure import refusal_for_images
 from .http.generation import GenerationResponse
 from .http.reply_writer import ReplyWriter
+from .image_requests import ImageRequests
 from .monitoring.metrics import Metrics
+from .options import ServerOptions
+from .request_limits import RepetitionMeter, check_choices
 
 _Result = TypeVar("_Result")
 
-_MAX_CHOICES_PER_REQUEST = 2048
-_MAX_ECHOED_TOKENS = 1 << 20
 # Clients count tokens to learn whether a text fits, so counting takes more text than a small context does.
 _TOKENIZE_AT_LEAST = 1 << 14
-_IMAGE_THREADS = 16
+_GRAMMAR_THREADS = 4
 
 
 class ServedModel:
     """The frontend blocks, so it runs on threads: a long prompt then delays no stream."""
 
-    def __init__(self, names: list[str], frontend: Frontend, engine: EngineClient, metrics: Metrics) -> None:
-        self.names = names
+    def __init__(
+        self, options: ServerOptions, frontend: Frontend, engine: EngineClient, metrics: Metrics
+    ) -> None:
+        self.names = options.names
         self.frontend = frontend
         self.created = int(time.time())
         self._engine = engine
         self._metrics = metrics
         self._tokenize_limit = max(frontend.capacity.max_model_len, _TOKENIZE_AT_LEAST)
-        # Separate from the threads for text, which slow hosts and large images would otherwise use up.
-        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+        takes_images = frontend.tokenizer.bundle.manifest.vision is not None
+        self._images = ImageRequests(takes_images, options.allowed_media_domains or ())
+        # Separate from the threads for plain requests, which slow grammars would otherwise use up.
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammars")
 
     def name_for(self, asked: str | None) -> str:
         """The name to put in the reply to a request that asks for this model."""
@@ -52,11 +59,28 @@ class ServedModel:
             )
         return asked or self.names[0]
 
-    async def complete(self, request: CompletionRequest) -> list[OutputCollector]:
-        return await run_in_threadpool(self._complete_within_limits, request)
+    async def complete(self, request: CompletionRequest, returns_prompt_ids: bool) -> list[OutputCollector]:
+        check_choices(request.params, len(request.prompts))
+        meter = RepetitionMeter(request.params, returns_prompt_ids)
+
+        def prepare() -> list[OutputCollector]:
+            outputs = []
+            for output in self.frontend.complete(request):
+                meter.add(output.job)
+                outputs.append(output)
+            return outputs
+
+        return await self._on_a_thread(prepare, _is_constrained(request))
 
     async def chat(self, request: ChatRequest) -> OutputCollector:
-        return await self._run_for(request.conversation, self.frontend.chat, request)
+        check_choices(request.params, prompts=1)
+
+        def prepare(conversation: Conversation = request.conversation) -> OutputCollector:
+            return self.frontend.chat(dataclasses.replace(request, conversation=conversation))
+
+        if request.conversation.images:
+            return await self._images.prepare(request.conversation, prepare)
+        return await self._on_a_thread(prepare, _is_constrained(request) or bool(request.conversation.tools))
 
     async def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
         return await run_in_threadpool(
@@ -64,10 +88,10 @@ class ServedModel:
         )
 
     async def tokenize_chat(self, conversation: Conversation) -> list[int]:
-        prompt = await self._run_for(
-            conversation, self.frontend.encode_chat, conversation, self._tokenize_limit
-        )
-        return prompt.ids
+        encode = functools.partial(self.frontend.encode_chat, max_tokens=self._tokenize_limit)
+        if conversation.images:
+            return (await self._images.prepare(conversation, encode)).ids
+        return (await run_in_threadpool(encode, conversation)).ids
 
     def respond(self, reply: ReplyWriter) -> Response:
         """The response that runs the reply's jobs."""
@@ -75,28 +99,11 @@ class ServedModel:
         refusal = refusal_for_images(image_bytes, self._engine, self._metrics)
         return refusal or GenerationResponse(self._engine, self._metrics, reply)
 
-    async def _run_for(
-        self, conversation: Conversation, function: Callable[..., _Result], *arguments: Any
-    ) -> _Result:
-        if conversation.images:
-            return await asyncio.get_running_loop().run_in_executor(self._image_threads, function, *arguments)
-        return await run_in_threadpool(function, *arguments)
+    async def _on_a_thread(self, prepare: Callable[[], _Result], may_compile_grammar: bool) -> _Result:
+        if may_compile_grammar:
+            return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, prepare)
+        return await run_in_threadpool(prepare)
 
-    def _complete_within_limits(self, request: CompletionRequest) -> list[OutputCollector]:
-        params = request.params
-        if len(request.prompts) * params.width > _MAX_CHOICES_PER_REQUEST:
-            raise RequestError(
-                f"{len(request.prompts)} prompts with n = {params.width} make more than "
-                f"{_MAX_CHOICES_PER_REQUEST} choices. Send them in several requests.",
-                "prompt",
-            )
-        outputs = []
-        echoed = 0
-        for output in self.frontend.complete(request):
-            echoed += len(output.job.prompt) * params.n if params.echo else 0
-            if echoed > _MAX_ECHOED_TOKENS:
-                raise RequestError(
-                    f"echo would repeat over {_MAX_ECHOED_TOKENS} tokens. Ask for less.", "echo"
-                )
-            outputs.append(output)
-        return outputs
+
+def _is_constrained(request: ChatRequest | CompletionRequest) -> bool:
+    return request.response_schema is not None or bool(request.params.structured_outputs)

@@ -32,7 +32,7 @@ ORDER = {
     "source_model pipeline rebuild rebuild_worker __init__",
     "runtime": "errors util bundle options protocol sampling text grammar backends engine frontend resolve results "
     "llm __init__",
-    "server": "errors options threads page monitoring engine http model openai app serve",
+    "server": "errors options threads page monitoring engine http request_limits image_requests model openai app serve",
     "cli": "settings schema api_client models bench commands ray_serve arguments main __main__",
 }
 

@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from ...server.errors import error_body, error_response
 from ...server.http.body_limits import Refusal, check_size
+from ...server.http.event_stream import KEEP_ALIVE_COMMENT, KEEP_ALIVE_SECONDS, STREAM_HEADERS
 from .affinity import prefix_digests
 from .messages import HOP_HEADERS, Call, Head
 from .metrics import join_metrics
@@ -24,6 +25,10 @@ _STATUSES_TO_RETRY = (429, 503)
 # Ray holds a request until there is a replica for it. A probe or a scrape must not wait like that.
 _PROBE_SECONDS = 10
 _RETRY_SOON = {"Retry-After": "1"}
+
+
+class _Streaming(msgspec.Struct):
+    stream: bool = False
 
 
 class Gateway:
@@ -48,11 +53,26 @@ class Gateway:
         query = request.scope["query_string"].decode("latin-1")
         headers = [(name, value) for name, value in request.headers.items() if name not in HOP_HEADERS]
         call = Call(request.method, f"{path}?{query}" if query else path, headers, bytes(body))
+        if _asks_for_stream(call.body):
+            return await self._forward_stream(call)
         try:
             patience = _PROBE_SECONDS if path.startswith("/health") else None
             return await asyncio.wait_for(self._forward(call), patience)
         except asyncio.TimeoutError:
             return error_response(503, "No replica is ready.")
+
+    async def _forward_stream(self, call: Call) -> Response:
+        """A request may wait in Ray's queue for longer than a proxy would wait for its first byte."""
+        forwarding = asyncio.ensure_future(self._forward(call))
+        try:
+            await asyncio.wait([forwarding], timeout=KEEP_ALIVE_SECONDS)
+        except asyncio.CancelledError:
+            forwarding.cancel()
+            raise
+        if forwarding.done():
+            return forwarding.result()
+        headers = {name.decode(): value.decode() for name, value in STREAM_HEADERS}
+        return StreamingResponse(_late_events(forwarding), headers=headers)
 
     async def _forward(self, call: Call) -> Response:
         """Until its first byte has gone out, a request can move to another replica."""
@@ -89,6 +109,33 @@ class Gateway:
         return Response(join_metrics(answered), media_type=CONTENT_TYPE_LATEST)
 
 
+def _asks_for_stream(body: bytes) -> bool:
+    try:
+        return msgspec.json.decode(body, type=_Streaming, strict=False).stream
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return False  # the server will say what is wrong
+
+
+async def _late_events(forwarding: asyncio.Future[Response]) -> AsyncIterator[Any]:
+    """The status has gone out, so a refusal becomes an error event."""
+    try:
+        while not forwarding.done():
+            yield KEEP_ALIVE_COMMENT
+            await asyncio.wait([forwarding], timeout=KEEP_ALIVE_SECONDS)
+        response = forwarding.result()
+        if isinstance(response, StreamingResponse):
+            async for events in response.body_iterator:
+                yield events
+        else:
+            yield _last_events(bytes(response.body))
+    finally:
+        forwarding.cancel()
+
+
+def _last_events(error: bytes) -> bytes:
+    return b"data: " + error + b"\n\ndata: [DONE]\n\n"
+
+
 def _response(head: Head, reply: Any) -> Response:
     response = (
         StreamingResponse(_events(reply), head.status)
@@ -106,6 +153,6 @@ async def _events(reply: Any) -> AsyncIterator[bytes]:
             yield events
     except (RayError, RayServeException):
         error = error_body(503, "The replica stopped in the middle of this reply. Try again.")
-        yield b"data: " + msgspec.json.encode(error) + b"\n\ndata: [DONE]\n\n"
+        yield _last_events(msgspec.json.encode(error))
     finally:
         reply.cancel()  # if the client has hung up, this frees the request's KV blocks

@@ -99,19 +99,21 @@ class Admission:
         pool_room = blocks_per_choice * BLOCK_SIZE - length + 1  # the last token is never cached
 
         needed = _given(params.max_tokens, max(params.min_tokens, 1))
+        # A shorter reply helps only if the prompt leaves room for one.
+        reply_field = "max_tokens" if params.max_tokens is not None else "min_tokens"
         asked = f"{field} has {length} tokens and the reply needs room for {needed} more"
         if needed > context_room:
             raise RequestError(
                 f"This model's maximum context length is {capacity.max_model_len} tokens, but {asked}. "
-                f"Shorten {field} or lower max_tokens.",
-                field if context_room < 1 else "max_tokens",
+                + (f"Shorten {field}." if context_room < 1 else f"Shorten {field} or lower {reply_field}."),
+                field if context_room < 1 else reply_field,
                 "context_length_exceeded",
             )
         if max(needed, 1) > pool_room:
             raise RequestError(
                 f"The KV cache holds {capacity.num_blocks * BLOCK_SIZE} tokens, but {asked}, with n = "
                 f"{params.width}. Ask for less, or start with a larger --kv-cache-tokens.",
-                field if pool_room < 1 else "max_tokens",
+                field if pool_room < 1 else reply_field,
                 "context_length_exceeded",
             )
         if params.min_tokens > needed:

@@ -8,7 +8,8 @@ import logging
 import selectors
 import socket
 import time
-from typing import Any
+from collections import deque
+from typing import Any, Iterator
 
 import msgspec
 
@@ -27,6 +28,7 @@ from .wire import Command, Fatal, FrameReader, Ready, Report, frame
 logger = logging.getLogger(__name__)
 
 _READ_BYTES = 1 << 18
+_MIN_INTAKE_SECONDS = 0.005
 
 
 class Link:
@@ -36,6 +38,7 @@ class Link:
         connection.setblocking(False)
         self._connection = connection
         self._reader = FrameReader(Command)
+        self._commands: deque[Command] = deque()
         self._unsent = bytearray()
 
     def send(self, message: Any) -> None:
@@ -46,30 +49,35 @@ class Link:
         self._connection.setblocking(True)
         self._connection.sendall(self._unsent + frame(message))
 
-    def receive(self, wait: bool) -> list[Command]:
-        commands = self._read()
-        while wait and not commands:
+    def receive(self, wait: bool, seconds: float) -> Iterator[Command]:
+        """The commands that have come, until `seconds` have gone on reading and handling them."""
+        while wait and not self._read():
             with selectors.DefaultSelector() as selector:
                 selector.register(
                     self._connection, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
                 )
                 selector.select()
             self._flush()
-            commands = self._read()
-        return commands
+        deadline = time.monotonic() + seconds
+        while self._read():
+            yield self._commands.popleft()
+            if time.monotonic() > deadline:
+                return
 
     def _flush(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while self._unsent:
                 del self._unsent[: self._connection.send(self._unsent)]
 
-    def _read(self) -> list[Command]:
-        commands = []
+    def _read(self) -> bool:
+        """Returns whether a command is ready."""
         with contextlib.suppress(BlockingIOError):
-            while data := self._connection.recv(_READ_BYTES):
-                commands += self._reader.feed(data)
-            raise ConnectionResetError
-        return commands
+            while not self._commands:
+                data = self._connection.recv(_READ_BYTES)
+                if not data:
+                    raise ConnectionResetError
+                self._commands += self._reader.feed(data)
+        return bool(self._commands)
 
 
 def main(descriptor: str, bundle_path: str, options_json: str) -> None:
@@ -95,16 +103,19 @@ def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) ->
     _warm_up(engine, backend, bundle.manifest)
     gc.freeze()  # these objects live until exit, so the garbage collector need not scan them again
     link.send(Ready(backend.capacity, backend.description))
+    step_seconds = 0.0
     while True:
         events: list[Event] = []
-        for command in link.receive(wait=not engine.busy):
+        # A flood of jobs is taken in over several steps, so that running streams keep half of their speed.
+        for command in link.receive(not engine.busy, max(step_seconds, _MIN_INTAKE_SECONDS)):
             if isinstance(command, Job):
                 events += _add(engine, command)
             else:
                 engine.abort(command)
         began = time.monotonic()
         events += engine.step()
-        link.send(Report(events, engine.load(), time.monotonic() - began))
+        step_seconds = time.monotonic() - began
+        link.send(Report(events, engine.load(), step_seconds))
 
 
 def _add(engine: Engine, job: Job) -> list[Event]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from ..errors import error_response
 from ..monitoring.metrics import Metrics
 from ..monitoring.request_log import header
 from .body_limits import BodyMeter, Refusal, check_size
+from .preparation import Preparation, current_preparation
 
 # Tokenising takes about 200 times a text's size in memory, so larger bodies are prepared one at a time.
 _LARGE_BODY_BYTES = 1 << 16
@@ -21,11 +23,6 @@ _BODY_BUDGET_BYTES = 256 << 20
 # An image of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
 _IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
-
-
-def mark_prepared(scope: Scope) -> None:
-    """Call it once the request's jobs are with the engine. From then on they count as the engine's open jobs."""
-    scope["enginebox.preparing"].close()
 
 
 def refusal_for_images(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
@@ -60,7 +57,7 @@ class Backpressure:
             return
         self.open_requests += 1
         try:
-            with contextlib.ExitStack() as held:
+            with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as held:
                 await self._serve(scope, receive, send, held)
         except Refusal as refusal:
             self._metrics.record_refusal(refusal.code)
@@ -82,12 +79,12 @@ class Backpressure:
             return
         # A request takes a place in the queue only once its body is here, or slow senders could fill the queue.
         self._check_room()
-        preparing = scope["enginebox.preparing"] = held.enter_context(contextlib.ExitStack())
         self._preparing += 1
-        preparing.callback(self._end_preparing)
+        preparation = Preparation(receive, self._end_preparing)
+        held.callback(preparation.end)
+        held.callback(current_preparation.reset, current_preparation.set(preparation))
         if len(body) > _LARGE_BODY_BYTES:
-            await self._large_body_lock.acquire()
-            preparing.callback(self._large_body_lock.release)
+            await preparation.take_turn(self._large_body_lock)
         await self._app(scope, _replaying(body, receive), send)
 
     def _check_room(self) -> None:

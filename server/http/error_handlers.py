@@ -7,9 +7,11 @@ from typing import Any, Mapping, Sequence
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from ...runtime.errors import RequestError
 from ..errors import error_response
+from .json_route import InvalidBody
 
 _STATUS_OF_CODE = {"model_not_found": 404}
 
@@ -28,6 +30,14 @@ def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> Non
                 400, "Send the body as JSON, with the header Content-Type: application/json."
             )
         return error_response(400, *_describe(error.errors(), replacements))
+
+    @app.exception_handler(InvalidBody)
+    async def invalid_and_large(_: Request, error: InvalidBody) -> Response:
+        return error_response(400, *_describe(error.problems, replacements))
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(_: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=499)  # only the log sees it, and this is nginx's code
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:

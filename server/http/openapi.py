@@ -12,6 +12,7 @@ import msgspec
 from fastapi import FastAPI
 
 from ..errors import ErrorResponse
+from .json_route import JsonRoute
 
 _REFERENCE = "#/components/schemas/{name}"
 
@@ -19,6 +20,7 @@ _REFERENCE = "#/components/schemas/{name}"
 class Api(FastAPI):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.router.route_class = JsonRoute
         self._reply_types: set[type] = set()
 
     def replies(

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Callable, List, Sequence, TypeVar, cast
 
 import msgspec
 
+from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector
 
 _encode = msgspec.json.Encoder().encode
+_ITEMS_AT_A_TIME = 64
+
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
 
 
 class ReplyWriter(ABC):
-    """Writes one request's reply. `GenerationResponse` calls either `whole` or the methods that return events."""
+    """Writes one request's reply. `GenerationResponse` calls either `whole` or the methods that return events.
+
+    It calls them on a thread if they have much to write. The encoder holds the GIL, so what can be large should be
+    built with `json_list` and `pre_encoded`.
+    """
+
+    repeats_prompt = False
+    """Whether each choice starts with its prompt, as text or as ids."""
 
     def __init__(self, reply_id: str, outputs: list[OutputCollector], streamed: bool) -> None:
         """`outputs` has one collector for each of the request's prompts."""
@@ -29,8 +41,8 @@ class ReplyWriter(ABC):
         return b""
 
     @abstractmethod
-    def events(self, output: OutputCollector) -> bytes:
-        """The events for what is new in `output`."""
+    def events(self, output: OutputCollector, deltas: list[Delta]) -> bytes:
+        """The events for `deltas`, which were taken from `output`."""
 
     @abstractmethod
     def closing_events(self) -> bytes:
@@ -41,6 +53,22 @@ class ReplyWriter(ABC):
         """The end of a stream that has failed."""
 
 
+def pre_encoded(value: _Value) -> _Value:
+    """Stands for `value` inside a reply, and is only copied when that is encoded."""
+    return cast(_Value, msgspec.Raw(_encode(value)))
+
+
+def json_list(convert: Callable[[_Item], _Value], items: Sequence[_Item]) -> list[_Value]:
+    """Stands for `items`, converted, inside a reply. A long list never exists as objects all at once."""
+    if len(items) <= _ITEMS_AT_A_TIME:
+        return list(map(convert, items))
+    pieces = []
+    for start in range(0, len(items), _ITEMS_AT_A_TIME):
+        run = _encode(list(map(convert, items[start : start + _ITEMS_AT_A_TIME])))
+        pieces += [b"," if start else b"[", run[1:-1]]
+    return cast(List[_Value], msgspec.Raw(b"".join([*pieces, b"]"])))
+
+
 def data_event(payload: Any) -> bytes:
     """A server-sent event that holds `payload` as JSON."""
     data = _encode(payload)
@@ -48,4 +76,4 @@ def data_event(payload: Any) -> bytes:
         # These are legal inside JSON, but some clients split lines at them.
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + data + b"\n\n"
+    return b"".join((b"data: ", data, b"\n\n"))

@@ -6,7 +6,7 @@ from msgspec import UNSET, UnsetType
 
 from ...runtime.frontend.deltas import Delta, Logprob, ToolCallDelta, group_parts
 from ...runtime.frontend.output_collector import OutputCollector
-from ..http.reply_writer import data_event
+from ..http.reply_writer import data_event, json_list, pre_encoded
 from .replies import OpenAIWriter, token_text
 from .reply_schemas import (
     ChatChoice,
@@ -31,7 +31,7 @@ class ChatWriter(OpenAIWriter):
 
     def whole(self) -> ChatCompletion:
         (output,) = self.outputs
-        choices = [self._whole_choice(delta) for delta in output.take()]
+        choices = [pre_encoded(self._whole_choice(delta)) for delta in output.take()]
         return ChatCompletion(*self._header, choices, self._usage(), self._if_asked(output.job.prompt))
 
     def opening_events(self) -> bytes:
@@ -77,10 +77,9 @@ def _chunk_call(call: ToolCallDelta) -> ChunkToolCall:
 
 
 def _logprobs(entries: list[Logprob] | None) -> ChatLogprobs | None:
-    if entries is None:
-        return None
-    content = []
-    for entry in entries:
-        top = [TopLogprob(token_text(other), other.logprob, list(other.token_bytes)) for other in entry.top]
-        content.append(TokenLogprob(token_text(entry), entry.logprob, list(entry.token_bytes), top))
-    return ChatLogprobs(content, refusal=None)
+    return None if entries is None else ChatLogprobs(json_list(_token_logprob, entries), refusal=None)
+
+
+def _token_logprob(entry: Logprob) -> TokenLogprob:
+    top = [TopLogprob(token_text(other), other.logprob, list(other.token_bytes)) for other in entry.top]
+    return TokenLogprob(token_text(entry), entry.logprob, list(entry.token_bytes), top)

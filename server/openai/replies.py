@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType
 from ...runtime.frontend.deltas import Delta, Logprob
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..errors import error_body
-from ..http.reply_writer import ReplyWriter, data_event
+from ..http.reply_writer import ReplyWriter, data_event, json_list, pre_encoded
 from .reply_schemas import (
     Completion,
     CompletionChoice,
@@ -39,14 +39,14 @@ class OpenAIWriter(ReplyWriter):
         # With include_usage, every chunk but the last has a usage of null.
         self._chunk_usage = None if self._streams_usage else UNSET
 
-    def events(self, output: OutputCollector) -> bytes:
+    def events(self, output: OutputCollector, deltas: list[Delta]) -> bytes:
         # A token that adds no text yet gets a chunk only if the client asked about tokens.
         wants_tokens = self._returns_token_ids or output.job.logprobs is not None
-        events = b""
-        for delta in output.take():
+        events = []
+        for delta in deltas:
             if delta.text or delta.finish_reason or wants_tokens:
-                events += data_event(self._chunk([self._chunk_choice(output, delta)], self._chunk_usage))
-        return events
+                events.append(data_event(self._chunk([self._chunk_choice(output, delta)], self._chunk_usage)))
+        return b"".join(events)
 
     def closing_events(self) -> bytes:
         usage = data_event(self._chunk([], self._usage())) if self._streams_usage else b""
@@ -77,12 +77,17 @@ class CompletionWriter(OpenAIWriter):
 
     def __init__(self, request: GenerationRequest, model: str, outputs: list[OutputCollector]) -> None:
         super().__init__(request, model, outputs)
+        self.repeats_prompt = request.return_token_ids or getattr(request, "echo", True)  # /generate echoes
         # Choices are numbered through all prompts: the first prompt's n, then the second's.
         self._first_index = {output.job.id: request.n * number for number, output in enumerate(outputs)}
         self._sent_prompt_ids: set[int] = set()
 
     def whole(self) -> Completion | GenerateResponse:
-        choices = [self._chunk_choice(output, delta) for output in self.outputs for delta in output.take()]
+        choices = [
+            pre_encoded(self._chunk_choice(output, delta))
+            for output in self.outputs
+            for delta in output.take()
+        ]
         return Completion(*self._header, choices, self._usage())
 
     def _chunk(self, choices: list[CompletionChoice], usage: Usage | UnsetType | None) -> CompletionChunk:
@@ -110,9 +115,9 @@ class GenerateWriter(CompletionWriter):
 
 def _logprobs(entries: list[Logprob]) -> CompletionLogprobs:
     return CompletionLogprobs(
-        tokens=[token_text(entry) for entry in entries],
+        tokens=json_list(token_text, entries),
         token_logprobs=[entry.logprob for entry in entries],
-        top_logprobs=[_alternatives(entry) for entry in entries],
+        top_logprobs=json_list(_alternatives, entries),
         text_offset=[entry.text_offset for entry in entries],
     )
 

@@ -1,9 +1,12 @@
 """The OpenAI routes, and vLLM's /generate, /tokenize and /detokenize."""
 
+from typing import List, Union
+
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 
 from ...runtime.frontend.field_names import renamed_fields
+from ...runtime.frontend.output_collector import OutputCollector
 from ..errors import ErrorResponse, json_response
 from ..http.openapi import Api
 from ..model import ServedModel
@@ -35,6 +38,13 @@ def _add_generation_routes(api: Api, model: ServedModel) -> None:
     chat_replies = api.replies(ChatCompletion, [ChatCompletionChunk, ErrorResponse], DONE)
     completion_replies = api.replies(Completion, [CompletionChunk, ErrorResponse], DONE)
 
+    async def complete(request: Union[CompletionRequest, GenerateRequest]) -> List[OutputCollector]:
+        if request.logit_bias:  # each of thousands of entries is checked
+            translated = await run_in_threadpool(translate.completion_request, request)
+        else:
+            translated = translate.completion_request(request)
+        return await model.complete(translated, request.return_token_ids)
+
     @api.post("/v1/chat/completions", responses=chat_replies)
     async def create_chat_completion(request: ChatRequest) -> Response:
         name = model.name_for(request.model)
@@ -47,14 +57,14 @@ def _add_generation_routes(api: Api, model: ServedModel) -> None:
     async def create_completion(request: CompletionRequest) -> Response:
         name = model.name_for(request.model)
         with renamed_fields(translate.field_names(request)):
-            outputs = await model.complete(translate.completion_request(request))
+            outputs = await complete(request)
         return model.respond(CompletionWriter(request, name, outputs))
 
     @api.post("/generate", responses=api.replies(GenerateResponse))
     async def generate(request: GenerateRequest) -> Response:
         name = model.name_for(request.model)
         with renamed_fields(translate.field_names(request)):
-            outputs = await model.complete(translate.completion_request(request))
+            outputs = await complete(request)
         return model.respond(GenerateWriter(request, name, outputs))
 
 
@@ -68,7 +78,9 @@ def _add_tokenizer_routes(api: Api, model: ServedModel) -> None:
             ids = await model.tokenize_chat(await run_in_threadpool(translate.conversation, request))
         else:
             ids = await model.tokenize_text(request.prompt, request.add_special_tokens is not False)
-        pieces = list(map(frontend.tokenizer.piece, ids)) if request.return_token_strs else None
+        pieces = None
+        if request.return_token_strs:
+            pieces = await run_in_threadpool(lambda: [frontend.tokenizer.piece(token) for token in ids])
         return json_response(TokenizeResponse(len(ids), frontend.capacity.max_model_len, ids, pieces))
 
     # Not async, so FastAPI runs it on a thread.

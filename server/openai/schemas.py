@@ -102,7 +102,7 @@ class GenerationRequest(Strict):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
-    cache_salt: Optional[str] = None
+    cache_salt: Optional[str] = Field(None, max_length=4096)
     use_beam_search: bool = False
     best_of: Optional[int] = None
     length_penalty: float = 1.0

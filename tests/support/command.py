@@ -80,7 +80,9 @@ class Server:
     def stream(self, path, **body):
         reply = self.post(path, **{"stream": True, "temperature": 0, **body})
         assert reply.status_code == 200, reply.text
-        *events, last = [line[len("data: ") :] for line in reply.text.splitlines() if line]
+        *events, last = [
+            line[len("data: ") :] for line in reply.text.splitlines() if line.startswith("data: ")
+        ]
         assert last == "[DONE]"
         return [json.loads(event) for event in events]
 

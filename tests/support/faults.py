@@ -12,6 +12,7 @@ from .command import serving, wait_for
 FAULTY_COMMAND = [sys.executable, "-m", "support.faulty_command"]
 
 BREAKS_DETOKENISING, BREAKS_WRITING, BREAKS_ADDING = 9001, 9002, 9003
+SLOW_TO_WRITE, SLOW_TO_VALIDATE = 9004, "laborious"
 BREAKS_STEPS = [11, 13, 17, 19]
 BREAKS_TOKENISING, SLOW_TO_TOKENISE = "unspeakable", "ponderous"
 
@@ -20,7 +21,10 @@ LONG = {"prompt": [5, 6, 7], "max_tokens": 250, "ignore_eos": True, "temperature
 
 
 class Switches:
-    """hold: steps wait. slow: each takes 0.1 s. fail-steps, lose-device: they raise. hold-tokenising: it waits."""
+    """hold: steps wait. slow: each takes 0.1 s. fail-steps, lose-device: they raise.
+
+    hold-validating, hold-tokenising, hold-writing: that stage waits, for a request that is marked as slow in it.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -52,7 +56,7 @@ def faulty_serving(*arguments, **options):
 
 def events_of(reply):
     """A stream's events, which must end in [DONE] however it went."""
-    *events, last = [line[len("data: ") :] for line in reply.text.splitlines() if line]
+    *events, last = [line[len("data: ") :] for line in reply.text.splitlines() if line.startswith("data: ")]
     assert last == "[DONE]"
     return [json.loads(event) for event in events]
 

@@ -28,13 +28,22 @@ def before(owner, method, check):
 
 
 def plant_in_server():
+    from enginebox.runtime.frontend import image_sources
     from enginebox.runtime.frontend.output_collector import OutputCollector
     from enginebox.runtime.text.tokenizer import Tokenizer
     from enginebox.runtime.util.child import python_command
     from enginebox.server.engine import process
-    from enginebox.server.http import backpressure
+    from enginebox.server.http import backpressure, event_stream
+    from enginebox.server.openai import replies, schemas
 
-    from support.faults import BREAKS_DETOKENISING, BREAKS_TOKENISING, BREAKS_WRITING, SLOW_TO_TOKENISE
+    from support.faults import (
+        BREAKS_DETOKENISING,
+        BREAKS_TOKENISING,
+        BREAKS_WRITING,
+        SLOW_TO_TOKENISE,
+        SLOW_TO_VALIDATE,
+        SLOW_TO_WRITE,
+    )
 
     def encode(_, text, *rest):
         if text.startswith(BREAKS_TOKENISING):
@@ -52,7 +61,19 @@ def plant_in_server():
         if output.job.seed == BREAKS_WRITING:
             raise ValueError("planted in writing")
 
+    def write(_, output, delta):
+        if output.job.seed == SLOW_TO_WRITE:
+            wait_while("hold-writing")
+
+    def validate(value, kind):
+        if value == [SLOW_TO_VALIDATE]:
+            wait_while("hold-validating")
+
+    before(replies.CompletionWriter, "_chunk_choice", write)
+    before(schemas, "_is_list_of", validate)
     backpressure._IMAGE_BUDGET_BYTES = 1
+    image_sources.FETCH_SECONDS = 600
+    event_stream.KEEP_ALIVE_SECONDS = 0.2
     before(Tokenizer, "encode", encode)
     before(OutputCollector, "feed", feed)
     before(OutputCollector, "take", take)

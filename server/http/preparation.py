@@ -1,0 +1,58 @@
+"""A request between the arrival of its body and the start of its jobs, and what it holds meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from contextvars import ContextVar
+from typing import Awaitable, Callable, TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+_Result = TypeVar("_Result")
+
+
+class Preparation:
+    def __init__(self, receive: Receive, on_end: Callable[[], None]) -> None:
+        """`receive` has given the whole body already."""
+        self._receive = receive
+        self._turn = contextlib.ExitStack()
+        self._held = contextlib.ExitStack()
+        self._held.callback(on_end)
+        self._held.callback(self.end_turn)
+
+    async def take_turn(self, lock: asyncio.Lock) -> None:
+        async def acquire() -> None:
+            await lock.acquire()
+            self._turn.callback(lock.release)
+
+        await self.unless_client_leaves(acquire())
+
+    def end_turn(self) -> None:
+        self._turn.close()
+
+    def end(self) -> None:
+        """Call it once the request's jobs are with the engine. From then on they count as its open jobs."""
+        self._held.close()
+
+    async def unless_client_leaves(self, work: Awaitable[_Result]) -> _Result:
+        """If the client leaves first, this cancels the work and raises ClientDisconnect."""
+        task = asyncio.ensure_future(work)
+        leaving = asyncio.ensure_future(until_disconnect(self._receive))
+        try:
+            await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if leaving.done() and not task.done():
+                raise ClientDisconnect
+            return task.result()
+        finally:
+            task.cancel()
+            leaving.cancel()
+
+
+current_preparation: ContextVar[Preparation] = ContextVar("preparation")
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
