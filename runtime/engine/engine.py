@@ -224,10 +224,11 @@ class Engine:
 
     def _collect(self) -> None:
         """Waits for the answers of the step in flight, and turns them into events."""
-        step, self._in_flight = self._in_flight, None
+        step = self._in_flight
         if step is None:
             return
         answers = step.batch.wait()
+        self._in_flight = None  # only now, so that an interrupt during the wait loses no tokens
         for sequence, draws in step.scored:
             if not sequence.is_finished:
                 with self._failing_alone(sequence.request.job, "Scoring the prompt"):

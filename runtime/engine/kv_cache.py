@@ -52,7 +52,7 @@ class KVCacheManager:
 
     def try_allocate_one(self, sequence: Sequence) -> bool:
         """The quick way for a decode step, if the sequence has no siblings to share its last block with."""
-        if sequence.computed % BLOCK_SIZE:
+        if sequence.computed < len(sequence.blocks) * BLOCK_SIZE:
             return True
         has_room = self.pool.free > 0
         if has_room:

@@ -1,6 +1,8 @@
 """A fault in the engine ends the request that caused it, and no other."""
 
+import contextlib
 import functools
+import itertools
 
 import msgspec
 import numpy as np
@@ -99,3 +101,32 @@ def test_an_unsound_device_ends_the_engine(run_beside_bystanders):
 
     with pytest.raises(DeviceError):
         run_beside_bystanders(Unsound)
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("fields", BYSTANDERS)
+def test_requests_outlive_an_interrupt_that_comes_while_the_model_runs(runs_ahead, fields):
+    """Ctrl-C in one call of an `LLM` leaves its open streams in the engine."""
+
+    def tokens(interrupted_call):
+        engine, backend, admission = toy_engine(runs_ahead=runs_ahead)
+        name = "_wait" if runs_ahead else "run"
+        real, calls = getattr(backend, name), itertools.count()
+
+        def interrupting(*arguments):
+            result = real(*arguments)
+            if next(calls) == interrupted_call:
+                raise KeyboardInterrupt
+            return result
+
+        setattr(backend, name, interrupting)
+        engine.add(admission.admit([3] * 14, SamplingParams(max_tokens=6, ignore_eos=True, seed=1, **fields)))
+        events = []
+        for _ in range(10):
+            with contextlib.suppress(KeyboardInterrupt):
+                events += engine.step()
+        assert not engine.busy
+        return [event for event in events if isinstance(event, (Token, Failed))]
+
+    expected = tokens(None)
+    assert all(tokens(call) == expected for call in range(6))
