@@ -34,6 +34,7 @@ class HostDraws:
         self._records = list(map(Draw._make, draws.records.tolist()))
         self._row_at = row_at
         self._token_count = token_count
+        self._log_totals: dict[int, np.float32] = {}
         count = len(self._records)
         self.drawn = Drawn([NO_TOKEN] * count, [0.0] * count, np.zeros((count, draws.most_ranked), RANKED))
 
@@ -47,7 +48,7 @@ class HostDraws:
         if draw.kind == SAMPLE and draw.token_id != NO_TOKEN and draw.token_id != drawn.token_ids[index - 1]:
             return
         row = self._row_at(draw.row)
-        total = np.float32(log_total(row) if draw.wants_logprob else 0)
+        total = self._log_total(draw.row, row) if draw.wants_logprob else np.float32(0)
         if not math.isfinite(total):
             return
 
@@ -66,6 +67,12 @@ class HostDraws:
                 ranked["token_id"], ranked["score"] = best, ranking[best]
                 ranked["logprob"] = np.maximum(row[best] - total, LOWEST_LOGPROB)
         drawn.token_ids[index] = token
+
+    def _log_total(self, index: int, row: NDArray[np.float32]) -> np.float32:
+        """Once for a row, on which a beam has up to three draws."""
+        if index not in self._log_totals:
+            self._log_totals[index] = np.float32(log_total(row))
+        return self._log_totals[index]
 
     def _scores(self, logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
         if not draw.edit_count and draw.mask < 0:
@@ -97,6 +104,8 @@ def log_total(logits: NDArray[np.float32]) -> float:
 
 
 def _best_ids(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    if count == 1:  # as evaluation harnesses ask for each prompt token, and far quicker
+        return np.array([scores.argmax()])
     contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
     return contenders[np.argsort(-scores[contenders], kind="stable")[:count]]
 
