@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..engine.client import EngineClient
-from ..errors import error_response, json_response
+from ..errors import error_response
 from ..monitoring.metrics import Metrics
 from ..monitoring.reports import Outcome
 from ..monitoring.request_log import RequestRecord, log_fault, record_of
@@ -106,9 +106,9 @@ class GenerationResponse(Response):
         if self._error is not None:
             response = error_response(503 if self._engine.refusal else 500, self._error)
         elif sum(map(self._values_in_whole, self._reply.outputs)) > _MAX_VALUES_ON_THE_LOOP:
-            response = await _on_a_thread(lambda: json_response(self._reply.whole()))
+            response = Response(await _on_a_thread(self._reply.whole), media_type="application/json")
         else:
-            response = json_response(self._reply.whole())
+            response = Response(self._reply.whole(), media_type="application/json")
         await send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
         )

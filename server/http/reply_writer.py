@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Callable, List, Sequence, TypeVar, cast
+from typing import Any, Callable, Iterable, List, Sequence, TypeVar, cast
 
 import msgspec
 
@@ -21,7 +21,7 @@ class ReplyWriter(ABC):
     """Writes one request's reply. `GenerationResponse` calls either `whole` or the methods that return events.
 
     It calls them on a thread if they have much to write. The encoder holds the GIL, so what can be large should be
-    built with `json_list` and `pre_encoded`.
+    built with `json_list` and `json_around`.
     """
 
     repeats_prompt = False
@@ -34,8 +34,8 @@ class ReplyWriter(ABC):
         self.streamed = streamed
 
     @abstractmethod
-    def whole(self) -> Any:
-        """The body, once all outputs are done."""
+    def whole(self) -> bytes:
+        """The JSON body, once all outputs are done."""
 
     def opening_events(self) -> bytes:
         return b""
@@ -53,9 +53,12 @@ class ReplyWriter(ABC):
         """The end of a stream that has failed."""
 
 
-def pre_encoded(value: _Value) -> _Value:
-    """Stands for `value` inside a reply, and is only copied when that is encoded."""
-    return cast(_Value, msgspec.Raw(_encode(value)))
+def json_around(items: Iterable[_Value], wrap: Callable[[list[_Value]], Any]) -> bytes:
+    """The JSON of `wrap(list(items))`, encoded an item at a time. Joining bytes does not hold the GIL."""
+    gap = b"\0"  # which JSON never holds
+    head, tail = _encode(wrap(cast(List[_Value], [msgspec.Raw(gap)]))).split(gap)
+    pieces = [piece for item in items for piece in (b",", _encode(item))]
+    return b"".join([head, *pieces[1:], tail])
 
 
 def json_list(convert: Callable[[_Item], _Value], items: Sequence[_Item]) -> list[_Value]:

@@ -6,7 +6,7 @@ from msgspec import UNSET, UnsetType
 
 from ...runtime.frontend.deltas import Delta, Logprob, ToolCallDelta, group_parts
 from ...runtime.frontend.output_collector import OutputCollector
-from ..http.reply_writer import data_event, json_list, pre_encoded
+from ..http.reply_writer import data_event, json_around, json_list
 from .replies import OpenAIWriter, token_text
 from .reply_schemas import (
     ChatChoice,
@@ -29,10 +29,11 @@ from .reply_schemas import (
 class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
 
-    def whole(self) -> ChatCompletion:
+    def whole(self) -> bytes:
         (output,) = self.outputs
-        choices = [pre_encoded(self._whole_choice(delta)) for delta in output.take()]
-        return ChatCompletion(*self._header, choices, self._usage(), self._if_asked(output.job.prompt))
+        rest = self._usage(), self._if_asked(output.job.prompt)
+        choices = map(self._whole_choice, output.take())
+        return json_around(choices, lambda listed: ChatCompletion(*self._header, listed, *rest))
 
     def opening_events(self) -> bytes:
         (output,) = self.outputs

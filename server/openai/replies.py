@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType
 from ...runtime.frontend.deltas import Delta, Logprob
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..errors import error_body
-from ..http.reply_writer import ReplyWriter, data_event, json_list, pre_encoded
+from ..http.reply_writer import ReplyWriter, data_event, json_around, json_list
 from .reply_schemas import (
     Completion,
     CompletionChoice,
@@ -82,13 +82,9 @@ class CompletionWriter(OpenAIWriter):
         self._first_index = {output.job.id: request.n * number for number, output in enumerate(outputs)}
         self._sent_prompt_ids: set[int] = set()
 
-    def whole(self) -> Completion | GenerateResponse:
-        choices = [
-            pre_encoded(self._chunk_choice(output, delta))
-            for output in self.outputs
-            for delta in output.take()
-        ]
-        return Completion(*self._header, choices, self._usage())
+    def whole(self) -> bytes:
+        choices = (self._chunk_choice(output, delta) for output in self.outputs for delta in output.take())
+        return json_around(choices, lambda listed: Completion(*self._header, listed, self._usage()))
 
     def _chunk(self, choices: list[CompletionChoice], usage: Usage | UnsetType | None) -> CompletionChunk:
         return CompletionChunk(*self._header, choices, usage)
@@ -109,8 +105,10 @@ class CompletionWriter(OpenAIWriter):
 class GenerateWriter(CompletionWriter):
     """vLLM's plain reply: each choice's text, with the prompt echoed before it."""
 
-    def whole(self) -> GenerateResponse:
-        return GenerateResponse([delta.text for output in self.outputs for delta in output.take()])
+    def whole(self) -> bytes:
+        return json_around(
+            (delta.text for output in self.outputs for delta in output.take()), GenerateResponse
+        )
 
 
 def _logprobs(entries: list[Logprob]) -> CompletionLogprobs:
