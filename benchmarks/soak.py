@@ -4,6 +4,9 @@
 
 It fails on any 5xx or unexpected reply, on a block still held at the end, or if either process's
 memory has grown more than 5% beyond its level after the first tenth of the requests.
+
+Then a plain stream runs beside each of several costly kinds of request. It fails if the stream's longest
+gap is over 3 times what it is beside plain requests. With --requests 0, only this part runs.
 """
 
 import argparse
@@ -22,8 +25,8 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from neighbours import CHAT, COMPLETIONS, compare_gaps, silent_host
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BAD_SHARE, DROPPED_SHARE = 0.2, 0.1
 ALLOWED_GROWTH = 0.05
 MEMORY = {
@@ -137,9 +140,8 @@ def settled_metrics(url: str) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def serving(model: str, log: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    # A pool that is too small for the load: it forces preemption, and all its pages are touched early.
-    command = [sys.executable, "-m", "enginebox.cli", "serve", model, "--port=0", "--kv-cache-tokens=4096"]
+def serving(model: str, log: Path, *flags: str) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    command = [sys.executable, "-m", "enginebox.cli", "serve", model, "--port=0", *flags]
     with log.open("wb") as output, subprocess.Popen([*command, "--threads=1"], stderr=output) as process:
         try:
             while not (announced := re.search(r" at (http://\S+)/v1", log.read_text())):
@@ -153,7 +155,8 @@ def serving(model: str, log: Path) -> Iterator[tuple[subprocess.Popen[bytes], st
 
 def soak(model: str, clients: int, requests: int, log: Path) -> collections.Counter[str]:
     problems: collections.Counter[str] = collections.Counter()
-    with serving(model, log) as (process, url):
+    # A pool that is too small for the load: it forces preemption, and all its pages are touched early.
+    with serving(model, log, "--kv-cache-tokens=4096") as (process, url):
         readings = []
         for numbers in (range(requests // 10), range(requests // 10, requests)):
             asyncio.run(run_clients(url, clients, numbers, problems))
@@ -182,6 +185,12 @@ def soak(model: str, clients: int, requests: int, log: Path) -> collections.Coun
     return problems
 
 
+def run_beside_neighbours(model: str, seconds: float, log: Path) -> list[str]:
+    with silent_host() as host, serving(model, log, f"--allowed-media-domains={host}") as (_, url):
+        problems = compare_gaps(int(url.rpartition(":")[2]), host, seconds)
+    return problems + re.findall(r" (ERROR .*)", log.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -189,9 +198,15 @@ def main() -> None:
     parser.add_argument("model", help="a small checkpoint or bundle that has a chat template")
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--neighbour-seconds", type=float, default=6, help="for each kind; 0 skips them")
     arguments = parser.parse_args()
+    problems: collections.Counter[str] = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
-        problems = soak(arguments.model, arguments.clients, arguments.requests, Path(folder) / "log")
+        log = Path(folder) / "log"
+        if arguments.requests:
+            problems += soak(arguments.model, arguments.clients, arguments.requests, log)
+        if arguments.neighbour_seconds:
+            problems.update(run_beside_neighbours(arguments.model, arguments.neighbour_seconds, log))
     for problem, count in problems.most_common(20):
         print(f"{count} x {problem}")
     sys.exit("FAILED" if problems else 0)
