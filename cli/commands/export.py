@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import shlex
 from pathlib import Path
 
 from ...export import export
@@ -36,7 +37,7 @@ def run(settings: Settings) -> None:
             verify=settings.verify,
             **dataclasses.asdict(export_options(settings)),
         )
-    logger.info("Done. Serve it with: enginebox serve %s", settings.output)
+    logger.info("Done. Serve it with: enginebox serve %s", shlex.quote(os.path.expanduser(settings.output)))
 
 
 def _rebuild(bundle: Bundle, destination: Path, settings: Settings) -> None:

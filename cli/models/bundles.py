@@ -44,7 +44,8 @@ def _one_gpu_only(settings: Settings) -> EngineboxError:
     weights = size_text(describe_model(settings).weight_bytes)
     return EngineboxError(
         f"--tensor-parallel-size {settings.tensor_parallel_size} is not supported: a model runs on one GPU, which "
-        f"must hold its {weights} of weights and the KV cache. --quantize makes the weights smaller."
+        f"must hold its {weights} of weights and the KV cache. Drop the flag. If that is too much, export an "
+        "unquantised checkpoint with --quantize."
     )
 
 

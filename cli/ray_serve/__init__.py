@@ -6,6 +6,7 @@ A gateway takes the HTTP requests and hands each to a replica, which relays it t
 from __future__ import annotations
 
 import importlib.util
+from importlib import metadata
 from typing import Any, Mapping
 
 from ...runtime.errors import EngineboxError
@@ -16,7 +17,8 @@ __all__ = ["build"]
 def build(arguments: Mapping[str, Any]) -> Any:
     """The application builder: `serve run enginebox.cli.ray_serve:build config=FILE num_replicas=2`."""
     if importlib.util.find_spec("ray") is None:
-        raise EngineboxError("Ray is not installed. Run `pip install '.[ray]'` in enginebox's folder.")
+        needed = next(line for line in metadata.requires("enginebox") or () if line.startswith("ray["))
+        raise EngineboxError(f"Ray is not installed. Run `pip install '{needed.partition(';')[0].strip()}'`.")
     from .application import application
     from .options import read_options
 

@@ -23,7 +23,8 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_buffer(source)
         except Exception as error:  # the library raises nothing narrower
             raise EngineboxError(
-                f"tokenizers {tokenizers.__version__} cannot read {self.file}: {error}. Upgrade it."
+                f"tokenizers {tokenizers.__version__} cannot read {self.file}: {error}. "
+                "Upgrade it, which needs Python 3.9 or later."
             ) from None
         self._longest_token_chars = bundle.manifest.vocabulary.longest_token_chars
         self._added = self._backend.get_added_tokens_decoder()

@@ -30,7 +30,9 @@ def call_in_child(task: str, function: str, *arguments: str) -> str:
         status = _run(python_command(__name__, str(outcome_file), task, function, *arguments))
         outcome = json.loads(outcome_file.read_bytes()) if outcome_file.exists() else None
     if outcome is None and status == -signal.SIGKILL:
-        raise EngineboxError(f"{task} was killed, most likely for lack of host memory.")
+        raise EngineboxError(
+            f"{task} was killed, most likely for lack of host memory. Free some, or add swap."
+        )
     if outcome is None:
         raise EngineboxError(f"{task} crashed with status {status}.")
     if "error" in outcome:

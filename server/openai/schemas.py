@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 REPLACEMENTS = {
     "functions": "tools",
     "function_call": "tool_choice",
-    "prompt_logprobs": "echo with logprobs",
+    "prompt_logprobs": "echo with logprobs, at /v1/completions",
     **{f"guided_{kind}": f"structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
 }
 """Fields that are refused, each with what to send instead."""

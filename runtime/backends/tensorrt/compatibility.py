@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 from ....trt_plugins import bindings, extras, probe
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.interface import KERNEL_INTERFACE_VERSION
-from ...bundle.bundle import Bundle
+from ...bundle.bundle import GRAPH, Bundle
 from ...bundle.manifest import EngineInfo
 from ...errors import EngineboxError
 
@@ -61,7 +62,13 @@ def engine_info(bundle: Bundle) -> EngineInfo:
 
 
 def rebuild_hint(bundle: Bundle) -> str:
-    return f"Rebuild it for this machine with `enginebox export {bundle.path} -o NEW_FOLDER`."
+    if GRAPH not in bundle.manifest.files:
+        return (
+            f"It has no graph to rebuild from, so export {bundle.manifest.source.name} again on this machine."
+        )
+    return (
+        f"Rebuild it for this machine with `enginebox export {shlex.quote(str(bundle.path))} -o NEW_FOLDER`."
+    )
 
 
 def matching_platform(bundle: Bundle) -> Platform:

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 _REPORT = "`enginebox doctor --self-test`, whose report belongs in a bug report with this message"
-_SKIP = "To run it anyway, pass --skip-engine-check (in Python, skip_engine_check=True)."
+_SKIP = "To run it anyway, at the risk of wrong replies, pass --skip-engine-check (in Python, skip_engine_check=True)."
 
 
 def check_on_first_load(backend: Backend, bundle: Bundle, options: EngineOptions, gpu: GpuInfo) -> None:
