@@ -76,6 +76,8 @@ class _Connection(HttpToolsProtocol):
             self.parser.plain_head = b"\r\n".join(lines) + b"\r\n\r\n"
         else:
             super().on_headers_complete()
+            # Older versions of uvicorn miss a `close` that shares its header with other options.
+            self.cycle.keep_alive &= self.parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
