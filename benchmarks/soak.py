@@ -1,6 +1,7 @@
 """Soaks a server on loopback with good, bad and dropped requests, and checks that it is none the worse.
 
-    scripts/tiny-checkpoint /tmp/tiny && python benchmarks/soak.py /tmp/tiny
+    scripts/tiny-checkpoint /tmp/tiny && python benchmarks/soak.py /tmp/tiny --neighbour-seconds 0
+    python benchmarks/soak.py HuggingFaceTB/SmolLM2-135M-Instruct --requests 0
 
 It fails on any 5xx or unexpected reply, on a block still held at the end, or if either process's
 memory has grown more than 5% beyond its level after the first tenth of the requests.
