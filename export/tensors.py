@@ -61,7 +61,8 @@ class Tensors:
                     other_file, other_name = self._places[name]
                     raise EngineboxError(
                         f"The checkpoint holds one tensor twice: {other_name} in {other_file.name} and "
-                        f"{stored_name} in {file.name}. Remove one."
+                        f"{stored_name} in {file.name}. They may differ, and nothing says which is meant. "
+                        "Download it again, or use another checkpoint."
                     )
                 self._places[name] = file, stored_name
 
@@ -180,4 +181,7 @@ def _from_torch(tensor: Any) -> Array:
 
 
 def _damaged(file: Path, reason: object) -> EngineboxError:
-    return EngineboxError(f"Cannot read {file}: {reason}. Download it again (with Git, run `git lfs pull`).")
+    return EngineboxError(
+        f"Cannot read {file}: {reason}. Download it again, with `hf download --force-download` or "
+        "`git lfs pull`. If that changes nothing, use another checkpoint."
+    )

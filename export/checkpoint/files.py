@@ -98,8 +98,8 @@ def read_json(file: Path) -> dict[str, Any]:
         content = json.loads(read_text(file))
     except ValueError as error:
         raise EngineboxError(
-            f"Cannot read {file} as JSON in UTF-8: {error}. Mend it, or download it again (with Git, run "
-            "`git lfs pull`)."
+            f"Cannot read {file} as JSON in UTF-8: {error}. Mend it, or download it again, with "
+            "`hf download --force-download` or `git lfs pull`."
         ) from None
     if not isinstance(content, dict):
         raise EngineboxError(f"{file} must hold a JSON object. Mend it, or download it again.")
@@ -111,7 +111,8 @@ def no_weights(model: str, names: list[str]) -> EngineboxError:
     if len(others) == 1 and "-of-" not in others[0]:
         return EngineboxError(
             f"{model} has {others[0]}, a name that is not read. If that is the whole model, rename it to "
-            "model.safetensors in a local folder. A quantised one needs a quantization_config in config.json."
+            "model.safetensors in a local folder. If its settings are in a quantize_config.json, copy them "
+            "into config.json as quantization_config, with their quant_method."
         )
     found = f" that can be read, only files such as {others[0]}" if others else ""
     return EngineboxError(f"{model} has no weights{found}. It needs one of: {', '.join(WEIGHT_SETS)}.")
@@ -147,5 +148,7 @@ def _shards(entry: Path) -> list[str]:
         raise EngineboxError(f"{entry} has no weight_map. Download the checkpoint again.")
     for shard in weight_map.values():
         if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise EngineboxError(f"{entry} lists {shard!r}, which is no file inside the checkpoint.")
+            raise EngineboxError(
+                f"{entry} lists {shard!r}, which is no file inside the checkpoint. Use another checkpoint."
+            )
     return sorted(set(weight_map.values()))

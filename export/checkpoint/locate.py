@@ -24,7 +24,7 @@ def locate(
     """`before_download` may refuse a hub model whose config has arrived, and whose weights have not."""
     folder = _local_folder(model)
     if folder and revision:
-        raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop it.")
+        raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop --revision.")
     if folder:
         name = folder.name
     else:
@@ -67,6 +67,10 @@ def _local_folder(model: str) -> Path | None:
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
         return path.resolve()
+    if os.path.isfile(path) and path.suffix == ".gguf":
+        raise EngineboxError(
+            f"{model} is a GGUF file, which is not read. Name the checkpoint that it was made from."
+        )
     if os.path.isfile(path):
         raise EngineboxError(f"{model} is a file. Name the folder that holds it.")
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:

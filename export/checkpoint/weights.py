@@ -99,7 +99,8 @@ class Weights:
             matrix.scaling and f"{name}.bias" in self._tensors and self._vector(f"{name}.bias", outputs).any()
         ):
             raise EngineboxError(
-                f"The checkpoint has {name}.bias, but its config has no such bias. Check the config."
+                f"The checkpoint has {name}.bias, but its config has no such bias. "
+                "Check that the config belongs to these weights."
             )
         return self._quantizer.layer(matrix) if self._quantizer else matrix
 

@@ -35,7 +35,8 @@ class SentencePieceModel:
         # It comes after the pieces, so a file that is cut between two of them lacks it.
         if not self._model.HasField("normalizer_spec"):
             raise EngineboxError(
-                f"{file} is cut off, or is no SentencePiece model. Download it again (with Git, run `git lfs pull`)."
+                f"{file} is cut off, or is no SentencePiece model. Download it again, with "
+                "`hf download --force-download` or `git lfs pull`."
             )
 
     @property

@@ -81,9 +81,14 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
             reference.round_inputs(quantizer.int4_group_size)
         allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
     if not agreement.divergence <= allowed:  # also when it is NaN
+        way_out = (
+            "Try --dtype bfloat16, in case the model overflows float16, or"
+            if manifest.dtype == "float16"
+            else "Please"
+        )
         raise EngineboxError(
             f"Verification failed: {agreement}, where {manifest.dtype} explains up to {allowed:.2e}. No bundle "
-            "was written. If the model overflows float16, use --dtype bfloat16; otherwise please report it."
+            f"was written. {way_out} report it."
         )
     logger.info("Verified: %s explains a KL divergence of up to %.2e", manifest.dtype, allowed)
 

@@ -47,7 +47,10 @@ def compute_reference(folder: Path, manifest: Manifest) -> ReferenceLogits:
     error = max(map(relative_error, unrounded[1:], rounded[1:]), default=0.0)
     other_dtype = "bfloat16" if manifest.dtype == "float16" else "float16"
     if not math.isfinite(error):
-        logger.warning("The model overflows %s. Export it with --dtype %s.", manifest.dtype, other_dtype)
+        way_out = (
+            "--dtype bfloat16" if manifest.dtype == "float16" else "--target cpu, which computes in float32"
+        )
+        logger.warning("The model overflows %s. Export it with %s.", manifest.dtype, way_out)
         error = 0.0  # an engine that keeps more in float32 may still get it right
     elif error > _HARMFUL_16_BIT_ERROR and activations == manifest.dtype:
         logger.warning(

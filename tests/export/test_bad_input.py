@@ -180,3 +180,9 @@ def test_nan_weights_are_not_quantised(checkpoint, code):
     edit_tensors(checkpoint, lambda tensors: tensors | {UP: tensors[UP] * torch.nan})
     with pytest.raises(EngineboxError, match=r"layers\.1\.mlp.*NaN"):
         export(checkpoint, checkpoint.with_name("bundle"), quantize=code)
+
+
+def test_a_gguf_file_is_not_sent_to_its_folder(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(EngineboxError, match=r"GGUF.*the checkpoint that it was made from"):
+        export(tmp_path / "model.gguf", tmp_path / "bundle")

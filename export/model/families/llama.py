@@ -42,7 +42,7 @@ def llama_like(
         if not partial_rotary and ropes[kind].get("partial_rotary_factor") not in (None, 1):
             raise EngineboxError(
                 f"partial_rotary_factor is set, but a {config.model_type} rotates whole heads. "
-                "Remove it to run the model as transformers does."
+                "Use a checkpoint without it."
             )
         attention = Attention(
             num_heads=config.num_attention_heads,
