@@ -51,7 +51,7 @@ def cut(file):
         ({"hidden_size": "wide"}, ["config.json", "hidden_size"]),
         ({"num_key_value_heads": 4}, ["config.json", "num_key_value_heads"]),
         ({"num_hidden_layers": 0}, ["config.json", "layers"]),
-        ({"num_hidden_layers": 1}, ["model.layers.1.", "Check the config"]),
+        ({"num_hidden_layers": 1}, ["model.layers.1.", "config belongs"]),
         ({"num_hidden_layers": 3}, ["layers.2.", "Download it again"]),
     ],
 )
@@ -65,7 +65,7 @@ def test_config(checkpoint, changes, words):
     [
         ({UP: None}, ["layers.1.mlp.up_proj.weight", "Download it again"]),
         ({"lm_head.weight": None}, ["lm_head.weight", "Download it again"]),
-        ({"model.layers.0.mlp.up_proj.bias": torch.ones(104)}, ["up_proj.bias", "remove"]),
+        ({"model.layers.0.mlp.up_proj.bias": torch.ones(104)}, ["up_proj.bias", "another checkpoint"]),
         ({UP: torch.ones(72, 104)}, [UP, "[72, 104]", "[104, 72]"]),
         ({UP: torch.ones(104, 72, dtype=torch.int8)}, ["up_proj.weight", "int8", "quantization_config"]),
         ({"norm.weight": torch.ones(72)}, ["model.norm.weight", "twice"]),
