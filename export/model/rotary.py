@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +13,8 @@ import numpy as np
 from ...runtime.errors import EngineboxError
 from ..tensors import Array
 from .spec import Rotary
+
+logger = logging.getLogger(__name__)
 
 Parameters = Mapping[str, Any]
 
@@ -96,14 +100,13 @@ def _yarn(frequencies: Array, parameters: Parameters, max_positions: int) -> Rot
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * count - 1)
     slowed = (np.arange(count, dtype=np.float32) - first) / (last - first or 0.001)
-    return Rotary(_blend(frequencies, factor, slowed), yarn_gain(parameters, max_positions))
+    return Rotary(_blend(frequencies, factor, slowed), _yarn_gain(parameters, factor))
 
 
-def yarn_gain(parameters: Parameters, max_positions: int) -> float:
+def _yarn_gain(parameters: Parameters, factor: float) -> float:
     """What the rotated queries and keys are multiplied by."""
     if parameters.get("attention_factor") is not None:
         return parameters["attention_factor"]
-    factor = parameters.get("factor") or max_positions / parameters["original_max_position_embeddings"]
 
     def gain_for(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -111,8 +114,18 @@ def yarn_gain(parameters: Parameters, max_positions: int) -> float:
     gain = gain_for(1)
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):
         gain = gain_for(parameters["mscale"]) / gain_for(parameters["mscale_all_dim"])
-    # As YaRN's authors and vLLM read it. transformers ignores it.
-    return gain * (parameters.get("attn_factor") or 1)
+    if parameters.get("attn_factor") not in (None, 1):
+        _warn_of_attn_factor(gain * parameters["attn_factor"])
+    return gain
+
+
+@functools.cache  # an export reads its config several times
+def _warn_of_attn_factor(gain: float) -> None:
+    logger.warning(
+        "The config sets YaRN's attn_factor, which transformers ignores, and so does enginebox. vLLM applies it. "
+        'For what vLLM gives, add "attention_factor": %.6g beside it in config.json.',
+        gain,
+    )
 
 
 def _longrope(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:

@@ -16,7 +16,6 @@ from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint
 from ..model.matrix import Activations, Matrix
-from ..model.rotary import yarn_gain
 from ..quantization.awq import SCALED_ACTIVATIONS
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
@@ -48,7 +47,6 @@ class ReferenceModel:
     ) -> None:
         self._names = config.names
         settings = copy.deepcopy(config.transformers_config)
-        _spell_out_yarn_gain(settings.get_text_config())
         options = {"config": settings, "dtype": torch.float32, "attn_implementation": "eager"}
         has_vision = settings.get_text_config() is not settings
         auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
@@ -154,18 +152,6 @@ class ReferenceModel:
             elif module not in shapes or suffix == "bias":
                 state[stored_name] = torch.from_numpy(tensors.read(name).astype(np.float32))
         return state
-
-
-def _spell_out_yarn_gain(config: Any) -> None:
-    """transformers ignores attn_factor, so it is given the attention_factor that this stands for."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):  # some families have a set for each kind of layer
-        if (
-            isinstance(parameters, dict)
-            and parameters.get("rope_type") == "yarn"
-            and parameters.get("attn_factor")
-        ):
-            parameters["attention_factor"] = yarn_gain(parameters, config.max_position_embeddings)
 
 
 def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:

@@ -44,13 +44,14 @@ def test_a_quantised_checkpoint_passes(tmp_path, caplog, kind):
     assert "looks untrained" in caplog.text and "nothing checks how its weights were unpacked" in caplog.text
 
 
-def test_yarns_attn_factor_multiplies_the_usual_gain(tmp_path):
+def test_yarns_attn_factor_is_read_as_in_transformers_with_a_warning(tmp_path, caplog):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
-    model = save_checkpoint(tmp_path, "qwen3", rope_parameters=yarn | {"attention_factor": 1.0})
+    model = save_checkpoint(tmp_path, "qwen3", rope_parameters=dict(yarn))
     # The value in DeepSeek-R1-0528-Qwen3-8B, which cancels 1 + 0.1 ln 4.
     edit_json(tmp_path / "config.json", rope_parameters=yarn | {"attn_factor": 0.8782488562869419})
     with LLM(export(tmp_path, tmp_path / "bundle", verify=True)) as llm:
         assert_generates_as(llm, model, [random_ids(20)])
+    assert caplog.text.count('add "attention_factor": 1 beside it') == 1
 
 
 @pytest.mark.parametrize("dtype, options", [(torch.float32, {}), (torch.bfloat16, {"quantize": "int4"})])
