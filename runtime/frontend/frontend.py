@@ -58,7 +58,7 @@ class Frontend:
 
     def complete(self, request: CompletionRequest) -> Iterator[OutputCollector]:
         """One job for each prompt. They are made as they are asked for, so a caller can stop at a limit."""
-        builder = Grammar("structured_outputs")
+        builder = Grammar("structured_outputs", self.tokenizer)
         expression = output_expression(builder, request)
         grammar = expression and self._finish_grammar(builder, expression)
         for prompt in request.prompts:

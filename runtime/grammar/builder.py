@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from ..errors import RequestError
+from ..text.tokenizer import Tokenizer
+from .gbnf import syntax
+from .gbnf.lark import to_lark
 from .matcher import import_llguidance
 
 MAX_GRAMMAR_CHARS = 256 * 1024
+MAX_OPTIONAL_PROPERTIES = 2000
+"""In one object. Any of them may come next, so the cost of a mask grows faster than their number."""
 
 # At most one space between tokens: given the choice, a model may write whitespace until max_tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Otherwise llguidance picks the tokens for fixed text itself, and fails on text that spells a control token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-_GBNF_ROOT = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 
@@ -30,10 +33,15 @@ class Grammar:
 
     request_field: str
     """The request field that an error names if the grammar is invalid."""
+    tokenizer: Tokenizer
     _rules: list[str] = field(default_factory=list)
     _parts: list[dict[str, Any]] = field(default_factory=list)
+    _schemas: list[Mapping[str, Any]] = field(default_factory=list)
+    _translation_growth: int = 0
+    """What translating GBNF added, which does not count against the limit."""
 
     def json(self, schema: Mapping[str, Any]) -> str:
+        self._schemas.append(schema)
         return self._part(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
 
     def rule(self, expression: str) -> str:
@@ -76,9 +84,10 @@ class Grammar:
         main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         try:
             text = json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise self._refusal(f"is not JSON ({error})") from None
-        self._check_size(text)
+        self._check_size(len(text) - self._translation_growth)
+        self._check_width()
         return text
 
     def _part(self, **definition: Any) -> str:
@@ -96,21 +105,50 @@ class Grammar:
         return parsed
 
     def _as_lark(self, kind: str, text: str) -> str:
-        llguidance = import_llguidance(self.request_field)
-        from llguidance.gbnf_to_lark import gbnf_to_lark
-
-        self._check_size(text)
-        try:
-            if kind == "regex":
+        self._check_size(len(text))
+        if kind == "regex":
+            llguidance = import_llguidance(self.request_field)
+            try:
                 # ASCII classes, as in JSON Schema's patterns: nobody who writes \d wants Tamil digits.
                 return f"start: /{llguidance.regex_to_lark(text, 'dw')}/"
-            return gbnf_to_lark(text) if _GBNF_ROOT.search(text) else text
-        except Exception as error:  # its GBNF parser raises nothing narrower
-            raise self._refusal(f"cannot be read ({error})") from None
+            except ValueError as error:
+                raise self._refusal(f"cannot be read ({error})") from None
+        text = text.lstrip("\N{BYTE ORDER MARK}")
+        return self._from_gbnf(text) if syntax.is_gbnf(text) else text
 
-    def _check_size(self, text: str) -> None:
-        if len(text) > MAX_GRAMMAR_CHARS:
-            raise self._refusal(f"comes to {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+    def _from_gbnf(self, text: str) -> str:
+        try:
+            rules = syntax.parse(text, self.tokenizer.single_token_id)
+        except syntax.GbnfError as error:
+            raise self._refusal(f"cannot be read as GBNF ({error})") from None
+        lark = to_lark(rules, self.tokenizer.bundle.manifest.generation.eos_token_ids)
+        self._translation_growth += len(literal(lark)) - len(text)
+        return lark
+
+    def _check_size(self, characters: int) -> None:
+        if characters > MAX_GRAMMAR_CHARS:
+            raise self._refusal(f"comes to {characters} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+
+    def _check_width(self) -> None:
+        unvisited: list[Any] = list(self._schemas)
+        while unvisited:
+            value = unvisited.pop()
+            if isinstance(value, (list, tuple)):
+                unvisited += value
+            elif isinstance(value, Mapping):
+                unvisited += value.values()
+                if (count := _optional_property_count(value)) > MAX_OPTIONAL_PROPERTIES:
+                    raise self._refusal(
+                        f"has an object with {count} optional properties, and the limit is "
+                        f"{MAX_OPTIONAL_PROPERTIES}. Make some required, or group them in nested objects"
+                    )
 
     def _refusal(self, reason: str) -> RequestError:
         return RequestError(f"{self.request_field} {reason}.", self.request_field)
+
+
+def _optional_property_count(schema: Mapping[str, Any]) -> int:
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, Mapping):
+        return 0
+    return len(properties.keys() - set(map(str, required if isinstance(required, list) else ())))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, Callable
 
 from ..bundle.bundle import Bundle
 from ..bundle.manifest import Manifest
@@ -13,14 +15,35 @@ from ..errors import RequestError
 if TYPE_CHECKING:
     from ..text.tokenizer import Tokenizer
 
+# llguidance's defaults are too low for an object with 500 optional properties, and for GBNF that is read by
+# the character. These still bound the work for one mask.
+_PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000}
+
+# llguidance follows a chain of rules or $refs by recursion, and overflowing the stack would end the process.
+# This holds the longest chain that fits in a grammar. Pages that are not touched cost no memory.
+_COMPILER_STACK_BYTES = 512 << 20
+_stack_size_lock = threading.Lock()
+
+_DIAGNOSTICS = re.compile("<state>|<backtrace>")
+_LONGEST_REASON = 500
+# What llguidance says of its own options and internals, and what a caller can do instead.
+_REWORDED = {
+    "coerce_one_of": "oneOf works only where its branches plainly exclude each other. Use anyOf.",
+    "symbols.len()": "it expands to too many rules. Make it smaller.",
+}
+
 
 def import_llguidance(field: str) -> Any:
     try:
         import llguidance
     except ImportError:
+        is_too_old = sys.version_info < (3, 10)
+        way_out = (
+            "install enginebox on Python 3.10 or later." if is_too_old else "run pip install llguidance."
+        )
         raise RequestError(
             f"{field} needs llguidance, which this Python {sys.version_info[0]}.{sys.version_info[1]} does not "
-            "have. Leave it out, or install enginebox on Python 3.10 or later.",
+            f"have. Leave it out, or {way_out}",
             field,
         ) from None
     return llguidance
@@ -63,11 +86,14 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, grammar: str, field: str = "structured_outputs") -> GrammarMatcher:
-        matcher = import_llguidance(field).LLMatcher(self._vocabulary(field), grammar, log_level=0)
+        llguidance, vocabulary = import_llguidance(field), self._vocabulary(field)
+        limits = llguidance.LLParserLimits(**_PARSER_LIMITS)
+        matcher = _on_large_stack(
+            lambda: llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        )
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            reason = " ".join(matcher.get_error().split("<state>")[0].split())
-            raise RequestError(f"{field} cannot be enforced: {reason}", field)
+            raise RequestError(f"{field} cannot be enforced: {_reason(matcher.get_error())}", field)
         return GrammarMatcher(matcher)
 
     def _vocabulary(self, field: str) -> Any:
@@ -87,6 +113,24 @@ class GrammarCompiler:
         from ..text.tokenizer import Tokenizer  # the engine's process has no other use for one
 
         return Tokenizer(self._bundle)
+
+
+def _on_large_stack(function: Callable[[], Any]) -> Any:
+    with futures.ThreadPoolExecutor(1, "grammar-compiler") as executor:
+        with _stack_size_lock:
+            usual_size = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                result = executor.submit(function)
+            finally:
+                threading.stack_size(usual_size)
+        return result.result()
+
+
+def _reason(error: str) -> str:
+    reason = " ".join(_DIAGNOSTICS.split(error)[0].split())
+    if len(reason) > _LONGEST_REASON:  # it quotes the grammar
+        reason = f"{reason[: _LONGEST_REASON // 2]} ... {reason[-_LONGEST_REASON // 2 :]}"
+    return next((ours for theirs, ours in _REWORDED.items() if theirs in reason), reason)
 
 
 class _Vocabulary:

@@ -51,6 +51,10 @@ class Tokenizer:
     def control_token_id(self, text: str) -> int | None:
         return self._control_ids.get(text)
 
+    def single_token_id(self, text: str) -> int | None:
+        """The token that spells all of `text`, if there is one."""
+        return self._backend.token_to_id(text) if text.isprintable() else None
+
     def check_could_fit(self, characters: int, max_tokens: int, field: str) -> None:
         """Encoding megabytes takes seconds, so first refuse what no encoding could make fit."""
         if characters > max_tokens * self._longest_token_chars:

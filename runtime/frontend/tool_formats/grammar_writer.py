@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from ...grammar.builder import Grammar, literal
-from ...text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.+)/?"
 
 
 class GrammarWriter(Grammar):
-    def __init__(self, request_field: str, tokenizer: Tokenizer) -> None:
-        super().__init__(request_field)
-        self._tokenizer = tokenizer
-
     def marker(self, text: str) -> str:
-        token_id = self._tokenizer.control_token_id(text)
+        token_id = self.tokenizer.control_token_id(text)
         return literal(text) if token_id is None else f"<[{token_id}]>"
 
     def text_through_marker(self, marker: str) -> str:
         """Any text, up to and including the first `marker`."""
-        if self._tokenizer.control_token_id(marker) is None:
+        if self.tokenizer.control_token_id(marker) is None:
             return self.text_up_to(marker)
         return f"{ANY_TEXT} {self.marker(marker)}"

@@ -1,0 +1,1 @@
+"""GBNF, the grammar notation of llama.cpp, translated into Lark for llguidance."""
