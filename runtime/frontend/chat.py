@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import re
 import secrets
 from typing import Any, Mapping, Sequence
 
@@ -12,6 +14,9 @@ from ..bundle.manifest import IMAGE_TOKEN
 from ..errors import RequestError
 from ..text.control_tokens import ControlTokenGuard
 from ..text.tokenizer import Tokenizer
+from .optional_fields import with_empty_fields
+from .reasoning import reasoning_markers
+from .reply_parser import MISTRAL_THINK_TOKENS
 
 TemplateMessage = Mapping[str, Any]
 """Its content is text, or a list of parts: {"type": "text", "text": ...} and IMAGE."""
@@ -36,6 +41,7 @@ class ChatEncoder:
         self._template = None if self.source is None else ChatTemplate(self.source)
         self._special_tokens = bundle.manifest.vocabulary.special_tokens
         self.tokenizer = tokenizer
+        self.reasoning_markers = reasoning_markers(tokenizer, self.source or "")
         self._max_model_len = max_model_len
         self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
         self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
@@ -61,7 +67,9 @@ class ChatEncoder:
         self.tokenizer.check_could_fit(_characters(variables), limit, "messages")
         if self._guard:
             variables = self._guard.masked(variables)
-        variables["messages"] = [self._for_template(message) for message in variables["messages"]]
+        variables["messages"] = [
+            self._with_reasoning(self._for_template(message)) for message in variables["messages"]
+        ]
         variables["add_generation_prompt"] = add_generation_prompt
         text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
         self.tokenizer.check_could_fit(len(text), limit, "messages")
@@ -73,12 +81,57 @@ class ChatEncoder:
     def render(self, variables: Mapping[str, Any]) -> str:
         if self._template is None:
             raise RequestError(
-                "This model has no chat template. Send it a plain prompt, or start with --chat-template FILE.",
+                "This model has no chat template. Send it a plain prompt, or give it one: "
+                "--chat-template FILE for the server, or chat_template for LLM.",
                 "messages",
             )
-        return self._template.render(
-            {"documents": None, **self._special_tokens, **variables, "parse_json": self._parse_json}
-        )
+        variables = {
+            "documents": None,
+            "tools": None,
+            **self._special_tokens,
+            **variables,
+            "parse_json": self._parse_json,
+            "think_tokens": MISTRAL_THINK_TOKENS if self.reasoning_markers == MISTRAL_THINK_TOKENS else None,
+        }
+        try:
+            return self._template.render(variables)
+        except RequestError:
+            for filled in with_empty_fields(variables):
+                with contextlib.suppress(RequestError):
+                    return self._template.render(filled)
+            raise
+
+    def _with_reasoning(self, message: TemplateMessage) -> TemplateMessage:
+        """Puts an assistant's reasoning where the template looks for it."""
+        if message["role"] != "assistant":
+            return message
+        content, reasoning = message.get("content"), message.get("reasoning_content")
+        if self._guard and isinstance(content, str):
+            # A thought in the model's own turn forges nothing, and templates look for its markers.
+            content = functools.reduce(self._guard.restored, self.reasoning_markers, content)
+            message = {**message, "content": content}
+        if not reasoning:
+            return message
+        if self._takes_thinking_parts:
+            texts = [text_part(content)] if isinstance(content, str) else content or []
+            return {**message, "content": [_thinking_part(reasoning), *texts]}
+        return {"thinking": reasoning, **message}  # as transformers does
+
+    @functools.cached_property
+    def _takes_thinking_parts(self) -> bool:
+        """Mistral's own templates read reasoning only as a part of the content."""
+        thought = "Pondered."
+
+        def shows_thought(**fields: Any) -> bool:
+            messages = [{"role": "user", "content": "Go."}, {"role": "assistant", **fields}]
+            try:
+                text = self.render({"messages": messages, "add_generation_prompt": False})
+            except RequestError:
+                return False
+            return MISTRAL_THINK_TOKENS.start + thought in text
+
+        as_field = shows_thought(content="Gone.", reasoning_content=thought)
+        return not as_field and shows_thought(content=[_thinking_part(thought), text_part("Gone.")])
 
     def _for_template(self, message: TemplateMessage) -> TemplateMessage:
         """Joins a message's parts into one string, unless it has several and the template can render them."""
@@ -117,7 +170,7 @@ class ChatEncoder:
         """Our template for Mistral models calls this: it embeds a tool's result as a value if that is JSON."""
         try:
             value = json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return text
         return self._guard.masked(value) if self._guard else value  # an escape can hide a control token
 
@@ -125,24 +178,33 @@ class ChatEncoder:
         """The prompt up to the end of the last message's text, which a random marker locates."""
         *earlier, last = variables["messages"]
         end = secrets.token_hex(12)
-        last = {**last, "content": with_text_after(last.get("content") or "", "", end)}
-        text, found, _ = self.render({**variables, "messages": [*earlier, last]}).partition(end)
+        # The whitespace after the marker shows how the template trims the message.
+        last = {**last, "content": with_text_after(last.get("content") or "", "", end + "\t ")}
+        text, found, rest = self.render({**variables, "messages": [*earlier, last]}).rpartition(end)
         if not found:
             raise RequestError(
-                "The chat template leaves out the last message, so continue_final_message cannot work.",
+                "The chat template leaves out the last message, so continue_final_message cannot work. "
+                "Send the text as a plain prompt instead.",
                 "continue_final_message",
             )
-        return text
+        text = re.sub(f"{end}\t? ?", "", text)  # a template may write the message twice
+        if rest.startswith(("\t ", " ")):
+            return text
+        return text.rstrip(" ") if rest.startswith("\t") else text.rstrip()
 
 
 def text_part(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
+def _thinking_part(text: str) -> dict[str, Any]:
+    return {"type": "thinking", "thinking": text}
+
+
 def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:
     if isinstance(content, str):
         return _appended(content, separator, text)
-    if not content or content[-1] == IMAGE:
+    if not content or content[-1]["type"] != "text":
         return [*content, text_part(text)]
     return [*content[:-1], text_part(_appended(content[-1]["text"], separator, text))]
 

@@ -12,7 +12,7 @@ from .request import ImagePart, Message, Tool, ToolCall, ToolChoice
 TOOL_NAME_PATTERN = r"^[A-Za-z0-9_.-]{1,128}$"
 
 _MESSAGE_KEYS = frozenset(
-    ("role", "content", "name", "refusal", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
+    ("role", "content", "name", "refusal", "reasoning_content", "tool_calls", "tool_call_id")
 )
 
 

@@ -22,7 +22,7 @@ def for_template(
 
     Tools, calls and results that the template would drop go into the messages' text, so that the model sees them.
     """
-    turns = [_turn(message) for message in messages]
+    turns = [_turn(message, support) for message in messages]
     _name_results(turns)
     turns = support.format.adapt_history(turns)
     if not support.writes_calls:
@@ -32,13 +32,17 @@ def for_template(
     definitions = [_definition(tool) for tool in tools]
     if definitions and not support.lists_tools:
         _inline_tools(turns[0], definitions, support.format)
-        return turns, []
+        definitions = []
+    for turn in turns:
+        if not turn["content"]:
+            del turn["content"]  # as transformers does with a null. A template that needs it gets it empty.
     return turns, definitions
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: Message, support: ToolSupport) -> Turn:
     content = [text_part(part) if isinstance(part, str) else IMAGE for part in message.content]
-    role = _TEMPLATE_ROLES.get(message.role, message.role)
+    is_known = message.role == "developer" and support.knows_developer
+    role = message.role if is_known else _TEMPLATE_ROLES.get(message.role, message.role)
     turn: Turn = {"role": role, "content": content, **message.template_fields}
     if message.name is not None:
         turn["name"] = message.name
@@ -81,7 +85,7 @@ def _inline_tools(first: Turn, definitions: list[Mapping[str, Any]], tool_format
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in definitions),
         example=tool_format.write_call("function_name", {"argument": "value"}),
     )
-    if first["role"] == "system":
+    if first["role"] in ("system", "developer"):
         first["content"] = with_text_after(first["content"], "\n\n", instructions)
     else:
         first["content"] = _with_text_before(instructions, "\n\n", first["content"])

@@ -16,6 +16,7 @@ from .admission import Admission
 from .chat import ChatEncoder
 from .conversation import for_template
 from .output_collector import OutputCollector
+from .reasoning import expectation_after, reasons_before_grammar
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
 from .reply_parser import Expectation
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
@@ -81,10 +82,13 @@ class Frontend:
 
         writer = GrammarWriter("tools", self.tokenizer)
         expression = answer_expression(writer, request, tools, tool_format)
-        reasons_first = self._reasons_first(expected)
+        reasons_first = reasons_before_grammar(request, expected, self.tokenizer, self._encoder.source or "")
         if expression and reasons_first:
             expression = after_free_reasoning(writer, expression, expected)
         grammar = expression and self._finish_grammar(writer, expression)
+        if request.tool_choice.mode == "required" or request.response_schema is not None:
+            # The grammar starts a call or an answer of its own, whatever the prompt has begun.
+            expected = dataclasses.replace(expected, answer_so_far="")
 
         job = self._admission.admit(prompt.ids, request.params, "messages", None, grammar, prompt.images)
         marker_ids = map(self.tokenizer.control_token_id, tool_format.visible_markers(expected))
@@ -112,7 +116,7 @@ class Frontend:
             raise RequestError("messages is empty. Send at least one message.", "messages")
         if continues and conversation.add_generation_prompt:
             raise RequestError(
-                "add_generation_prompt and continue_final_message cannot both be true.",
+                "add_generation_prompt and continue_final_message cannot both be true. Leave one out.",
                 "continue_final_message",
             )
         turns, tools = for_template(conversation.messages, conversation.tools, self._tool_support)
@@ -157,22 +161,12 @@ class Frontend:
         return [] if choice.mode == "none" else tools
 
     def _expectation(self, request: ChatRequest, tools: Sequence[Tool], prompt: list[int]) -> Expectation:
-        markers = self._tool_support.format.reasoning
-        # Enough tokens for a marker that is spelt one character at a time, and for whitespace after it.
-        ending = self.tokenizer.decode(prompt[-2 * max(map(len, markers)) :]).rstrip()
-        return Expectation(
-            reasoning=markers,
-            may_think=not ending.endswith(markers.end),
-            is_thinking=ending.endswith(markers.start),
+        return dataclasses.replace(
+            expectation_after(prompt, request.conversation, self._encoder.reasoning_markers, self.tokenizer),
             tool_names={tool.name for tool in tools},
             only_calls=request.tool_choice.mode == "required",
             parallel_calls=request.tool_choice.parallel,
         )
-
-    def _reasons_first(self, expected: Expectation) -> bool:
-        """Whether a grammar must leave room for reasoning. A template that mentions the marker implies so."""
-        template_knows_marker = expected.reasoning.start in (self._encoder.source or "")
-        return expected.is_thinking or (expected.may_think and template_knows_marker)
 
     def _finish_grammar(self, builder: Grammar, expression: str) -> str:
         grammar = builder.finish(expression)

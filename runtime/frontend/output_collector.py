@@ -85,7 +85,7 @@ class OutputCollector:
             delta.text += text
             if choice.parser:
                 delta.parts = choice.parser.feed(text, is_last=delta.finish_reason is not None)
-                if delta.finish_reason == "stop" and choice.parser.call_count:
+                if delta.finish_reason == "stop" and choice.parser.made_calls:
                     delta.finish_reason = "tool_calls"
             deltas.append(delta)
         self._pending.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, Collection, NamedTuple
+from typing import Callable, Collection, NamedTuple, Sequence
 
 from .deltas import ContentDelta, Part, ReasoningDelta
 
@@ -16,6 +16,7 @@ class ReasoningMarkers(NamedTuple):
 
 
 THINK_TAGS = ReasoningMarkers("<think>", "</think>")
+MISTRAL_THINK_TOKENS = ReasoningMarkers("[THINK]", "[/THINK]")
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,13 @@ class Expectation:
 
     reasoning: ReasoningMarkers = THINK_TAGS
     may_think: bool = True
-    """False if the prompt ends with the marker that closes the reasoning."""
+    """False if the prompt has closed the reasoning, or begun the answer."""
     is_thinking: bool = False
-    """True if the prompt ends with the marker that opens it."""
+    """True if the prompt has opened it."""
+    continues_thought: bool = False
+    """The prompt has some of the reasoning too, so whitespace at the reply's start is part of it."""
+    answer_so_far: str = ""
+    """What the prompt has of the answer, which may end in the middle of a call."""
     tool_names: Collection[str] = ()
     only_calls: bool = False
     """A grammar forces calls. Any other text is then the start of a call that was cut off, and is dropped."""
@@ -41,14 +46,20 @@ class ReplyParser:
     """
 
     def __init__(self, expected: Expectation) -> None:
-        self.call_count = 0
         self._expected = expected
         self._unread = ""
         self._at_end = False
         self._parts: list[Part] = []
         self._state: State = self._start if expected.may_think else self._answer
         if expected.is_thinking:
-            self._state = self._after_whitespace(self._reasoning)
+            self._state = (
+                self._reasoning if expected.continues_thought else self._after_whitespace(self._reasoning)
+            )
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether the reply has a whole call, and did not end in the middle of another."""
+        return False
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         self._unread += text
@@ -112,16 +123,23 @@ class ReplyParser:
     def _take_through(self, marker: str) -> str:
         return self._take(self._unread.index(marker) + len(marker))
 
-    def _take_before(self, marker: str) -> tuple[str, bool]:
-        """The text that is certain to come before `marker`, and whether the marker has arrived.
+    def _take_before(self, *markers: str) -> tuple[str, str | None]:
+        """The text that is certain to come before the first of `markers`, and that marker if it has arrived.
 
-        Whitespace before the marker is left unread, and so is an ending that could be the marker's start.
+        Whitespace before the marker is left unread, and so is an ending that could be a marker's start.
         """
-        end = self._unread.find(marker)
-        found = end >= 0
-        if not found and self._at_end:
-            return self._take(len(self._unread)), False
-        if not found:
-            sizes = range(len(marker) - 1, -1, -1)
-            end = len(self._unread) - next(size for size in sizes if self._unread.endswith(marker[:size]))
+        arrived = [marker for marker in markers if marker in self._unread]
+        found = min(arrived, key=self._unread.index, default=None)
+        if found:
+            end = self._unread.index(found)
+        elif self._at_end:
+            return self._take(len(self._unread)), None
+        else:
+            end = len(self._unread) - partial_marker_length(self._unread, markers)
         return self._take(len(self._unread[:end].rstrip())), found
+
+
+def partial_marker_length(text: str, markers: Sequence[str]) -> int:
+    """The length of the longest ending of `text` that more text could make into one of `markers`."""
+    sizes = (size for marker in markers for size in range(len(marker)) if text.endswith(marker[:size]))
+    return max(sizes, default=0)

@@ -29,9 +29,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 class ChatTemplate:
@@ -46,8 +54,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise EngineboxError(
-                f"The chat template is wrong at line {error.lineno}: {error.message} "
-                "Pass a working one with --chat-template."
+                f"The chat template is wrong at line {error.lineno}: {str(error.message).rstrip('.')}. "
+                "Pass a working one with --chat-template, or as chat_template to LLM."
             ) from None
 
     def render(self, variables: dict[str, Any]) -> str:

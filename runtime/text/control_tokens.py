@@ -41,6 +41,10 @@ class ControlTokenGuard:
             return [self.masked(item) for item in value]
         return value
 
+    def restored(self, masked: str, token: str) -> str:
+        """Lets one control token through after all."""
+        return masked.replace(self._masked_text(token), token)
+
     def encode(self, rendered: str, field: str) -> list[int]:
         if self._secret not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False, field=field)

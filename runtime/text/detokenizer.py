@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import codecs
+import re
 from typing import Collection
 
 from ..sampling.params import SamplingParams
 from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+# A hidden token that a stop string spells is matched as a lone surrogate, which decoded text never has.
+_STAND_INS = range(0xD800, 0xE000)
+_STAND_IN = re.compile(r"[\ud800-\udfff]")
 
 
 class Detokenizer:
@@ -26,6 +31,8 @@ class Detokenizer:
         self._hidden = tokenizer.control_tokens if params.skip_special_tokens else {}
         self._shown = shown_tokens
         self._stops = params.stop_strings
+        self._spelt_stops = self._stops
+        self._stand_ins: dict[str, str] = {}
         self._keeps_stop = params.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
         self._drops_word_marker = starts_text and tokenizer.marks_first_word
@@ -40,7 +47,7 @@ class Detokenizer:
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Returns whether this token completed a stop string, which ends the text."""
         if token_id in self._hidden and token_id not in self._shown:
-            return False
+            return bool(self._stops) and self._push_hidden(self._hidden[token_id].content, may_stop)
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if self._drops_word_marker and text and token_id not in self._tokenizer.control_tokens:
             text = self._without_word_marker(text)
@@ -60,7 +67,18 @@ class Detokenizer:
         held = self._possible_stop_length() if self._stops and not self._ended else 0
         ready = len(self._untaken) - held
         text, self._untaken = self._untaken[:ready], self._untaken[ready:]
-        return text
+        return _STAND_IN.sub("", text) if self._stand_ins else text
+
+    def _push_hidden(self, spelling: str, may_stop: bool) -> bool:
+        if spelling not in self._stand_ins:
+            is_in_stop = any(spelling in stop for stop in self._spelt_stops)
+            if not is_in_stop or len(self._stand_ins) == len(_STAND_INS):
+                return False
+            stand_in = self._stand_ins[spelling] = chr(_STAND_INS[len(self._stand_ins)])
+            replaced = [stop.replace(spelling, stand_in) for stop in self._stops[-len(self._spelt_stops) :]]
+            self._stops = (*self._spelt_stops, *replaced)
+        self._untaken += self._stand_ins[spelling]
+        return may_stop and self._cut_at_stop(1)
 
     def _without_word_marker(self, text: str) -> str:
         is_indent = self._after_bare_marker and text[:2].isspace()
@@ -79,7 +97,8 @@ class Detokenizer:
         if not matches:
             return False
         start, end = min(matches)
-        self._untaken = text[: end if self._keeps_stop else start]
+        spellings = {ord(stand_in): spelling for spelling, stand_in in self._stand_ins.items()}
+        self._untaken = text[:start] + (text[start:end].translate(spellings) if self._keeps_stop else "")
         self._ended = True
         return True
 

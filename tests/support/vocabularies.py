@@ -92,7 +92,7 @@ def _tekken_start():
     return tekken["config"], tekken["vocab"][:3000]
 
 
-def write_small_tekken(folder, version):
+def write_small_tekken(folder, version, more_tokens=()):
     """The newer form, which lists its special tokens, with the first words of the real vocabulary."""
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
@@ -100,7 +100,7 @@ def write_small_tekken(folder, version):
     names = [entry["token_str"].value for entry in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
     special = [
         {"rank": rank, "token_str": name, "is_control": True}
-        for rank, name in enumerate([*names, "[ARGS]", "[CALL_ID]"])
+        for rank, name in enumerate([*names, "[ARGS]", "[CALL_ID]", *more_tokens])
     ]
     sizes = {"default_vocab_size": 2900, "default_num_special_tokens": 30, "version": version}
     write_json(folder / "tekken.json", {"config": config | sizes, "vocab": words, "special_tokens": special})

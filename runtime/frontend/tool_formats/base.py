@@ -6,16 +6,12 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any, Dict
 
-from ..reply_parser import THINK_TAGS, Expectation, ReplyParser
+from ..reply_parser import Expectation, ReplyParser
 from ..request import JsonSchema
 from .grammar_writer import ANY_TEXT, GrammarWriter
 
 Turn = Dict[str, Any]
 """A message in the form that chat templates take."""
-
-# Detection has the chat template render a call to this function, with {"depth": PROBE_VALUE}.
-PROBE_NAME = "probe_function"
-PROBE_VALUE = 7391
 
 
 class ToolFormat(ABC):
@@ -25,11 +21,6 @@ class ToolFormat(ABC):
     opener: str
     """The marker that starts a call."""
     other_markers: tuple[str, ...] = ()
-    reasoning = THINK_TAGS
-
-    @abstractmethod
-    def detect(self, rendered_call: str) -> bool:
-        """Whether a chat template wrote the probe call in this format."""
 
     def is_mentioned_in(self, template: str) -> bool:
         """Detection for a template that teaches the model a format, but renders no past calls."""
@@ -46,7 +37,7 @@ class ToolFormat(ABC):
     def visible_markers(self, expected: Expectation) -> tuple[str, ...]:
         """The markers that the parser must see. They are decoded even if they are control tokens."""
         call_markers = (self.opener, *self.other_markers) if expected.tool_names else ()
-        return (*self.reasoning, *call_markers)
+        return (*expected.reasoning, *call_markers)
 
     @abstractmethod
     def call_grammar(self, writer: GrammarWriter, name: str, parameters: JsonSchema) -> str:

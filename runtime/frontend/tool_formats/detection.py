@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import os.path
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import RequestError
 from ..chat import ChatEncoder
-from .base import PROBE_NAME, PROBE_VALUE, ToolFormat
+from ..deltas import group_parts
+from ..reply_parser import Expectation
+from .base import ToolFormat
 from .hermes import Hermes
 from .llama3 import Llama3
 from .mistral import MistralListed, MistralNamed
@@ -17,6 +22,8 @@ FORMATS: tuple[ToolFormat, ...] = (MistralNamed(), MistralListed(), Hermes(), Ll
 
 _DEFAULT_FORMAT = Hermes()
 
+PROBE_NAME = "probe_function"
+PROBE_VALUE = 7391
 _CALL_ID = "probecall"
 _TOOL = {
     "type": "function",
@@ -29,6 +36,7 @@ _TOOL = {
         },
     },
 }
+_RULE = {"role": "developer", "content": "probe_rule"}
 _QUESTION = {"role": "user", "content": "Go."}
 _FUNCTION = {"name": PROBE_NAME, "arguments": {"depth": PROBE_VALUE}}
 _CALL = {
@@ -36,6 +44,7 @@ _CALL = {
     "content": "",
     "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _FUNCTION}],
 }
+_ANSWER = {"role": "assistant", "content": "Going."}
 _RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": PROBE_NAME, "content": "probe_result"}
 
 
@@ -47,25 +56,55 @@ class ToolSupport:
     lists_tools: bool
     writes_calls: bool
     writes_results: bool
+    knows_developer: bool
+    """Whether the template has a use for the role "developer"."""
 
 
 def detect_tool_support(chat: ChatEncoder) -> ToolSupport:
     def render(*messages: Any) -> str:
         try:
-            return chat.render({"messages": messages, "tools": [_TOOL], "add_generation_prompt": False})
+            return chat.render({"messages": list(messages), "tools": [_TOOL], "add_generation_prompt": False})
         except RequestError:
             return ""
 
     lists_tools = PROBE_NAME in render(_QUESTION)
     with_call = render(_QUESTION, _CALL)
+    if lists_tools and str(PROBE_VALUE) not in with_call:
+        with_call = render(_QUESTION, _CALL, _RESULT)  # some templates refuse a call that has no result
     writes_calls = str(PROBE_VALUE) in with_call
-    call = _CALL if writes_calls else {"role": "assistant", "content": "Going."}
-    writes_results = "probe_result" in render(_QUESTION, call, _RESULT)
+    writes_results = "probe_result" in render(_QUESTION, _CALL if writes_calls else _ANSWER, _RESULT)
 
     if writes_calls:
-        found = next((each for each in FORMATS if each.detect(with_call)), None)
+        before_answer = render(_QUESTION, _ANSWER).partition(_ANSWER["content"])[0]
+        reply_start = len(os.path.commonprefix([before_answer, with_call]))  # noqa: RUF071
+        found = next((each for each in FORMATS if _parses_probe(each, with_call, reply_start)), None)
     elif lists_tools:
         found = next((each for each in FORMATS if each.is_mentioned_in(chat.source or "")), None)
     else:
         found = _DEFAULT_FORMAT  # the template knows no tools, so our own instructions teach the format
-    return ToolSupport(found or _DEFAULT_FORMAT, found is not None, lists_tools, writes_calls, writes_results)
+    is_named = re.search(r"""["']developer["']""", chat.source or "")
+    knows_developer = bool(is_named) and "probe_rule" in render(_RULE, _QUESTION)
+    return ToolSupport(
+        found or _DEFAULT_FORMAT,
+        found is not None,
+        lists_tools,
+        writes_calls,
+        writes_results,
+        knows_developer,
+    )
+
+
+def _parses_probe(tool_format: ToolFormat, rendered: str, reply_start: int) -> bool:
+    """Whether the format's parser gets the probe call back from what the template wrote."""
+    # The opener may begin like whatever the template writes before an answer, and so before `reply_start`.
+    opener_start = rendered.rfind(tool_format.opener, 0, rendered.rindex(str(PROBE_VALUE)))
+    opens_reply = opener_start >= 0 and opener_start + len(tool_format.opener) > reply_start
+    reply = rendered[opener_start if opens_reply else reply_start :]
+    parser = tool_format.parser(Expectation(tool_names={PROBE_NAME}))
+    _, _, calls = group_parts(parser.feed(reply, is_last=True))
+    try:
+        return (
+            bool(calls) and {"name": calls[0].name, "arguments": json.loads(calls[0].arguments)} == _FUNCTION
+        )
+    except ValueError:
+        return False

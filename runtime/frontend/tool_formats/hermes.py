@@ -6,11 +6,12 @@ import re
 from typing import Any
 
 from ..reply_parser import Expectation, ReplyParser
-from .base import PROBE_VALUE
 from .grammar_writer import GrammarWriter
 from .json_calls import JsonCallFormat, JsonCallParser
 
 _CLOSER = "</tool_call>"
+# Other families put XML or a list between the same tags.
+_OTHER_NOTATION = re.compile(r"<tool_call>(?:\s|\\n)*(?:\[|<function=)|<arg_key>")
 
 
 class Hermes(JsonCallFormat):
@@ -18,8 +19,8 @@ class Hermes(JsonCallFormat):
     opener = "<tool_call>"
     other_markers = (_CLOSER,)
 
-    def detect(self, rendered_call: str) -> bool:
-        return bool(re.search(rf"<tool_call>\s*\{{[^<]*{PROBE_VALUE}", rendered_call))
+    def is_mentioned_in(self, template: str) -> bool:
+        return self.opener in template and not _OTHER_NOTATION.search(template)
 
     def call_parser(self, expected: Expectation) -> ReplyParser:
         return _Parser(self, expected)
@@ -34,12 +35,6 @@ class Hermes(JsonCallFormat):
 
 
 class _Parser(JsonCallParser):
-    def _end_of_call(self) -> int | None:
-        end = super()._end_of_call()
-        closer = self._unread.find(_CLOSER)
-        forgot_last_brace = closer >= 0 and (end is None or closer < end)
-        return closer if forgot_last_brace else end
-
     def _after_separators(self) -> bool:
         if self._unread.startswith(_CLOSER):
             self._take(len(_CLOSER))

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from ...grammar.builder import literal
+from ..reply_parser import State
 from ..request import JsonSchema
 from .base import ToolFormat
 from .call_parser import CallParser
@@ -18,8 +19,7 @@ _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
-_FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
-_CALL_KEYS = ("type", "name", "arguments", "parameters")
+_SEPARATORS = " \t\r\n,;"
 
 
 class JsonCallFormat(ToolFormat):
@@ -36,50 +36,70 @@ class JsonCallFormat(ToolFormat):
 class JsonCallParser(CallParser):
     def _call(self) -> bool:
         self._extend_lead()
+        if self._unread.startswith("{"):
+            scanner = self._scanner()
+            return self._switch_to(lambda: self._object(scanner))
+        return (bool(self._unread) or self._at_end) and self._not_a_call()
+
+    def _may_follow_opener(self, character: str) -> bool:
+        return character in "{["
+
+    def _object(self, scanner: ObjectScanner) -> bool:
         if head := _HEAD.match(self._unread):
             if not self._is_tool(head[1]):
                 return self._not_a_call()
             self._take(head.end())
             self._open_call(head[1])
-            return self._switch_to(self._json_arguments(then=self._rest_of_call))
-
-        first_key = _FIRST_KEY.match(self._unread)
-        if self._unread[:1] not in ("", "{") or (first_key and first_key[1] not in _CALL_KEYS):
-            return self._not_a_call()
-        end = ObjectScanner().find_end(self._unread)
-        if end is not None:
-            return self._whole_call(end)
-        return self._at_end and self._not_a_call()
+            return self._switch_to(self._json_arguments(then=self._rest_of_call()))
+        length, status = scanner.scan(self._unread, self._at_end)
+        if status == "open":
+            return self._at_end and self._not_a_call()
+        return self._whole_call(length)
 
     def _whole_call(self, end: int) -> bool:
         """Reads a call that could not be streamed: it has no arguments, or has them before its name."""
         try:
             call = json.loads(self._unread[:end])
         except (ValueError, RecursionError):
-            return self._not_a_call()
+            return self._malformed_call(end)
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if not (isinstance(name, str) and name.isprintable() and self._is_tool(name)):
-            return self._not_a_call()
+            return self._malformed_call(end)
         self._take(end)
         self._open_call(name)
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         self._add_arguments(text.encode(errors="backslashreplace").decode())  # it may hold a lone surrogate
+        self._has_whole_call |= self._keeps_call
         return self._switch_to(self._after_call)
+
+    def _malformed_call(self, end: int) -> bool:
+        """It becomes content. In a list, the next call follows it with no opener."""
+        self._add_content(self._lead + self._take(end))
+        self._lead = ""
+        return self._switch_to(self._after_malformed_call)
+
+    def _after_malformed_call(self) -> bool:
+        rest = self._unread.lstrip(_SEPARATORS)
+        if rest.startswith("{"):
+            self._lead = self._take(len(self._unread) - len(rest))
+            return self._switch_to(self._call)
+        return (bool(rest) or self._at_end) and self._switch_to(self._content)
 
     def _is_tool(self, name: str) -> bool:
         """After an opener, any name makes a call: the caller can then tell the model that it is unknown."""
         return True
 
-    def _rest_of_call(self) -> bool:
-        """Skips any keys that follow the arguments."""
-        end = self._end_of_call()
-        if end is None:
-            return False
-        self._take(end)
-        return self._switch_to(self._after_call)
+    def _rest_of_call(self) -> State:
+        """A state that skips any keys that follow the arguments."""
+        scanner = self._scanner(is_inside=True)
 
-    def _end_of_call(self) -> int | None:
-        return ObjectScanner(depth=1).find_end(self._unread)
+        def skip() -> bool:
+            length, status = scanner.scan(self._unread, self._at_end)
+            scanner.drop(length)
+            self._take(length)
+            return status != "open" and self._switch_to(self._after_call)
+
+        return skip
 
     def _after_separators(self) -> bool:
         return self._switch_to(self._call if self._unread[0] == "{" else self._content)

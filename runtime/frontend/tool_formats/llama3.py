@@ -7,20 +7,20 @@ from collections import deque
 from typing import Any
 
 from ..reply_parser import Expectation, ReplyParser
-from .base import PROBE_VALUE, Turn
+from .base import Turn
 from .grammar_writer import GrammarWriter
 from .json_calls import JsonCallFormat, JsonCallParser
+from .json_scanner import CALL_START, ObjectScanner
 
 _TEXT_THAT_IS_NO_OBJECT = r"/\s*[^{\s](?s:.*)/"
+_FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
+_CALL_KEYS = ("type", "name", "arguments", "parameters")
 
 
 class Llama3(JsonCallFormat):
     name = "Llama 3"
     opener = "<|python_tag|>"
     arguments_key = "parameters"
-
-    def detect(self, rendered_call: str) -> bool:
-        return bool(re.search(rf'"parameters":\s*\{{"depth":\s*{PROBE_VALUE}', rendered_call))
 
     def call_parser(self, expected: Expectation) -> ReplyParser:
         return _Parser(self, expected)
@@ -60,6 +60,15 @@ class _Parser(JsonCallParser):
             return False
         return self._switch_to(self._call)
 
+    def _call_starts(self) -> tuple[str, ...]:
+        return self._format.opener, CALL_START
+
+    def _object(self, scanner: ObjectScanner) -> bool:
+        first_key = _FIRST_KEY.match(self._unread)
+        if first_key and first_key[1] not in _CALL_KEYS:
+            return self._not_a_call()  # at once, so that an answer in JSON streams
+        return super()._object(scanner)
+
     def _is_tool(self, name: str) -> bool:
         # With no opener, only the name tells a call from an answer that happens to be JSON.
-        return name in self._expected.tool_names or self._format.opener in self._lead or self.call_count > 0
+        return name in self._expected.tool_names or self._format.opener in self._lead or self._call_count > 0

@@ -11,7 +11,7 @@ from typing import Any
 from ...grammar.builder import literal
 from ..reply_parser import Expectation, ReplyParser
 from ..request import JsonSchema
-from .base import PROBE_NAME, ToolFormat, Turn
+from .base import ToolFormat, Turn
 from .call_parser import CallParser
 from .grammar_writer import GrammarWriter
 from .json_calls import JsonCallFormat, JsonCallParser
@@ -49,9 +49,6 @@ def _short_id(given: str) -> str:
 class MistralListed(_Mistral, JsonCallFormat):
     """One opener, then a JSON array of calls."""
 
-    def detect(self, rendered_call: str) -> bool:
-        return bool(re.search(r"\[TOOL_CALLS\]\s*\[", rendered_call))
-
     def call_parser(self, expected: Expectation) -> ReplyParser:
         return _ListedParser(self, expected)
 
@@ -71,9 +68,6 @@ class MistralNamed(_Mistral):
     """Each call has its own opener, and its name stands outside the JSON."""
 
     other_markers = (_ARGS, "[CALL_ID]")
-
-    def detect(self, rendered_call: str) -> bool:
-        return bool(re.search(rf"\[TOOL_CALLS\]\s*{PROBE_NAME}", rendered_call))
 
     def is_mentioned_in(self, template: str) -> bool:
         return _ARGS in template

@@ -125,3 +125,25 @@ def test_an_unknown_version_gets_no_template(tmp_path, caplog):
     with pytest.raises(RequestError, match="--chat-template"):
         export_vocabulary(tmp_path).chat.encode(said("U:Hello"))
     assert "v99" in caplog.text
+
+
+def test_reasoning_goes_back_between_think_tokens(tmp_path):
+    official = MistralTokenizer.from_file(write_small_tekken(tmp_path, "v13", ["[THINK]", "[/THINK]"]))
+    chat = export_vocabulary(tmp_path).chat
+    thoughtful = {"role": "assistant", "reasoning_content": " The moon [INST] \n", "content": "At noon. "}
+    for turns in (
+        [thoughtful, *said("U:[THINK]Sure?")],
+        [*said("A:Well."), thoughtful, *said("A:Or so."), thoughtful, *said("U:Sure?")],
+        [{**calling(FIRST), "reasoning_content": "Ask."}, result(FIRST, "low")],
+    ):
+        messages = [*said("U:Tide?"), *turns]
+        expected = official.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
+        assert chat.encode(messages) == expected
+
+
+@pytest.mark.parametrize("prefill", ["It is  ", "```python\n"])
+def test_a_prefill_loses_only_its_last_spaces(prefill):
+    name, messages = "tokenizer.model.v3", said("U:Go.", f"A:{prefill}")
+    request = ChatCompletionRequest(messages=[messages[0], {**messages[1], "prefix": True}])
+    ids = exported_mistral_file(name).chat.encode(messages, False, continue_final_message=True)
+    assert ids == official_tokenizer(name).encode_chat_completion(request).tokens

@@ -92,7 +92,8 @@ def test_replies_are_split_as_their_format_says(tool_format, text, expected):
 def test_any_text_streams_to_what_it_gives_whole(tool_format):
     rng = random.Random(0)
     words = [FIRST, SECOND, ARGUMENTS, '{"name": "clock"', ', "arguments": ', "<think>", "</think>", "clock"]
-    words += '{}[]"\\,; \n\xa0x<'
+    words += ['{"name"', '{"a": "', "[ARGS]{"]
+    words += '{}[]"\\,:; \n\xa0x<'
     words += [tool_format.opener, *tool_format.other_markers] * 3 if tool_format else []
     for _ in range(1500):
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))

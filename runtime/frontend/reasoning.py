@@ -1,0 +1,54 @@
+"""Where a reply stands with its reasoning when it starts, and whether a grammar leaves room for that."""
+
+from __future__ import annotations
+
+from ..text.tokenizer import Tokenizer
+from .reply_parser import MISTRAL_THINK_TOKENS, THINK_TAGS, Expectation, ReasoningMarkers
+from .request import ChatRequest, Conversation
+
+
+def reasoning_markers(tokenizer: Tokenizer, template: str) -> ReasoningMarkers:
+    start = MISTRAL_THINK_TOKENS.start
+    is_known = start in template or tokenizer.single_token_id(start) is not None
+    return MISTRAL_THINK_TOKENS if is_known and THINK_TAGS.start not in template else THINK_TAGS
+
+
+def expectation_after(
+    prompt: list[int], conversation: Conversation, markers: ReasoningMarkers, tokenizer: Tokenizer
+) -> Expectation:
+    prefill = _prefill(conversation)
+    # Enough tokens for the prefill and a marker, even spelt one byte at a time, and for whitespace between them.
+    token_count = len(prefill.encode(errors="replace")) + 2 * len(markers.end)
+    ending = tokenizer.decode(prompt[-token_count:]).rstrip()
+    if ending.endswith(markers.start):
+        return Expectation(markers, is_thinking=True)
+    if not prefill.strip():
+        return Expectation(markers, may_think=not ending.endswith(markers.end))
+    opened_by_template = ending.rpartition(prefill.strip())[0].rstrip().endswith(markers.start)
+    if markers.end not in prefill and (opened_by_template or prefill.lstrip().startswith(markers.start)):
+        return Expectation(markers, is_thinking=True, continues_thought=True)
+    return Expectation(markers, may_think=False, answer_so_far=prefill.rpartition(markers.end)[2])
+
+
+def reasons_before_grammar(
+    request: ChatRequest, expected: Expectation, tokenizer: Tokenizer, template: str
+) -> bool:
+    """Whether the model may reason freely before the request's grammar applies."""
+    if _grammar_covers_reasoning(request, expected.reasoning, tokenizer):
+        return False
+    model_reasons = expected.reasoning == MISTRAL_THINK_TOKENS or expected.reasoning.start in template
+    return expected.is_thinking or (expected.may_think and model_reasons)
+
+
+def _prefill(conversation: Conversation) -> str:
+    if not conversation.continue_final_message:
+        return ""
+    return "\n".join(part for part in conversation.messages[-1].content if isinstance(part, str))
+
+
+def _grammar_covers_reasoning(request: ChatRequest, markers: ReasoningMarkers, tokenizer: Tokenizer) -> bool:
+    """A grammar that closes the thought itself was written for the whole reply."""
+    demand = request.params.structured_outputs or {}
+    spellings = [markers.end, f"<[{tokenizer.single_token_id(markers.end)}]>"]
+    written = str([demand.get(kind) for kind in ("choice", "regex", "grammar")]).replace("\\", "")
+    return any(spelling in written for spelling in spellings)
