@@ -65,10 +65,14 @@ class _Parser(JsonCallParser):
 
     def _object(self, scanner: ObjectScanner) -> bool:
         first_key = _FIRST_KEY.match(self._unread)
-        if first_key and first_key[1] not in _CALL_KEYS:
+        if first_key and first_key[1] not in _CALL_KEYS and not self._expects_call:
             return self._not_a_call()  # at once, so that an answer in JSON streams
         return super()._object(scanner)
 
     def _is_tool(self, name: str) -> bool:
         # With no opener, only the name tells a call from an answer that happens to be JSON.
-        return name in self._expected.tool_names or self._format.opener in self._lead or self._call_count > 0
+        return name in self._expected.tool_names or self._expects_call
+
+    @property
+    def _expects_call(self) -> bool:
+        return self._format.opener in self._lead or self._call_count > 0

@@ -47,7 +47,9 @@ def regular_outlines(rules: Mapping[str, Expression]) -> dict[Expression, Outlin
                 users[operand].append(expression)
 
     outlines: dict[Expression, Outline] = {}
-    ready = [each for each, count in missing.items() if count == 0 and not isinstance(each, Token)]
+    ready: list[Expression] = [
+        each for each, count in missing.items() if count == 0 and not isinstance(each, Token)
+    ]
     for _ in range(_MAX_DEPTH):
         level, ready = ready, []
         for expression in level:
