@@ -119,9 +119,9 @@ class Grammar:
     def _from_gbnf(self, text: str) -> str:
         try:
             rules = syntax.parse(text, self.tokenizer.single_token_id)
+            lark = to_lark(rules, self.tokenizer.bundle.manifest.generation.eos_token_ids)
         except syntax.GbnfError as error:
             raise self._refusal(f"cannot be read as GBNF ({error})") from None
-        lark = to_lark(rules, self.tokenizer.bundle.manifest.generation.eos_token_ids)
         self._translation_growth += len(literal(lark)) - len(text)
         return lark
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import threading
@@ -34,6 +35,8 @@ _REWORDED = {
 
 
 def import_llguidance(field: str) -> Any:
+    # Under RUST_BACKTRACE, an error takes a backtrace at every rule that it passes, which can take minutes.
+    os.environ.setdefault("RUST_LIB_BACKTRACE", "0")
     try:
         import llguidance
     except ImportError:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from typing import Hashable, Iterable, Mapping
 
 from .regular import Outline, operands, outline, regular_outlines
-from .syntax import CharacterClass, Expression, Reference, Repeat, Sequence, Text, Token
+from .syntax import CharacterClass, Expression, GbnfError, Reference, Repeat, Sequence, Text, Token
 
 # Steps of analysis, after which a grammar gets a lexeme for each character. It bounds the cost of translating.
 _MAX_STEPS = 500_000
 _STEPS_PER_NODE = 20
+MAX_NODES = 60_000
+"""llguidance numbers its symbols in 16 bits."""
 
 _TOKEN = Outline(may_be_empty=False, first=1 << 256, extending=0, alphabet=1 << 256)
 
@@ -49,14 +51,20 @@ def split_into_lexemes(rules: Mapping[str, Expression]) -> Node:
         graph = _Graph(rules, regular_outlines(rules), _MAX_STEPS)
         while conflicts := graph.conflicts():
             graph.split(conflicts)
+        return graph.root
     except _TooCostly:
-        graph = _Graph(rules, {}, float("inf"))
-    return graph.root
+        pass
+    try:
+        return _Graph(rules, {}, MAX_NODES * _STEPS_PER_NODE).root
+    except _TooCostly:
+        raise GbnfError(
+            f"it must be read by the character, and the limit for that is {MAX_NODES} characters and elements"
+        ) from None
 
 
 class _Graph:
     def __init__(
-        self, rules: Mapping[str, Expression], regular: dict[Expression, Outline], max_steps: float
+        self, rules: Mapping[str, Expression], regular: dict[Expression, Outline], max_steps: int
     ) -> None:
         self._rules = rules
         self._outlines = regular

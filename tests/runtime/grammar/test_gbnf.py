@@ -106,6 +106,7 @@ def test_a_rule_that_cannot_swallow_its_neighbour_stays_one_lexeme():
         ("root ::= <nothing>", "not one token"),
         pytest.param("root ::= " + "(" * 300, "256 levels", id="deep"),
         pytest.param("root ::= " + "." * 40_000, "limit is 30000", id="long"),
+        pytest.param('root ::= "a" root | "' + "a" * 70_000 + '"', "is 60000", id="ambiguous"),
     ],
 )
 def test_a_wrong_grammar_is_refused(language, grammar, said):
