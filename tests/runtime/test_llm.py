@@ -46,6 +46,24 @@ def test_a_list_of_conversations_gives_a_list_of_results(llm):
     assert llm.chat([]) == []
 
 
+def test_requests_without_a_seed_differ_and_the_engine_s_seed_repeats_them(tiny_bundle):
+    def replies(**options):
+        with LLM(tiny_bundle, threads=1, **options) as loaded:
+            results = loaded.generate(["The", "The"], SamplingParams(max_tokens=12, ignore_eos=True))
+        return [tuple(result.choices[0].token_ids) for result in results]
+
+    seeded = replies(seed=1)
+    assert replies(seed=1) == seeded
+    assert len({*seeded, *replies(seed=2), *replies(), *replies()}) == 8
+
+
+def test_a_stop_string_ends_the_work_too(llm):
+    endless = {"temperature": 0, "ignore_eos": True}
+    text = llm.generate("The", SamplingParams(max_tokens=1, **endless))[0].choices[0].text
+    (choice,) = llm.generate("The", SamplingParams(stop=text, **endless))[0].choices
+    assert choice.finish_reason == "stop" and not llm._engine.busy
+
+
 def test_a_batch_with_one_bad_request_starts_nothing(llm):
     with pytest.raises(RequestError, match="2 conversations but 1 params"):
         llm.chat([HI, BYE], [SHORT])

@@ -1,6 +1,7 @@
 """A model small enough for thousands of steps, whose logits depend on all that its block table leads to."""
 
 import dataclasses
+import functools
 import zlib
 from pathlib import Path
 
@@ -30,8 +31,13 @@ TOY_GRAMMAR = "toy"
 
 def toy_logits(context):
     """Mostly a cycle, so that drafts often hit, yet any wrong token or position changes every logit."""
-    noise = np.random.default_rng(zlib.crc32(context.tobytes())).normal(size=VOCAB_SIZE)
-    noise[context[-1, 0] % (VOCAB_SIZE - 1) + 1] += 2.5
+    return _logits_after(zlib.crc32(context.tobytes()), int(context[-1, 0]))
+
+
+@functools.lru_cache(1 << 12)  # most tests compute each context twice, to compare two ways of doing so
+def _logits_after(checksum, last_token):
+    noise = np.random.default_rng(checksum).normal(size=VOCAB_SIZE)
+    noise[last_token % (VOCAB_SIZE - 1) + 1] += 2.5
     noise[EOS] -= 1
     return noise.astype(np.float32)
 
@@ -118,7 +124,14 @@ class ToyMatcher:
 
 
 def toy_engine(
-    blocks=64, batch_slots=16, budget=64, short_length=None, backend=ToyBackend, runs_ahead=False, **options
+    blocks=64,
+    batch_slots=16,
+    budget=64,
+    short_length=None,
+    backend=ToyBackend,
+    runs_ahead=False,
+    sampling_defaults=None,
+    **options,
 ):
     """The engine, its backend, and the admission that makes its jobs."""
     manifest = Manifest(
@@ -127,7 +140,7 @@ def toy_engine(
         source=Source("toy", None, "toy"),
         geometry=Geometry(1, 1, 1, 1, VOCAB_SIZE, MAX_LENGTH, short_length),
         vocabulary=Vocabulary(VOCAB_SIZE, 1, {}),
-        generation=GenerationDefaults([EOS]),
+        generation=GenerationDefaults([EOS], **sampling_defaults or {}),
         tools={},
     )
     toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks))

@@ -76,6 +76,28 @@ def test_the_cache_is_keyed_by_content_and_options_and_mends_itself(tiny_llama, 
     assert weights() != first
 
 
+def test_the_cache_s_key_covers_every_file_that_shapes_the_bundle(tiny_llama, tmp_path, monkeypatch):
+    checkpoint = shutil.copytree(tiny_llama.checkpoint, tmp_path / "checkpoint")
+    exporter = tmp_path / "exporter"
+    (exporter / "graph").mkdir(parents=True)
+    monkeypatch.setattr("enginebox.export.__file__", str(exporter / "__init__.py"))
+    keys = []
+
+    def note_key(name, key, make):
+        keys.append(repr(key))
+        return Bundle.read(tiny_llama.bundle)
+
+    monkeypatch.setattr("enginebox.cli.models.bundles.cached_bundle", note_key)
+    settings = Settings(model=str(checkpoint), target="cpu")
+    runnable_bundle(settings)
+    small_files = [file for file in checkpoint.iterdir() if file.suffix != ".safetensors"]
+    for file in [*small_files, exporter / "graph/decoder.py"]:
+        with file.open("a") as opened:
+            opened.write("\n")
+        runnable_bundle(settings)
+        assert keys[-1] != keys[-2], file.name
+
+
 def test_a_yaml_file_runs_a_server_without_heavy_libraries(tiny_bundle, tmp_path):
     shutil.copytree(tiny_bundle, tmp_path / "bundle")
     (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
@@ -116,6 +138,9 @@ def test_a_damaged_bundle_is_refused_by_file_name(tiny_bundle, tmp_path, name, d
         ("--chat-template {%if", "line 1"),
         ("--max-model-len 100000", "256 positions"),
         ("--quantize int8", "cannot be applied"),
+        ("--dtype bfloat16", "cannot be applied"),
+        ("--revision v2", "cannot be applied"),
+        ("--tokenizer acme/other", "cannot be applied"),
         ("--tensor-parallel-size 2", "--quantize"),
     ],
 )

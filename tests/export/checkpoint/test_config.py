@@ -8,6 +8,8 @@ from enginebox.export.checkpoint.config import generation_defaults, read_config
 from enginebox.export.checkpoint.sizes import bundle_dtype, weight_bytes
 from enginebox.export.options import ExportOptions
 from enginebox.export.tokenizer.convert import export_tokenizer
+from enginebox.runtime import EngineboxError
+from enginebox.runtime.bundle.manifest import GenerationDefaults
 
 from support.checkpoints import edit_json, tiny_tokenizer
 
@@ -45,6 +47,20 @@ def test_sampling_defaults_fall_back_to_the_config(tmp_path, caplog):
     assert "config.json sets presence_penalty" in caplog.text
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.25}')
     assert generation_defaults(tmp_path, config, None).temperature == 0.25
+
+
+def test_the_generation_config_is_carried_over_and_the_tokenizer_s_eos_is_added(tmp_path):
+    config = config_of(tmp_path, "llama")
+    sampling = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.1}
+    file = tmp_path / "generation_config.json"
+    file.write_text(json.dumps({"eos_token_id": [9, 5], "do_sample": True, **sampling}))
+    assert generation_defaults(tmp_path, config, tokenizer_eos=7) == GenerationDefaults([5, 7, 9], **sampling)
+
+    edit_json(file, do_sample=False)
+    assert generation_defaults(tmp_path, config, None).temperature == 0
+    edit_json(file, top_p=90)
+    with pytest.raises(EngineboxError, match=r"generation_config\.json.*top_p"):
+        generation_defaults(tmp_path, config, None)
 
 
 def test_gemma_avoids_float16_on_a_gpu(tmp_path, caplog):

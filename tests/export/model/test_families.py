@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from enginebox.export import export
-from enginebox.runtime import LLM
+from enginebox.runtime import LLM, SamplingParams
 
 from support.checkpoints import random_ids, save_checkpoint
-from support.oracle import assert_generates_as
+from support.oracle import assert_generates_as, assert_greedy
 from support.variants import VARIANTS
 
 
@@ -19,6 +19,21 @@ def test_matches_transformers(tmp_path, variant):
     for step_tokens in (256, 11):
         with LLM(bundle, max_num_batched_tokens=step_tokens) as llm:
             assert_generates_as(llm, model, [random_ids(70), random_ids(5, seed=1)])
+
+
+def test_longrope_switches_frequencies_at_the_token_where_transformers_does(tmp_path):
+    model_type, changes = VARIANTS["phi3-longrope"]
+    model = save_checkpoint(tmp_path / "checkpoint", model_type, **changes)
+    short_length = model.config.original_max_position_embeddings
+    prompts = [random_ids(short_length + extra) for extra in (-2, 0, 1)]
+    params = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, logprobs=0)
+    with LLM(export(tmp_path / "checkpoint", tmp_path / "bundle"), threads=1) as llm:
+        results = llm.generate(prompts, params)
+    for prompt, result in zip(prompts, results, strict=True):
+        (choice,) = result.choices
+        # One pass for each token, since transformers picks the frequencies by the length of its input.
+        for index, entry in enumerate(choice.logprobs):
+            assert_greedy(model, prompt + choice.token_ids[:index], [entry.token_id], [entry.logprob], 2e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -122,6 +122,12 @@ def test_steps_may_want_no_rows_or_any_rows(session):
     session.run([(first, 9), (second, 7)], rows=[0, 1, 4, 8, 9, 15])
 
 
+def test_a_step_keeps_nothing_of_a_step_with_more_sequences(session):
+    sequences = [session.sequence(length) for length in (4, 5, 1, 2)]
+    session.run([(each, 1) for each in sequences], rows=[])
+    session.run([(each, 3) for each in sequences[:2]], rows=[2, 3, 5])
+
+
 def test_forks_share_full_blocks_and_copy_the_last_before_writing(session):
     parent = session.sequence(22)
     session.run([(parent, 20)])

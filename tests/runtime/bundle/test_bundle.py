@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -106,6 +107,13 @@ def test_a_moved_bundle_answers_alike_and_is_not_written_to(bundle, tmp_path, mo
 def test_a_bundle_holds_no_path_of_the_machine_that_made_it(tiny_bundle):
     for name in (GRAPH, TOKENIZER):
         assert os.fsencode(tiny_bundle.parent) not in (tiny_bundle / name).read_bytes()
+
+
+def test_a_large_file_s_digest_is_the_sha_256_of_all_of_it(tmp_path):
+    content = bytes(digests._REMEMBER_FROM_BYTES) + b"the last piece"
+    (tmp_path / "large").write_bytes(content)
+    for _ in ("computed", "remembered"):
+        assert digests.file_digest(tmp_path / "large") == hashlib.sha256(content).hexdigest()
 
 
 def test_weights_are_hashed_once_even_across_a_move(bundle, tmp_path, hashed):

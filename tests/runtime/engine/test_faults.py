@@ -59,6 +59,15 @@ class Raising(ToyBackend):
         return logits
 
 
+class RaisingAtOnce(ToyBackend):
+    """Fails the second step, in which the bystanders' choices first copy a block, before it has done anything."""
+
+    def run(self, step):
+        if 60 in step.positions:
+            raise RuntimeError("out of workspace")
+        return super().run(step)
+
+
 class ReturningNan(ToyBackend):
     def run(self, step):
         logits = super().run(step)
@@ -70,6 +79,10 @@ class ReturningNan(ToyBackend):
 @pytest.mark.parametrize("fields", BYSTANDERS)
 def test_a_failed_step_is_tried_again_request_by_request(run_beside_bystanders, fields):
     assert "out of workspace" in run_beside_bystanders(Raising, **fields)
+
+
+def test_the_block_copies_of_a_failed_step_are_tried_again_too(run_beside_bystanders):
+    assert "out of workspace" in run_beside_bystanders(RaisingAtOnce)
 
 
 @pytest.mark.parametrize("fields", BYSTANDERS)

@@ -166,3 +166,67 @@ def test_beams_join_every_step_when_they_are_the_majority():
     )
     run_to_end(engine)
     assert len(backend.steps) == 20
+
+
+def jobs_of(events, kind):
+    return [event.job for event in events if isinstance(event, kind)]
+
+
+def test_a_preempted_request_keeps_its_place_and_starts_only_once():
+    engine, _, admission = toy_engine(blocks=4, batch_slots=2)
+    for token in (1, 2, 3):
+        engine.add(admission.admit([token] * 16, SamplingParams(max_tokens=40, ignore_eos=True)))
+    events = run_to_end(engine)
+    last_tokens = [event for event in events if isinstance(event, Token) and event.finish_reason]
+    assert engine.load().preemptions > 0
+    assert jobs_of(events, Started) == jobs_of(last_tokens, Token) == [0, 1, 2]
+
+
+def test_a_request_that_waits_for_a_shared_prefix_keeps_its_place():
+    engine, _, admission = toy_engine(batch_slots=2)
+    for prompt in ([1] * 20, [1] * 20, [2], [3], [4]):
+        engine.add(admission.admit(prompt, SamplingParams(max_tokens=1)))
+    assert jobs_of(run_to_end(engine), Started) == [0, 2, 1, 3, 4]
+
+
+def test_a_prompt_waits_until_it_fits_and_is_computed_once():
+    engine, backend, admission = toy_engine(blocks=6, budget=16)
+    for prompt in ([1] * 40, [2] * 70):
+        engine.add(admission.admit(prompt, SamplingParams(max_tokens=8, ignore_eos=True)))
+    run_to_end(engine)
+    assert sum(len(step.token_ids) for step in backend.steps) == 40 + 70 + 2 * 7
+
+
+@pytest.mark.parametrize(
+    ("blocks", "length", "n", "room"), [(64, 150, 1, 10), (2, 5, 1, 28), (2, 32, 1, 1), (5, 20, 2, 29)]
+)
+def test_a_request_that_just_fits_finishes_and_one_token_more_is_refused(blocks, length, n, room):
+    engine, _, admission = toy_engine(blocks=blocks)
+    with pytest.raises(RequestError, match="needs room"):
+        admission.admit([1] * length, SamplingParams(max_tokens=room + 1, n=n))
+    for max_tokens in (room, None):
+        engine.add(admission.admit([1] * length, SamplingParams(max_tokens=max_tokens, n=n, ignore_eos=True)))
+        events = [event for _ in range(40) for event in engine.step()]
+        assert len(jobs_of(events, Token)) == n * room and not engine.busy
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_aborting_one_choice_leaves_the_others_as_they_were(runs_ahead):
+    def run(aborts):
+        engine, _, admission = toy_engine(runs_ahead=runs_ahead)
+        engine.add(admission.admit([1, 2], SamplingParams(max_tokens=20, n=3, seed=0, ignore_eos=True)))
+        events = [event for _ in range(4) for event in engine.step()]
+        if aborts:
+            engine.abort(Abort(0, choice=0))
+        return answers(events + run_to_end(engine))[0]
+
+    whole, cut = run(aborts=False), run(aborts=True)
+    assert len(cut[0]) <= 4 and (cut[1], cut[2]) == (whole[1], whole[2])
+
+
+def test_a_request_aborted_while_its_grammar_compiles_never_runs():
+    engine, _, admission = toy_engine()
+    job = admission.admit([1], SamplingParams(), grammar=TOY_GRAMMAR)
+    engine.add(job)
+    engine.abort(Abort(job.id))
+    assert run_to_end(engine) == []

@@ -25,8 +25,8 @@ WRITTEN_CALL = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
 @pytest.fixture(scope="module")
 def both(tiny_bundle):
     with (
-        serving(tiny_bundle, "--threads", 1, "--chat-template", TEMPLATE) as server,
-        LLM(tiny_bundle, threads=1, chat_template=TEMPLATE) as llm,
+        serving(tiny_bundle, "--threads", 1, "--seed", 3, "--chat-template", TEMPLATE) as server,
+        LLM(tiny_bundle, threads=1, seed=3, chat_template=TEMPLATE) as llm,
     ):
         yield SimpleNamespace(server=server, llm=llm)
 
@@ -58,6 +58,29 @@ def prompt_text(both, result):
 def test_developer_becomes_system(both):
     result = agreed_reply(both, [{"role": "developer", "content": "Be brief."}, *HI])
     assert "<|turn|>system\nBe brief." in prompt_text(both, result)
+
+
+def test_the_engine_s_seed_stands_in_for_a_request_s(both):
+    agreed_reply(both, HI, {"seed": None, "max_tokens": 12})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"temperature": 0.3},
+        {"top_k": 2},
+        {"top_p": 0.3},
+        {"min_p": 0.5},
+        {"repetition_penalty": 0.5},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -2},
+        {"stop_token_ids": list(range(100, 300))},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_each_sampling_field_reaches_the_engine(both, field):
+    changed = agreed_reply(both, HI, {"max_tokens": 20, **field})
+    assert changed != both.llm.chat(HI, SamplingParams(max_tokens=20, temperature=1, seed=0, n=2))
 
 
 def test_a_continued_message(both):

@@ -110,6 +110,18 @@ def test_an_unfinished_character_is_replaced_at_the_end(marking):
     assert text_of(marking, token_ids, stop=["a\ufffd"]) == ""
 
 
+def test_a_stream_holds_back_only_what_could_begin_a_stop_string(marking):
+    assert pieces_of(
+        marking, marking.encode("The end is near", add_special_tokens=False), stop=["nd of"]
+    ) == [
+        "The",
+        " e",
+        "nd is",
+        " near",
+        "",
+    ]
+
+
 def test_stop_strings_never_leak_and_a_stream_equals_the_whole(kind):
     tokenizer, _ = kind
     generator = random.Random(0)

@@ -44,7 +44,16 @@ def test_the_key_guards_every_route_but_health_and_metrics(server, stranger):
 
 
 @pytest.mark.parametrize(
-    "value", [KEY, "Bearer", f"Basic {KEY}", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", "Bearer é"]
+    "value",
+    [
+        KEY,
+        "Bearer",
+        f"Basic {KEY}",
+        f"Bearer {KEY}x",
+        f"Bearer {KEY[:-1]}",
+        f"Bearer {KEY.upper()}",
+        "Bearer é",
+    ],
 )
 def test_a_near_miss_is_no_key(stranger, value):
     assert stranger.get("/v1/models", headers={"Authorization": value.encode()}).status_code == 401
@@ -66,6 +75,9 @@ def test_only_the_named_origins_are_allowed(server, stranger):
             "/v1/completions", json={"prompt": [5], "stream": True}, headers={"Origin": ORIGIN}
         )
         assert reply.headers.get_list("access-control-allow-origin") == [ORIGIN]
+        assert {"Retry-After", "X-Request-Id"} <= set(
+            reply.headers["access-control-expose-headers"].split(", ")
+        )
 
 
 def test_the_log_has_ids_and_no_prompts_or_keys(server, stranger):

@@ -119,6 +119,13 @@ def test_clients_that_hang_up_free_their_blocks_and_places(server, stream):
     wait_for(lambda: server.metric(ABORTED) == aborted + SLOTS + QUEUE)
 
 
+def test_a_stop_string_frees_its_request_s_blocks_and_place(server):
+    first_text = server.complete(**{**LONG, "max_tokens": 4})["choices"][0]["text"]
+    with server.switches.on("slow"):
+        assert server.complete(**LONG, stop=first_text[0])["choices"][0]["finish_reason"] == "stop"
+        wait_for(lambda: server.load() == (0, 0, 0), seconds=15)
+
+
 def test_a_client_that_stops_reading_is_dropped_and_a_waiting_one_is_not(impatient_server, background):
     server = impatient_server
     with server.switches.on("slow"), server.connect(receive_buffer=2048) as client:

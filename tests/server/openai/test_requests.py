@@ -114,6 +114,66 @@ def test_usage_counts_cached_tokens(server):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 48, 0, 48, 0]
 
 
+def test_several_prompts_are_numbered_and_counted_together(server):
+    ask = {"n": 2, "seed": 1, "temperature": 1, "ignore_eos": True}
+    prompts = [[5, 6, 7], [8, 9]]
+    reply = server.complete(prompts, **ask)
+    alone = [choice["text"] for prompt in prompts for choice in server.complete(prompt, **ask)["choices"]]
+    assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(alone))
+    counts = [reply["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")]
+    assert counts == [5, 4 * 16, 5 + 4 * 16]  # with no max_tokens, a completion has 16
+
+
+def test_a_stream_has_a_usage_chunk_only_if_asked(server):
+    """That chunk has no choice, and most clients read `choices[0]` of every chunk."""
+    for chunk in server.stream(TEXT, prompt="Hi") + server.stream(CHAT, messages=HI, max_tokens=3):
+        assert len(chunk["choices"]) == 1 and "usage" not in chunk
+
+
+def letters(server):
+    """Request fields with which every token is a, b or c."""
+    ids = [server.ok("/tokenize", prompt=letter)["tokens"][-1] for letter in "abc"]
+    return {"logit_bias": dict.fromkeys(ids, 100), "temperature": 5, "seed": 0}
+
+
+@pytest.mark.parametrize("min_tokens", [0, 1, 4, 9])
+@pytest.mark.parametrize("keeps_stop", [False, True])
+def test_each_choice_ends_at_its_own_first_stop_string_past_min_tokens(server, min_tokens, keeps_stop):
+    ask = {"n": 16, "max_tokens": 16, **letters(server)}
+    stopping = {"stop": "ab", "min_tokens": min_tokens, "include_stop_str_in_output": keeps_stop}
+    expected, token_count = [], 0
+    for choice in server.complete("Hi", **ask)["choices"]:
+        text = choice["text"]
+        start = text.find("ab", max(min_tokens - 1, 0))
+        expected.append((text, "length") if start < 0 else (text[: start + 2 * keeps_stop], "stop"))
+        token_count += len(text) if start < 0 else start + 2
+
+    reply = server.complete("Hi", **ask, **stopping)
+    assert [(choice["text"], choice["finish_reason"]) for choice in reply["choices"]] == expected
+    assert reply["usage"]["completion_tokens"] == token_count
+    assert {reason for _, reason in expected} == {"stop", "length"}
+
+
+def test_a_stop_token_is_counted_and_scored_but_is_not_text(server):
+    ask = {"logprobs": 0, "return_token_ids": True, **letters(server)}
+    (whole,) = server.complete("Hi", **ask)["choices"]
+    stop = whole["token_ids"][3]
+    length = whole["token_ids"].index(stop) + 1
+    reply = server.complete("Hi", stop_token_ids=[stop], **ask)
+    (choice,) = reply["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (whole["text"][: length - 1], "stop")
+    assert reply["usage"]["completion_tokens"] == len(choice["logprobs"]["tokens"]) == length
+
+
+def test_logprobs_place_each_token_after_the_echo_and_list_it_among_the_best(server):
+    (choice,) = server.complete("The boats", echo=True, logprobs=1, **letters(server))["choices"]
+    logprobs = choice["logprobs"]
+    for index in range(-16, 0):
+        token = logprobs["tokens"][index]
+        assert logprobs["text_offset"][index] == len(choice["text"]) + index
+        assert logprobs["top_logprobs"][index][token] == logprobs["token_logprobs"][index]
+
+
 def test_generate_returns_the_prompt_with_each_output(server):
     ask = {"prompt": "The boats", "max_tokens": 9, "n": 3, "use_beam_search": True, "temperature": 0}
     expected = ["The boats" + choice["text"] for choice in server.ok(TEXT, **ask)["choices"]]
@@ -203,6 +263,7 @@ def test_the_openai_client_streams_a_reply(server):
         (TEXT, {"prompt": [400]}, "prompt", "399"),
         (TEXT, {"prompt": "x", "suffix": "y"}, "suffix", "not supported"),
         (TEXT, {"prompt": "x", "n": 33}, "n", "32"),
+        (TEXT, {"prompt": ["x"] * 65, "n": 32, "max_tokens": 1}, "prompt", "2048 choices"),
         (TEXT, {"prompt": "x", "best_of": 2}, "best_of", "use_beam_search"),
         (TEXT, {"prompt": "x", "length_penalty": 2}, "length_penalty", "use_beam_search"),
         (TEXT, {"prompt": "x", "use_beam_search": True, "stop": "a"}, "stop", "use_beam_search"),
