@@ -6,11 +6,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from doubles import interpreter
 
+from enginebox.runtime.backends.step import placeholder
+from enginebox.runtime.backends.tensorrt.logits import DeviceLogits
+from enginebox.runtime.sampling.draws import DRAW, Draw, Draws
 from enginebox.trt_plugins.driver import Device
 from enginebox.trt_plugins.interface import supports_fp8
 
@@ -77,6 +81,15 @@ def test_blocks_are_copied_in_every_layer(gpu, case):
 
 def test_draws_equal_those_on_the_host(gpu):
     device_draws.check_draws(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=9001)
+
+
+def test_placeholders_are_replaced_anywhere_in_a_long_step(gpu):
+    logits = DeviceLogits(gpu.device, gpu.load(CASES["32-alibi"]), vocab_size=8, token_count=8, max_rows=2)
+    kernels.upload(gpu.device, np.eye(8, dtype=np.float32)[[5, 3]], to=logits.address)
+    logits.draw(Draws(np.array([Draw(row=0), Draw(row=1)], DRAW)))
+    token_ids = kernels.upload(gpu.device, np.array([placeholder(1), 7, placeholder(0)] * 400, np.int32))
+    logits.feed(token_ids, 1200)
+    assert kernels.download(gpu.device, token_ids, (1200,), torch.int32).tolist() == [3, 7, 5] * 400
 
 
 @pytest.mark.parametrize("gpu", DRIVERS[:1], indirect=True)

@@ -41,6 +41,34 @@ def test_rotary_scaling_lengthens_the_context(tmp_path, model_type, stated, scal
     assert config.spec.max_positions == expected
 
 
+@pytest.mark.parametrize(
+    "model_type, key, value",
+    [
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
+        ("gpt2", "add_cross_attention", True),
+        ("opt", "layer_norm_elementwise_affine", False),
+        ("bloom", "apply_residual_connection_post_layernorm", True),
+        ("mpt", "norm_type", "rmsnorm"),
+        ("mpt", "logit_scale", 0.5),
+        ("mpt", "ffn_config", {"ffn_type": "mptglu"}),
+    ],
+)
+def test_a_switch_that_the_graph_would_not_follow_is_refused_by_name(tmp_path, model_type, key, value):
+    with pytest.raises(EngineboxError, match=f"{key} is .*not supported"):
+        config_of(tmp_path, model_type, **{key: value})
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [("alibi", False), ("attn_type", "multiquery_attention"), ("prefix_lm", True), ("qk_ln", True)],
+)
+def test_another_kind_of_attention_in_mpt_is_refused_by_name(tmp_path, key, value):
+    with pytest.raises(EngineboxError, match=f"{key} is .*not supported"):
+        config_of(tmp_path, "mpt", attn_config={key: value})
+
+
 def test_sampling_defaults_fall_back_to_the_config(tmp_path, caplog):
     config = config_of(tmp_path, "llama", temperature=0.5, presence_penalty=1.0)
     assert generation_defaults(tmp_path, config, None).temperature == 0.5

@@ -7,7 +7,7 @@ from enginebox.export import export
 from enginebox.runtime import LLM, SamplingParams
 
 from support.checkpoints import random_ids, save_checkpoint
-from support.oracle import assert_generates_as, assert_greedy
+from support.oracle import assert_exports_as, assert_generates_as, assert_greedy
 from support.variants import VARIANTS
 
 
@@ -19,6 +19,26 @@ def test_matches_transformers(tmp_path, variant):
     for step_tokens in (256, 11):
         with LLM(bundle, max_num_batched_tokens=step_tokens) as llm:
             assert_generates_as(llm, model, [random_ids(70), random_ids(5, seed=1)])
+
+
+TUNED_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
+TUNED_YARN |= {"beta_fast": 2.0, "beta_slow": 0.25, "attention_factor": 1.4}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen3", {"rms_norm_eps": 0.01, "attention_bias": True, "rope_parameters": TUNED_YARN}),
+        ("gemma2", {"final_logit_softcapping": 2.0, "attention_bias": True}),
+        ("gpt2", {"layer_norm_epsilon": 0.01, "scale_attn_weights": False}),
+        ("gpt_neox", {"layer_norm_eps": 0.01, "attention_bias": False}),
+        ("opt", {"enable_bias": False, "_remove_final_layer_norm": True}),
+        ("bloom", {"layer_norm_epsilon": 0.01}),
+        ("mpt", {"layer_norm_epsilon": 0.01}),
+    ],
+)
+def test_settings_that_are_usually_left_at_their_defaults_are_followed(tmp_path, model_type, changes):
+    assert_exports_as(tmp_path, save_checkpoint(tmp_path, model_type, **changes))
 
 
 def test_longrope_switches_frequencies_at_the_token_where_transformers_does(tmp_path):

@@ -177,9 +177,11 @@ def test_a_preempted_request_keeps_its_place_and_starts_only_once():
     for token in (1, 2, 3):
         engine.add(admission.admit([token] * 16, SamplingParams(max_tokens=40, ignore_eos=True)))
     events = run_to_end(engine)
-    last_tokens = [event for event in events if isinstance(event, Token) and event.finish_reason]
-    assert engine.load().preemptions > 0
-    assert jobs_of(events, Started) == jobs_of(last_tokens, Token) == [0, 1, 2]
+    assert engine.load().preemptions > 0 and jobs_of(events, Started) == [0, 1, 2]
+    tokens = jobs_of(events, Token)
+    assert (
+        tokens[: tokens.index(2)].count(0) == 40
+    )  # the third waited behind the second, until there was room
 
 
 def test_a_request_that_waits_for_a_shared_prefix_keeps_its_place():

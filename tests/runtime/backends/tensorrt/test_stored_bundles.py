@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 
+import msgspec
 import pytest
 
 pytest.importorskip("triton")
 
 from enginebox.runtime import LLM, EngineboxError, SamplingParams
 from enginebox.runtime.bundle.bundle import Bundle, seal
-from enginebox.runtime.resolve import resolve_bundle
+from enginebox.runtime.resolve import resolve_bundle, with_matching_engine
 
 from support.checkpoints import random_ids
 from support.command import together
@@ -56,6 +57,15 @@ def test_it_is_rebuilt_once_for_all_and_left_as_it_is(stored, caplog):
     assert caplog.text.count("Rebuilding it") == 1
     assert "without reference logits. If you export checkpoint again, a wrong engine is caught" in caplog.text
     assert contents(folder) == before
+
+
+def test_two_fine_tunes_of_one_name_do_not_share_a_rebuilt_engine(stored, monkeypatch):
+    monkeypatch.setattr("enginebox.runtime.bundle.bundle_cache.cached_bundle", lambda _, key, make: repr(key))
+    first = Bundle.read(stored[1])
+    files = dict(first.manifest.files)
+    files["model.weights"] = msgspec.structs.replace(files["model.weights"], sha256="0" * 64)
+    second = Bundle(first.path, msgspec.structs.replace(first.manifest, files=files))
+    assert with_matching_engine(first) != with_matching_engine(second)
 
 
 def test_without_the_exporters_libraries_the_error_says_what_to_do(stored, tmp_path, monkeypatch):
