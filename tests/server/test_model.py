@@ -15,6 +15,7 @@ from enginebox.runtime.text.tokenizer import Tokenizer
 from enginebox.server.model import ServedModel
 from enginebox.server.openai.schemas import CompletionRequest
 from enginebox.server.openai.translate import completion_request
+from enginebox.server.options import ServerOptions
 
 BOS = 0
 CONTEXT = 10_000
@@ -36,7 +37,7 @@ def prompts_of(tiny_bundle, tmp_path_factory):
     bundle = Bundle.open(folder)
     encoder = ChatEncoder(bundle, Tokenizer(bundle), CONTEXT)
     frontend = Frontend(encoder, Capacity(CONTEXT, 128, 128, num_blocks=CONTEXT))
-    model = ServedModel(["m"], frontend, engine=None, metrics=None)
+    model = ServedModel(ServerOptions(names=["m"]), frontend, engine=None, metrics=None)
 
     def prompts(**body):
         request = completion_request(CompletionRequest(**body))

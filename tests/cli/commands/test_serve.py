@@ -144,7 +144,9 @@ def test_a_damaged_bundle_is_refused_by_file_name(tiny_bundle, tmp_path, name, d
         ("--tensor-parallel-size 2", "--quantize"),
     ],
 )
-def test_a_wrong_setting_is_refused_with_the_way_out(tiny_bundle, flags, expected):
+def test_a_wrong_setting_is_refused_with_the_way_out(tiny_bundle, monkeypatch, flags, expected):
+    # A setting that got through would otherwise leave this test serving for ever.
+    monkeypatch.setattr("enginebox.server.serve._serve_http", lambda *_: pytest.fail("the server started"))
     _, settings = parse(["serve", str(tiny_bundle), "--port", "0", *flags.split()])
     with pytest.raises(EngineboxError, match=expected):
         serve_command.run(settings)

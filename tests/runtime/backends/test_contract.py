@@ -123,9 +123,9 @@ def test_steps_may_want_no_rows_or_any_rows(session):
 
 
 def test_a_step_keeps_nothing_of_a_step_with_more_sequences(session):
-    sequences = [session.sequence(length) for length in (4, 5, 1, 2)]
-    session.run([(each, 1) for each in sequences], rows=[])
-    session.run([(each, 3) for each in sequences[:2]], rows=[2, 3, 5])
+    session.run([(session.sequence(1), 1) for _ in range(4)], rows=[])
+    # Long enough for several of a GPU's tiles, which find their sequence by searching `query_starts`.
+    session.run([(session.sequence(length), length) for length in (90, 5)])
 
 
 def test_forks_share_full_blocks_and_copy_the_last_before_writing(session):
