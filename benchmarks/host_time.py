@@ -74,13 +74,17 @@ class SleepingBackend:
         self._occupy(0)
         return partial(self._wait, draws, self._free_at)
 
+    def _now(self):
+        """The clock stands still while answers are made up, since a real device would not need the host for that."""
+        return time.perf_counter() - self._pretending
+
     def _occupy(self, seconds):
-        now = time.perf_counter()
+        now = self._now()
         self._idle += max(0, now - self._free_at)
         self._free_at = max(now, self._free_at) + seconds
 
     def _wait(self, draws, ready_at):
-        began, count = time.process_time(), len(draws.records)
+        began, count = time.thread_time(), len(draws.records)
         shape = count, 1 + draws.most_ranked
         token_ids = self._random.integers(_FIRST_ORDINARY_TOKEN, self._token_count, shape)
         ranked = np.zeros((count, draws.most_ranked), RANKED)
@@ -88,8 +92,8 @@ class SleepingBackend:
         drawn = token_ids[:, 0].tolist()
         if draws.masks:
             drawn = [self._allowed_token(draws.masks, row, near) for row, near in enumerate(drawn)]
-        self._pretending += time.process_time() - began
-        time.sleep(max(0, ready_at - time.perf_counter()))
+        self._pretending += time.thread_time() - began
+        time.sleep(max(0, ready_at - self._now()))
         return Drawn(drawn, [-1.0] * count, ranked)
 
     def _allowed_token(self, masks, row, near):
