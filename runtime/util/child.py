@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
@@ -26,7 +27,11 @@ def run() -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     module, *arguments = sys.argv[2:]
-    importlib.import_module(module).main(*arguments)
+    gc.disable()  # imports make little garbage, and looking for it is slow
+    main = importlib.import_module(module).main
+    gc.freeze()
+    gc.enable()
+    main(*arguments)
 
 
 def _exit_with_parent() -> None:

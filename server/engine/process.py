@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import socket
 import subprocess
@@ -25,7 +26,11 @@ class EngineProcess:
         with theirs:
             arguments = str(theirs.fileno()), str(bundle.path), msgspec.json.encode(options).decode()
             command = python_command(f"{__package__}.worker", *arguments)
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+            # The engine has no use for NumPy's BLAS, whose threads would spin while the model loads.
+            environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment
+            )
         self.pid = self._process.pid
 
     def wait_until_ready(self) -> Ready:
