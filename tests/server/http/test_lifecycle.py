@@ -93,8 +93,16 @@ def test_the_engine_never_outlives_the_server_even_when_stuck(tiny_bundle):
         wait_for(lambda: has_ended(engine))
 
 
+@pytest.fixture
+def heeding_sighup():
+    """If the tests run under nohup, a server that they start would inherit its order to ignore SIGHUP."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGHUP, signal.SIGTERM, signal.SIGHUP]])
-def test_a_signal_drains_while_alive_but_not_ready(tiny_bundle, background, signals):
+def test_a_signal_drains_while_alive_but_not_ready(tiny_bundle, background, heeding_sighup, signals):
     with faulty_serving(tiny_bundle) as server:
         engine = server.engine_pid
         with server.switches.on("slow"):
