@@ -29,7 +29,6 @@ def run() -> None:
     module, *arguments = sys.argv[2:]
     gc.disable()  # imports make little garbage, and looking for it is slow
     main = importlib.import_module(module).main
-    gc.freeze()
     gc.enable()
     main(*arguments)
 
