@@ -9,6 +9,7 @@ from pathlib import Path
 
 PLUGIN_NAME = "PagedAttention"
 PRODUCT_PLUGIN_NAME = "PackedProduct"
+ALL_REDUCE_PLUGIN_NAME = "AllReduce"
 PLUGIN_NAMESPACE = "enginebox"
 PLUGIN_VERSION = "1"
 """As ONNX graphs name the operations. Stored graphs ask for this version, so it must stay registered."""

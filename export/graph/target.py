@@ -42,6 +42,10 @@ class Target(ABC):
     def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
         """A PagedAttention node, with whatever this target needs to reach the KV pool."""
 
+    @abstractmethod
+    def all_reduce(self, x: str) -> str:
+        """The sum of `x`, which is [rows, width], over all ranks. Every rank gets the same bits."""
+
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
         """Every row attends to every row, with no cache. All are [rows, num_heads * head_dim]."""
         writer, op = self.writer, self.writer.op

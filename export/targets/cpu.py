@@ -99,6 +99,9 @@ class CpuTarget(Target):
             )
         return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
 
+    def all_reduce(self, x: str) -> str:
+        return self.writer.op("AllReduce", x, domain=DOMAIN)
+
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
         # ONNX Runtime's own operator works tile by tile. Standard nodes would hold 9 GB of scores for a large image.
         writer, width = self.writer, num_heads * head_dim

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...trt_plugins.interface import PLUGIN_NAME
+from ...trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, PLUGIN_NAME
 from ..checkpoint.weights import Norm
 from ..graph.onnx_writer import OnnxWriter
 from ..graph.target import Target
@@ -53,6 +53,9 @@ class TensorRtTarget(Target):
         # The KV pool is not an input of the graph, because TensorRT may copy a tensor that a node updates in
         # place. The backend gives its address straight to the plugin.
         return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
+
+    def all_reduce(self, x: str) -> str:
+        return plugin_node(self.writer, ALL_REDUCE_PLUGIN_NAME, [x], {})
 
     def _activate(self, x: str, activation: Activation) -> str:
         op = self.writer.op
