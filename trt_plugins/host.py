@@ -11,11 +11,10 @@ import contextlib
 import functools
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable, Generic, Iterator, Protocol, TypeVar
+from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, TypeVar
 
 from .errors import GpuError
 from .interface import LayerAttributes
-from .packed_products import PackedProducts
 from .paged_attention import Batch
 
 Note = TypeVar("Note")
@@ -33,7 +32,8 @@ class EngineRun:
     """What one run of an engine lends to its plugins."""
 
     attention: Attention | None
-    products: PackedProducts | None
+    launchers: Mapping[str, Any]
+    """By plugin name, what holds each other plugin's kernels and memory. Empty in a warm-up."""
     layers: int = 0
     """How many attention layers have run."""
 
@@ -80,9 +80,9 @@ class PluginHost:
         self._failures: Mailbox[tuple[str, BaseException]] = Mailbox()
 
     @contextlib.contextmanager
-    def using(self, attention: Attention | None, products: PackedProducts | None) -> Iterator[EngineRun]:
+    def using(self, attention: Attention | None, launchers: Mapping[str, Any]) -> Iterator[EngineRun]:
         self._failures.claim()
-        self._thread.run = run = EngineRun(attention, products)
+        self._thread.run = run = EngineRun(attention, launchers)
         try:
             yield run
         finally:

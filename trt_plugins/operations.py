@@ -17,12 +17,14 @@ class Operation(NamedTuple):
     name: str
     attributes: type
     """A dataclass of integers and floats."""
-    float_input: int
-    """Which input is float32. The others after the first are int32."""
-    width: Callable[[Any], int]
-    """Of the output, given the attributes."""
+    float_inputs: tuple[int, ...]
+    """Which inputs are float32. Those that are neither these nor activations are int32."""
+    width: Callable[[Any], int] | None
+    """Of the output, given the attributes. With None it is that of the first input."""
     enqueue: Callable[[EngineRun, Any, Any, list[int], int, int], bool]
     """Returns False, having done nothing, if the run did not lend it what it needs."""
+    activation_inputs: tuple[int, ...] = ()
+    """Which further inputs have the type of the first."""
 
 
 def _attend(
@@ -51,20 +53,23 @@ def _attend(
 def _multiply(
     run: EngineRun, product: ProductAttributes, described: Any, inputs: list[int], output: int, stream: int
 ) -> bool:
-    if run.products is None:
+    products = run.launchers.get(PRODUCT_PLUGIN_NAME)
+    if products is None:
         return False
     x, codes, scales, row_scales = inputs
-    run.products.enqueue(
-        product, Operands(x, codes, scales, row_scales, output, described[0].dims[0]), stream
-    )
+    products.enqueue(product, Operands(x, codes, scales, row_scales, output, described[0].dims[0]), stream)
     return True
 
 
 OPERATIONS = (
     Operation(
-        PLUGIN_NAME, LayerAttributes, _POSITION_TERMS, lambda layer: layer.num_heads * layer.head_dim, _attend
+        PLUGIN_NAME,
+        LayerAttributes,
+        (_POSITION_TERMS,),
+        lambda layer: layer.num_heads * layer.head_dim,
+        _attend,
     ),
     Operation(
-        PRODUCT_PLUGIN_NAME, ProductAttributes, _ROW_SCALES, lambda product: product.output_size, _multiply
+        PRODUCT_PLUGIN_NAME, ProductAttributes, (_ROW_SCALES,), lambda product: product.output_size, _multiply
     ),
 )

@@ -87,7 +87,8 @@ def _plugin_class(trt: Any, host: PluginHost, operation: Operation) -> Any:
         def get_output_shapes(self, inputs: list[Any], shape_inputs: list[Any], builder: Any) -> list[Any]:
             shape = trt.DimsExprs(2)
             shape[0] = inputs[0][0]
-            shape[1] = builder.constant(operation.width(self._attributes))
+            width = operation.width
+            shape[1] = builder.constant(width(self._attributes)) if width else inputs[0][1]
             return [shape]
 
         @reporting
@@ -95,10 +96,10 @@ def _plugin_class(trt: Any, host: PluginHost, operation: Operation) -> Any:
             tensor = tensors[position].desc
             if position == 0:
                 allowed = [trt.DataType.HALF, trt.DataType.BF16]
-            elif position == num_inputs:
+            elif position == num_inputs or position in operation.activation_inputs:
                 allowed = [tensors[0].desc.type]
             else:
-                allowed = [trt.DataType.FLOAT if position == operation.float_input else trt.DataType.INT32]
+                allowed = [trt.DataType.FLOAT if position in operation.float_inputs else trt.DataType.INT32]
             return tensor.format == trt.TensorFormat.LINEAR and tensor.type in allowed
 
         def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:

@@ -52,14 +52,6 @@ class _PluginNode(OpRun):
         raise AssertionError("the plugin runs in its place")
 
 
-class PagedAttention(_PluginNode):
-    pass
-
-
-class PackedProduct(_PluginNode):
-    pass
-
-
 def describe(array, format=trt.TensorFormat.LINEAR):
     return trt.PluginTensorDesc(array.shape, _TYPES[array.dtype.name], format)
 
@@ -70,9 +62,8 @@ class Network:
         self.inputs = [value.name for value in model.graph.input]
         self.output = model.graph.output[0].name
         self.plugin_nodes = [node for node in model.graph.node if node.domain == _PluginNode.op_domain]
-        evaluator = ReferenceEvaluator(
-            model, new_ops=[Gemm, TRT_FP4DynamicQuantize, PagedAttention, PackedProduct]
-        )
+        plugins = [type(name, (_PluginNode,), {}) for name in {node.op_type for node in self.plugin_nodes}]
+        evaluator = ReferenceEvaluator(model, new_ops=[Gemm, TRT_FP4DynamicQuantize, *plugins])
         self.weights = evaluator.rt_inits_ | {"": None}
         # The standard operations before each plugin, and those after the last.
         self.stretches = [[]]

@@ -10,6 +10,7 @@ from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
 from ....trt_plugins.host import Attention
+from ....trt_plugins.interface import PRODUCT_PLUGIN_NAME
 from ....trt_plugins.packed_products import SUM_SPLITS, PackedProducts
 from ...bundle.bundle import KERNELS, PLAN, Bundle
 from ...bundle.disk_cache import recall, remember
@@ -33,7 +34,10 @@ class LoadedPlan:
         self._jit_cache_name = f"jit/{bundle.manifest.files[name].sha256}"
         self._is_decoder = name == PLAN
         cubins = Cubins(device, bundle.path / KERNELS)
-        self._products = PackedProducts(device, cubins) if SUM_SPLITS in cubins.index.kernels else None
+        self.launchers: dict[str, Any] = {}
+        """What each run lends to the plugins, by their names. A graph keeps what it was captured with."""
+        if SUM_SPLITS in cubins.index.kernels:
+            self.launchers[PRODUCT_PLUGIN_NAME] = PackedProducts(device, cubins)
 
         self._runtime = check(trt.Runtime(check.logger), "start")
         device.on_close(self._release)
@@ -72,7 +76,7 @@ class LoadedPlan:
     def enqueue(self, context: int, attention: Attention | None) -> None:
         """With no `attention`, a decoder's plugins only zero their output. A vision tower needs none."""
         is_warm_up = self._is_decoder and attention is None
-        with self._check.plugins.using(attention, None if is_warm_up else self._products) as run:
+        with self._check.plugins.using(attention, {} if is_warm_up else self.launchers) as run:
             self._check(self._contexts[context].execute_async_v3(self._device.stream), "run the engine")
         if attention and run.layers != self._num_layers:
             raise GpuError(f"TensorRT ran {run.layers} of the model's {self._num_layers} attention layers.")
