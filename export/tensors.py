@@ -28,6 +28,7 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "I64": np.int64,
     "I32": np.int32,
     "I16": np.int16,
@@ -72,27 +73,27 @@ class Tensors:
     def stored_names(self) -> dict[str, str]:
         return {name: stored_name for name, (_, stored_name) in self._places.items()}
 
-    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
-        if name not in self._places:
-            raise EngineboxError(
-                f"The checkpoint has no tensor {name}, which its config calls for. "
-                "Download it again, or check that the config belongs to these weights."
-            )
-        file, stored_name = self._places[name]
-        self._used.add(name)
+    def shape(self, name: str) -> tuple[int, ...]:
+        file, stored_name = self._place(name)
         if file.suffix == ".safetensors":
-            tensor = _read_safetensor(file, stored_name, *self._header(file))
-        else:
-            tensor = self._read_bin(file, stored_name)
-        if shape is not None and tensor.shape != shape:
+            return tuple(self._header(file)[0][stored_name]["shape"])
+        return tuple(self._load_bin(file)[stored_name].shape)
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None, index: int | None = None) -> Array:
+        """With an `index`, reads only that slice of the first axis. `shape` is still the whole tensor's."""
+        file, stored_name = self._place(name)
+        if shape is not None and self.shape(name) != shape:
             raise EngineboxError(
-                f"{stored_name} in {file.name} has shape {list(tensor.shape)}, but the config calls for "
+                f"{stored_name} in {file.name} has shape {list(self.shape(name))}, but the config calls for "
                 f"{list(shape)}. Check that the config belongs to these weights."
             )
-        return tensor
+        self._used.add(name)
+        if file.suffix == ".safetensors":
+            return _read_safetensor(file, stored_name, index, *self._header(file))
+        return self._read_bin(file, stored_name, index)
 
-    def read_floats(self, name: str, shape: tuple[int, ...]) -> Array:
-        tensor = self.read(name, shape)
+    def read_floats(self, name: str, shape: tuple[int, ...], index: int | None = None) -> Array:
+        tensor = self.read(name, shape, index)
         if tensor.dtype == np.float64:
             return tensor.astype(np.float32)
         if tensor.dtype.name not in NUMPY_TYPES:
@@ -116,11 +117,20 @@ class Tensors:
                 "does, this variant of the model is not supported, so use another checkpoint."
             )
 
-    def _read_bin(self, file: Path, stored_name: str) -> Array:
+    def _place(self, name: str) -> tuple[Path, str]:
+        if name not in self._places:
+            raise EngineboxError(
+                f"The checkpoint has no tensor {name}, which its config calls for. "
+                "Download it again, or check that the config belongs to these weights."
+            )
+        return self._places[name]
+
+    def _read_bin(self, file: Path, stored_name: str, index: int | None) -> Array:
         if self._mapped_bytes > _MAPPED_BYTES_LIMIT:
             self._load_bin.cache_clear()
             self._mapped_bytes = 0
-        tensor = _from_torch(self._load_bin(file)[stored_name])
+        whole = self._load_bin(file)[stored_name]
+        tensor = _from_torch(whole if index is None else whole[index])
         if zipfile.is_zipfile(file):
             self._mapped_bytes += tensor.nbytes
         return tensor
@@ -142,17 +152,21 @@ def _safetensors_header(file: Path) -> tuple[dict[str, Any], int]:
         return json.loads(opened.read(length)), opened.tell()
 
 
-def _read_safetensor(file: Path, name: str, header: dict[str, Any], data_start: int) -> Array:
+def _read_safetensor(
+    file: Path, name: str, index: int | None, header: dict[str, Any], data_start: int
+) -> Array:
     # Not through the library: it has no FP8 for NumPy, and holds each tensor twice while reading it.
     entry = header[name]
     if entry["dtype"] not in _SAFETENSORS_TYPES:
         raise EngineboxError(
             f"{name} in {file.name} is of type {entry['dtype']}. Use a checkpoint in another type."
         )
+    kind, shape = np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]), entry["shape"]
     offset = data_start + entry["data_offsets"][0]
-    return np.fromfile(
-        file, _SAFETENSORS_TYPES[entry["dtype"]], math.prod(entry["shape"]), offset=offset
-    ).reshape(entry["shape"])
+    if index is not None:
+        count, *shape = shape
+        offset += range(count)[index] * math.prod(shape) * kind.itemsize
+    return np.fromfile(file, kind, math.prod(shape), offset=offset).reshape(shape)
 
 
 def _load_bin(file: Path) -> dict[str, Any]:

@@ -41,11 +41,11 @@ def pack_weights(
     codes: NDArray[np.uint8],
     scales: NDArray[Any],
     zeros: NDArray[np.int8] | None = None,
-    global_scale: float = 1.0,
+    global_scale: float | NDArray[Any] = 1.0,
 ) -> PackedWeights:
     """`codes` has each weight's bits in a byte, [outputs, inputs]. `scales` and `zeros` are [outputs, groups].
 
-    The scales are float32 or, for FP4, the bits of FP8 numbers.
+    The scales are float32 or, for FP4, the bits of FP8 numbers. `global_scale` may be one for each output.
     """
     if product.code_name == "fp4":
         words = _padded(scales, product.chunks * product.planes).view(np.int32)

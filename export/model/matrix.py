@@ -21,6 +21,7 @@ CODE_TYPES: dict[str, Any] = {
 _CODE_OF = {np.dtype(kind): code for code, kind in CODE_TYPES.items()}
 
 FP4_GROUP_SIZE = 16
+MX_GROUP_SIZE = 32
 LARGEST_FP8 = 448.0
 SMALLEST_TOKEN_SCALE = 1e-20
 """Stands in for the scale of a token whose activations are all zero."""
@@ -74,6 +75,12 @@ class Matrix:
             return False
         scales = self.scaling.scales
         return np.array_equal(scales.astype(CODE_TYPES["fp8"]).astype(np.float32), scales)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        if not self.scaling or self.code != "fp4" or self.scaling.group_size != MX_GROUP_SIZE:
+            return False
+        return bool((np.frexp(self.scaling.scales)[0] == 0.5).all())
 
     def rows(self, index: slice | Array) -> Matrix:
         scaling = self.scaling

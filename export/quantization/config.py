@@ -9,6 +9,7 @@ from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8
 from .gptq import Gptq
+from .mxfp4 import Mxfp4
 from .packed_format import Config, PackedFormat, one_of
 
 logger = logging.getLogger(__name__)
@@ -18,11 +19,13 @@ KV_CACHE_SCALES = (
 )
 """Our caches do not use a checkpoint's scales."""
 IGNORED_TENSORS = (
-    r".*\.(weight_shape|(input|output|activation|act)_(scale|scale_ub|zero_point|global_scale)|qscale_act)"
+    r".*[._](weight_shape|(input|output|activation|act)_(scale|scale_ub|zero_point|global_scale)|qscale_act)"
 )
 """A shape that is known already, and scales for activations that stay in 16 bits."""
 
-_FORMATS: dict[str, type[PackedFormat]] = {kind.method: kind for kind in (Gptq, Awq, CompressedTensors, Fp8)}
+_FORMATS: dict[str, type[PackedFormat]] = {
+    kind.method: kind for kind in (Gptq, Awq, CompressedTensors, Fp8, Mxfp4)
+}
 
 
 def packed_format(config: Config) -> PackedFormat:

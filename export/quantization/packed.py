@@ -11,6 +11,7 @@ from ...trt_plugins.interface import supports_fp4, supports_fp8
 from ..model.matrix import Activations, Matrix, Scaling
 from ..tensors import Array, Tensors
 from .awq import SCALED_ACTIVATIONS
+from .fused_experts import FusedExpert, fused_name
 from .packed_format import PackedFormat
 from .stored_layer import StoredLayer, misshapen
 
@@ -34,29 +35,35 @@ class PackedReader:
         """The layers read so far."""
         self.activations: dict[str, tuple[str, Activations]] = {}
         """Those of them that quantise their inputs, with the code."""
+        self.fused: dict[str, tuple[int, int, int, bool]] = {}
+        """The fused tensors read so far, with their experts, outputs and inputs, and whether they are transposed."""
         self.gpu_arch: str | None = None
         """Layers are read with their activations' scheme only if this GPU can compute in it."""
 
     def holds(self, name: str) -> bool:
-        return any(f"{name}.{suffix}" in self._tensors for suffix in self.format.marks)
+        """Whether `name` is quantised: a layer, or a fused tensor of experts, without any ".weight"."""
+        return any(fused_name(self._tensors, name, suffix) in self._tensors for suffix in self.format.marks)
 
-    def read(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def read(self, name: str, outputs: int, inputs: int, wide_inputs: bool = False) -> Matrix:
+        """With `wide_inputs`, as for an expert, the layer never quantises its activations."""
         self.shapes[name] = outputs, inputs
-        layer = StoredLayer(
-            self._tensors, name, outputs, inputs, self.format.block_heights, self.format.group_sizes
-        )
-        values, scaling = self.format.read(layer)
-        if scaling.zeros is not None and not scaling.zeros.any():
-            scaling = replace(scaling, zeros=None)
-        for suffix in ("g_idx", "weight_g_idx"):
-            if f"{name}.{suffix}" in self._tensors:
-                values, scaling = self._in_group_order(f"{name}.{suffix}", values, scaling)
-        matrix = Matrix(name, values, None, scaling)
-        _check_scales(matrix, scaling)
-        if matrix.code and (activations := self._activations(matrix, scaling)):
+        sizes = self.format.block_heights, self.format.group_sizes
+        matrix = self._matrix(name, StoredLayer(self._tensors, name, outputs, inputs, *sizes))
+        scaling = matrix.scaling
+        assert scaling and matrix.code
+        if not wide_inputs and (activations := self._activations(matrix, scaling)):
             self.activations[name] = matrix.code, activations
             return replace(matrix, scaling=replace(scaling, activations=activations))
         return matrix
+
+    def read_expert(
+        self, name: str, expert: int, experts: int, outputs: int, inputs: int, transposed: bool = False
+    ) -> Matrix:
+        """One expert of a fused tensor, which is `transposed` if the model has it as [experts, inputs, outputs]."""
+        self.fused[name] = experts, outputs, inputs, transposed
+        sizes = self.format.block_heights, self.format.group_sizes
+        layer = FusedExpert(self._tensors, name, outputs, inputs, *sizes, expert, experts, transposed)
+        return self._matrix(f"{name}.{expert}", layer)
 
     def activation_divisors(self, mlp: str, size: int) -> Array | None:
         """What AWQ divides the hidden values of the module `mlp` by, if anything."""
@@ -64,6 +71,16 @@ class PackedReader:
             if (name := f"{mlp}.{activation}.scales") in self._tensors:
                 return self._tensors.read_floats(name, (size,))
         return None
+
+    def _matrix(self, name: str, layer: StoredLayer) -> Matrix:
+        values, scaling = self.format.read(layer)
+        if scaling.zeros is not None and not scaling.zeros.any():
+            scaling = replace(scaling, zeros=None)
+        for suffix in filter(layer.has, ("g_idx", "weight_g_idx")):
+            values, scaling = _in_group_order(layer, suffix, values, scaling)
+        matrix = Matrix(name, values, None, scaling)
+        _check_scales(matrix, scaling)
+        return matrix
 
     def _activations(self, matrix: Matrix, scaling: Scaling) -> Activations | None:
         arch, schemes = self.gpu_arch, self.format.activation_schemes
@@ -96,18 +113,22 @@ class PackedReader:
             )
         return scale
 
-    def _in_group_order(self, name: str, values: Array, scaling: Scaling) -> tuple[Array, Scaling]:
-        """Act-order scatters each group over the inputs. Sorting the columns brings it together again."""
-        group_of = self._tensors.read(name, (values.shape[1],))
-        in_order = np.arange(len(group_of)) // scaling.group_size
-        if np.array_equal(group_of, in_order) or (group_of == -1).all():
-            return values, scaling
-        order = np.argsort(group_of, kind="stable").astype(np.int32)
-        if not np.array_equal(group_of[order], in_order):
-            raise EngineboxError(
-                f"{name} does not put {scaling.group_size} inputs in each group. Use another checkpoint."
-            )
-        return np.take(values, order, axis=1), replace(scaling, input_order=order)
+
+def _in_group_order(
+    layer: StoredLayer, suffix: str, values: Array, scaling: Scaling
+) -> tuple[Array, Scaling]:
+    """Act-order scatters each group over the inputs. Sorting the columns brings it together again."""
+    group_of = layer.read(suffix, (layer.inputs,))
+    in_order = np.arange(len(group_of)) // scaling.group_size
+    if np.array_equal(group_of, in_order) or (group_of == -1).all():
+        return values, scaling
+    order = np.argsort(group_of, kind="stable").astype(np.int32)
+    if not np.array_equal(group_of[order], in_order):
+        raise EngineboxError(
+            f"{layer.tensor_name(suffix)} does not put {scaling.group_size} inputs in each group. Use another "
+            "checkpoint."
+        )
+    return np.take(values, order, axis=1), replace(scaling, input_order=order)
 
 
 def _check_scales(matrix: Matrix, scaling: Scaling) -> None:

@@ -22,11 +22,14 @@ class StoredLayer:
     block_heights: frozenset[int]
     group_sizes: frozenset[int]
 
+    def tensor_name(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}"
+
     def has(self, suffix: str) -> bool:
-        return f"{self.name}.{suffix}" in self.tensors
+        return self.tensor_name(suffix) in self.tensors
 
     def read(self, suffix: str, shape: tuple[int, ...] | None = None) -> Array:
-        return self.tensors.read(f"{self.name}.{suffix}", shape)
+        return self.tensors.read(self.tensor_name(suffix), shape)
 
     def words(self, suffix: str, shape: tuple[int, ...] | None = None) -> Array:
         words = self.read(suffix, shape)
@@ -46,8 +49,8 @@ class StoredLayer:
         values = self.read("weight", (self.outputs, self.inputs))
         if values.dtype not in (CODE_TYPES["int8"], CODE_TYPES["fp8"]):
             raise EngineboxError(
-                f"{self.name}.weight has a scale, but is stored as {values.dtype.name}. Use a checkpoint that "
-                "was saved compressed, to int8 or float8_e4m3fn."
+                f"{self.tensor_name('weight')} has a scale, but is stored as {values.dtype.name}. Use a "
+                "checkpoint that was saved compressed, to int8 or float8_e4m3fn."
             )
         scaling = self.scaling(scale_suffix)
         if self.has("weight_zero_point"):
@@ -75,7 +78,7 @@ class StoredLayer:
         return replace(scaling, zeros=np.resize(zeros, scaling.scales.shape))
 
     def misshapen(self, suffix: str, tensor: Array) -> EngineboxError:
-        return misshapen(f"{self.name}.{suffix}", tensor)
+        return misshapen(self.tensor_name(suffix), tensor)
 
 
 def _span(length: int, count: int, configured: frozenset[int]) -> int | None:
@@ -91,6 +94,10 @@ def bit_fields(words: Array, bits: int) -> Array:
     if bits == 8:
         return raw
     return np.stack([raw & 15, raw >> 4], axis=-1).reshape(len(raw), -1)
+
+
+def fp4_codes(pairs: Array) -> Array:
+    return bit_fields(pairs, 4).view(CODE_TYPES["fp4"])
 
 
 def signed(fields: Array, bits: int) -> Array:

@@ -38,8 +38,8 @@ class TensorRtTarget(Target):
         writer = self.writer
         if norm:
             x = self.normalise(x, norm)
-        if matrix.code == "fp4" and not matrix.is_nvfp4:
-            matrix = self.widen(matrix, self._dtype, "FP4 on a GPU needs an FP8 scale for each 16 weights")
+        if matrix.code == "fp4" and not (matrix.is_nvfp4 or matrix.is_mxfp4):
+            matrix = self.widen(matrix, self._dtype, "FP4 on a GPU must be NVFP4 or MXFP4")
         y = self._products.multiply(x, matrix)
         if activation and gated:
             half = matrix.outputs // 2

@@ -31,6 +31,7 @@ from ..model.matrix import (
     in_groups,
 )
 from ..tensors import NUMPY_TYPES, Array
+from .fp4_scales import with_fp8_scales
 
 # The documented groups for INT4. TensorRT-RTX's builder fuses any, but mainline's cannot be asked without a GPU.
 _INT4_GROUP_SIZES = (128, 64)
@@ -168,19 +169,23 @@ class Products:
             matrix = matrix.rows(np.arange(outputs + missing) % outputs)
         scaling = matrix.scaling
         assert scaling and matrix.code
-        x, codes, group_size = self._in_aligned_groups(x, matrix, scaling.group_size)
-        product = ProductAttributes.of(matrix.code, self._dtype, matrix.outputs, codes.shape[1], group_size)
-        scales = scaling.scales
+        codes, scales, group_size = matrix.values.view(np.uint8), scaling.scales, scaling.group_size
+        factor: float | Array = scaling.global_scale
         if matrix.code == "fp4":
-            scales = scales.astype(CODE_TYPES["fp8"]).view(np.uint8)
-        packed = pack_weights(product, codes, scales, scaling.zeros, scaling.global_scale)
+            codes, scales, factor = with_fp8_scales(matrix)
+            group_size = FP4_GROUP_SIZE
+        x, codes, group_size = self._in_aligned_groups(x, matrix, codes, group_size)
+        product = ProductAttributes.of(matrix.code, self._dtype, matrix.outputs, codes.shape[1], group_size)
+        packed = pack_weights(product, codes, scales, scaling.zeros, factor)
         stored = [writer.weight(f"{matrix.name}.{name}", values) for name, values in packed._asdict().items()]
         y = plugin_node(writer, PRODUCT_PLUGIN_NAME, [x, *stored], asdict(product))
         return writer.columns(y, 0, outputs) if missing else y
 
-    def _in_aligned_groups(self, x: str, matrix: Matrix, group_size: int) -> tuple[str, Array, int]:
+    def _in_aligned_groups(
+        self, x: str, matrix: Matrix, codes: Array, group_size: int
+    ) -> tuple[str, Array, int]:
         """Fills each group up to a length that the kernels take, with inputs that are always zero."""
-        writer, codes = self._writer, matrix.values.view(np.uint8)
+        writer = self._writer
         if group_size % PRODUCT_MULTIPLE == 0 and matrix.inputs % PRODUCT_MULTIPLE == 0:
             return x, codes, group_size
         counted_from_one = np.arange(1, matrix.inputs + 1, dtype=np.int32)
