@@ -31,7 +31,7 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
         max_positions=spec.max_positions,
         short_length=rotary.short_length if rotary else None,
         hidden_size=spec.hidden_size,
-        mlp_size=max(layer.feed_forward.size for layer in spec.layers),
+        mlp_size=max(layer.feed_forward.active_size for layer in spec.layers),
         cache=tuple(layer.mixer.cache_spec() for layer in spec.layers),
     )
 

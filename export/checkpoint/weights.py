@@ -88,10 +88,12 @@ class Weights:
         bias = self._vector(f"{name}.bias", length) if spec.norm_bias else None
         return Norm(name, spec.norm, spec.norm_epsilon, weight, bias)
 
-    def layer_matrix(self, layer: int, module: str, outputs: int, inputs: int, biased: bool) -> Matrix:
-        """A linear module of a layer, rounded if --quantize asks for that."""
+    def layer_matrix(
+        self, layer: int, module: str, outputs: int, inputs: int, biased: bool, wide_inputs: bool = False
+    ) -> Matrix:
+        """A linear module of a layer, rounded if --quantize asks for that. See `PackedReader.read`."""
         name = self.name_in_layer(layer, module)
-        matrix = self._matrix(name, outputs, inputs, self.names.transposed)
+        matrix = self._matrix(name, outputs, inputs, self.names.transposed, wide_inputs)
         if biased:
             matrix = replace(matrix, bias=self._vector(f"{name}.bias", outputs))
         # GPTQ's tools save a bias of zeros where the model has none.
@@ -103,6 +105,32 @@ class Weights:
                 "Check that the config belongs to these weights."
             )
         return self._quantizer.layer(matrix) if self._quantizer else matrix
+
+    def fused_expert(
+        self, layer: int, module: str, expert: int, shape: tuple[int, int, int], biased: bool
+    ) -> Matrix:
+        """As `layer_matrix`, for one expert of a tensor whose `shape` is [experts, outputs, inputs]."""
+        name, transposed = self.name_in_layer(layer, module), self.names.experts.transposed
+        count, outputs, inputs = shape
+        if self._packed and self._packed.holds(name):
+            matrix = self._packed.read_expert(name, expert, *shape, transposed)
+        else:
+            tensor = f"{name}.weight" if f"{name}.weight" in self._tensors else name
+            values = self._tensors.read_floats(
+                tensor, (count, inputs, outputs) if transposed else shape, expert
+            )
+            matrix = Matrix(f"{name}.{expert}", np.ascontiguousarray(values.T) if transposed else values)
+        if biased:
+            bias = self._tensors.read_floats(f"{name}_bias", (count, outputs), expert)
+            matrix = replace(matrix, bias=bias.astype(np.float32))
+        return self._quantizer.layer(matrix) if self._quantizer else matrix
+
+    def layer_vector(self, layer: int, tensor: str, length: int) -> Array:
+        return self._vector(self.name_in_layer(layer, tensor), length)
+
+    def holds(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor, or a linear module of this name."""
+        return name in self._tensors or self._has_matrix(name)
 
     def input_projections(
         self, layer: int, modules: tuple[str, ...], sizes: tuple[int, ...], biased: bool
@@ -137,9 +165,11 @@ class Weights:
     def _has_matrix(self, name: str) -> bool:
         return f"{name}.weight" in self._tensors or bool(self._packed and self._packed.holds(name))
 
-    def _matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+    def _matrix(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False, wide_inputs: bool = False
+    ) -> Matrix:
         if self._packed and self._packed.holds(name):
-            return self._packed.read(name, outputs, inputs)
+            return self._packed.read(name, outputs, inputs, wide_inputs)
         if transposed:
             return Matrix(name, self._tensors.read_floats(f"{name}.weight", (inputs, outputs)).T)
         return Matrix(name, self._tensors.read_floats(f"{name}.weight", (outputs, inputs)))

@@ -9,14 +9,16 @@ import numpy as np
 from ...runtime.backends.step import IMAGE_ROWS_NAME
 from ...runtime.util.progress import progress_bar
 from ..checkpoint.weights import Norm, Weights
-from ..model.spec import Attention, DecoderSpec, Layer, Mlp, Sublayer
+from ..model.spec import Attention, DecoderSpec, Experts, Layer, Mlp, Sublayer
 from .attention import AttentionEmitter
 from .emitter import Emitter
+from .experts import ExpertsEmitter
 from .mlp import MlpEmitter
 from .target import Target
 
 _EMITTERS: dict[type[Sublayer], type[Emitter[Any]]] = {
     Attention: AttentionEmitter,
+    Experts: ExpertsEmitter,
     Mlp: MlpEmitter,
 }
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint.expert_weights import ExpertWeights, Router
 from ..checkpoint.weights import Norm
 from ..model.matrix import Matrix
 from ..model.spec import Activation
 from .onnx_writer import OnnxWriter
+from .routing import choose_experts
 
 
 class Target(ABC):
@@ -45,6 +47,30 @@ class Target(ABC):
     @abstractmethod
     def all_reduce(self, x: str) -> str:
         """The sum of `x`, which is [rows, width], over all ranks. Every rank gets the same bits."""
+
+    def experts(
+        self,
+        x: str,
+        expert_ids: str,
+        gains: str,
+        weights: ExpertWeights,
+        norm: Norm | None = None,
+        residual: str | None = None,
+    ) -> str:
+        """residual + the sum over j of gains[:, j] * expert(expert_ids[:, j], norm(x)), added up in that order."""
+        raise NotImplementedError
+
+    def route(self, x: str, router: Router, norm: Norm | None) -> tuple[str, str]:
+        """Each row's experts in int32 and their gains in float32, both [rows, top_k]."""
+        return choose_experts(self.writer, self.exact_linear(x, router.matrix, norm), router)
+
+    def exact_linear(self, x: str, matrix: Matrix, norm: Norm | None) -> str:
+        """norm(x) W' + bias in float32, for a small matrix of floats whose outputs decide something."""
+        writer = self.writer
+        x = self.to_float32(self.normalise(x, norm) if norm else x)
+        weight = writer.weight(f"{matrix.name}.weight", matrix.values.astype(np.float32))
+        bias = None if matrix.bias is None else writer.weight(f"{matrix.name}.bias", matrix.bias)
+        return writer.op("Gemm", x, weight, bias, transB=1)
 
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
         """Every row attends to every row, with no cache. All are [rows, num_heads * head_dim]."""

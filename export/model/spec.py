@@ -48,7 +48,11 @@ class FeedForward(Sublayer):
     """The sublayer that transforms each token alone."""
 
     size: int
-    """The width of a token's hidden activations, from which an engine's working memory is forecast."""
+
+    @property
+    def active_size(self) -> int:
+        """The width of a token's hidden activations, from which an engine's working memory is forecast."""
+        return self.size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +106,65 @@ class Mlp(FeedForward):
         return [(sum(self.input_sizes), hidden_size), (hidden_size, self.size)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a token's logits, one for each expert, choose its experts and the gains of their outputs."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalise: bool = True
+    """The chosen experts' scores are divided by their sum. With softmax, that is a softmax after the top-k."""
+    bias: bool = False
+    """Added to the logits."""
+    correction_bias: bool = False
+    """Added to the scores for the choice, but not for the gains."""
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen only from this many groups: those whose best two scores have the highest sum."""
+    scale: float = 1.0
+    """Multiplies every gain."""
+    expert_scales: bool = False
+    """Each expert has a learned factor for its gain."""
+
+
+@dataclass(frozen=True)
+class SwigluClamp:
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1), where g = min(gate, limit)."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(FeedForward):
+    """A mixture of gated MLPs, of which a router chooses a few for each token."""
+
+    count: int
+    size: int
+    """Of each expert."""
+    activation: Activation
+    routing: Routing
+    clamp: SwigluClamp | None = None
+    """Takes the place of activation(gate) * up."""
+    bias: bool = False
+    shared: Mlp | None = None
+    """An expert that every token passes through. Its output is added to the others'."""
+    shared_gate: bool = False
+    """The shared expert's output is multiplied by the sigmoid of a projection of the input."""
+    own_norms: bool = False
+    """As in Gemma 4, the layer's norm serves only the shared expert. The router and the routed experts each have
+    their own, and the shared and the routed outputs are each normalised before they are added."""
+
+    @property
+    def active_size(self) -> int:
+        return self.routing.top_k * self.size + (self.shared.size if self.shared else 0)
+
+    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
+        routed = [(2 * self.size, hidden_size), (hidden_size, self.size)] * self.count
+        shared = self.shared.matrix_shapes(hidden_size) if self.shared else []
+        return [(self.count, hidden_size), *routed, *shared]
+
+
 @dataclass(frozen=True)
 class Layer:
     mixer: Mixer
@@ -144,6 +207,38 @@ class DecoderSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertNames:
+    """The modules of a layer's `Experts`. Of several choices, the first that the checkpoint holds is used."""
+
+    router: tuple[str, ...] = ("mlp.gate",)
+    separate: tuple[tuple[str, str, str], ...] = (
+        ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj"),
+    )
+    """Gate, up and down of experts that are stored one by one, with {} for the expert's number."""
+    fused: tuple[tuple[str, str], ...] = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)
+    """Gate with up, and down, as tensors of [experts, outputs, inputs]. Their biases' names end in `_bias`."""
+    transposed: bool = False
+    """Fused floats are [experts, inputs, outputs]."""
+    interleaved: bool = False
+    """In a fused tensor the outputs of gate and up take turns."""
+
+    shared_input: tuple[str, ...] = ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj")
+    shared_output: str = "mlp.shared_expert.down_proj"
+    shared_gate: str = "mlp.shared_expert_gate"
+
+    # Tensors of the router's module.
+    correction_bias: str = "mlp.gate.e_score_correction_bias"
+    expert_scales: str = "router.per_expert_scale"
+    router_scale: str = "router.scale"
+    """With `own_norms`: the weight of the router's norm, times the root of the hidden size."""
+
+    # The other norms of `own_norms`.
+    routed_norm: str = "pre_feedforward_layernorm_2"
+    after_routed_norm: str = "post_feedforward_layernorm_2"
+    after_shared_norm: str = "post_feedforward_layernorm_1"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightNames:
     """The name of each module in a family's checkpoints, without `.weight` or `.bias`, and how it is stored."""
 
@@ -170,6 +265,7 @@ class WeightNames:
     key_norm: str = ""
     after_attention_norm: str = ""
     after_mlp_norm: str = ""
+    experts: ExpertNames = ExpertNames()
 
     transposed: bool = False
     """The layers' matrices are stored as [inputs, outputs], as GPT-2's are."""
