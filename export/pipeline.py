@@ -12,7 +12,7 @@ from .atomic_folder import staged
 from .checkpoint.config import generation_defaults, read_config
 from .checkpoint.files import Checkpoint
 from .checkpoint.sizes import geometry_of
-from .checkpoint.vision_config import read_vision
+from .checkpoint.vision_config import read_vision, why_left_out
 from .options import ExportOptions
 from .room import check_room_to_export
 from .source_model import SourceModel
@@ -42,6 +42,9 @@ def export_checkpoint(
         vision = None
         if not options.language_model_only:
             vision = read_vision(checkpoint, config, model.tensors, folder / bundle.TOKENIZER)
+        left_out = None if vision else why_left_out(config, model.tensors, options.language_model_only)
+        if left_out:
+            logger.info("The bundle takes only text, because %s.", left_out)
         description = manifest.Manifest(
             target=cast(manifest.Target, options.target),
             dtype=cast(manifest.Dtype, model.dtype),
@@ -50,6 +53,7 @@ def export_checkpoint(
             geometry=geometry_of(config.spec),
             vocabulary=vocabulary,
             vision=vision.entry if vision else None,
+            vision_left_out=left_out,
             generation=generation_defaults(checkpoint.folder, config, tokenizer_eos),
             tools={name: metadata.version(name) for name in _TOOLS},
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..model.matrix import Matrix, stacked
 from ..model.spec import Attention, Mlp
+from ..tensors import Array
 from .weights import Norm, Weights
 
 
@@ -18,9 +19,15 @@ class AttentionWeights:
     attention: Attention
 
     def qkv(self) -> list[Matrix]:
-        """All queries, then all keys, then all values: as one matrix if they are encoded alike."""
+        """All queries, then all keys, then all values, then any gates: as one matrix if they are encoded alike."""
         attention, names = self.attention, self.weights.names
-        parts = self.weights.input_projections(self.layer, names.qkv, attention.qkv_sizes, attention.qkv_bias)
+        sizes = attention.projection_sizes
+        parts = self.weights.input_projections(self.layer, names.qkv, sizes, attention.qkv_bias)
+        if attention.output_gate:
+            fused = parts[0]
+            by_head = np.arange(fused.outputs).reshape(attention.num_heads, 2, -1)
+            gates = replace(fused.rows(by_head[:, 1].ravel()), name=f"{fused.name}.gates")
+            parts = [fused.rows(by_head[:, 0].ravel()), *parts[1:], gates]
         if names.qkv_by_head:
             by_head = np.arange(parts[0].outputs).reshape(attention.num_heads, 3, -1)
             parts = [parts[0].rows(by_head.swapaxes(0, 1).ravel())]
@@ -35,6 +42,10 @@ class AttentionWeights:
 
     def key_norm(self) -> Norm:
         return self.weights.norm(self.weights.names.key_norm, self.layer, self.attention.head_dim)
+
+    def sinks(self) -> Array:
+        name = self.weights.name_in_layer(self.layer, self.weights.names.attention_sinks)
+        return self.weights.vector(name, self.attention.num_heads)
 
     def output(self) -> Matrix:
         weights, attention = self.weights, self.attention

@@ -94,7 +94,7 @@ def read_vision(
         return None
     # Text-only fine-tunes often keep the config of the model that they came from.
     layout_ids = list(map(Tokenizer.from_file(str(tokenizer_file)).token_to_id, _LAYOUT_TOKENS))
-    has_weights = any(re.fullmatch(config.names.vision, name) for name in tensors.stored_names())
+    has_weights = _has_towers(config, tensors)
     if None in layout_ids or not has_weights:
         missing = "tokens" if has_weights else "weights"
         logger.warning("The checkpoint has no %s for images, so the bundle takes only text.", missing)
@@ -107,6 +107,21 @@ def read_vision(
         raise EngineboxError(
             f"The vision tower in {file} cannot be exported: {reason} Leave it out with --language-model-only."
         ) from None
+
+
+def why_left_out(config: ModelConfig, tensors: Tensors, is_requested: bool) -> str | None:
+    """For a bundle that takes no images. None if the checkpoint takes none either."""
+    if not _has_towers(config, tensors):
+        return None
+    if config.model_type != "mistral3" and config.names is not mistral_params.NAMES:
+        return f"enginebox does not run the vision tower of a {config.model_type}"
+    if is_requested:
+        return "it was exported with --language-model-only"
+    return "its tokenizer has no tokens for images"
+
+
+def _has_towers(config: ModelConfig, tensors: Tensors) -> bool:
+    return any(re.fullmatch(config.names.vision, name) for name in tensors.stored_names())
 
 
 def declared_vision(folder: Path, config: ModelConfig) -> VisionConfig | None:

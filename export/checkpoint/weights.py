@@ -147,6 +147,10 @@ class Weights:
         mlp = self.name_in_layer(layer, self.names.mlp_output).rpartition(".")[0]
         return self._packed.activation_divisors(mlp, size) if self._packed else None
 
+    def vector(self, name: str, length: int) -> Array:
+        """A tensor by its whole name, in float32."""
+        return self._vector(name, length)
+
     def name_in_layer(self, layer: int, module: str) -> str:
         return f"{self.names.layer.format(layer)}.{module}"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..checkpoint.layer_weights import AttentionWeights
 from ..checkpoint.weights import Norm, Weights
-from ..model.spec import Attention, Rotary
+from ..model.spec import Attention, QueryScaling, Rotary
 from .emitter import Emitter
 from .target import Target
 
@@ -15,19 +15,32 @@ class AttentionEmitter(Emitter[Attention]):
     def __init__(self, weights: Weights, target: Target) -> None:
         super().__init__(weights, target)
         self._angles: dict[Rotary, str] = {}
+        self._query_factors: dict[tuple[QueryScaling, tuple[int, ...]], str] = {}
 
     def emit(self, attention: Attention, layer: int, x: str, norm: Norm | None, residual: str | None) -> str:
         op, target = self._writer.op, self._target
         weights = AttentionWeights(self._weights, layer, attention)
         parts = [target.linear(x, matrix, norm) for matrix in weights.qkv()]
         qkv = parts[0] if len(parts) == 1 else op("Concat", *parts, axis=1)
+        projected, qkv_width = qkv, sum(attention.qkv_sizes)
+        if attention.output_gate:
+            qkv = self._writer.columns(projected, 0, qkv_width)
         if attention.qkv_clip:
             qkv = op("Clip", qkv, target.scalar(-attention.qkv_clip), target.scalar(attention.qkv_clip))
         if attention.qk_norm:
             qkv = self._normalise_heads(attention, weights, qkv)
+        if attention.query_scaling:
+            qkv = op("Mul", qkv, self._factors_by_position(attention.query_scaling, attention.qkv_sizes))
 
+        attended = self._attend(attention, layer, weights, qkv)
+        if attention.output_gate:
+            gates = self._writer.columns(projected, qkv_width, qkv_width + attention.qkv_sizes[0])
+            attended = op("Mul", attended, op("Sigmoid", gates))
+        return target.linear(attended, weights.output(), residual=residual)
+
+    def _attend(self, attention: Attention, layer: int, weights: AttentionWeights, qkv: str) -> str:
         rotary = attention.rotary
-        attended = target.attention(
+        return self._target.attention(
             [qkv, "slots", "query_starts", "context_lens", "block_tables", self._position_terms(attention)],
             {
                 "layer": layer,
@@ -41,8 +54,8 @@ class AttentionEmitter(Emitter[Attention]):
                 "rotary_gain": float(rotary.gain) if rotary else 1.0,
                 "soft_cap": float(attention.soft_cap or 0),
             },
+            sinks=self._writer.constant(weights.sinks(), np.float32) if attention.sinks else None,
         )
-        return target.linear(attended, weights.output(), residual=residual)
 
     def _normalise_heads(self, attention: Attention, weights: AttentionWeights, qkv: str) -> str:
         """Normalises each head of the queries and the keys. The values pass through."""
@@ -58,6 +71,18 @@ class AttentionEmitter(Emitter[Attention]):
             parts.append(part)
             start += size
         return writer.op("Concat", *parts, axis=1)
+
+    def _factors_by_position(self, scaling: QueryScaling, qkv_sizes: tuple[int, ...]) -> str:
+        """[tokens, qkv], with ones for the keys and values. The layers share it, so each needs only one node."""
+        if (scaling, qkv_sizes) not in self._query_factors:
+            writer, op, constant = self._writer, self._writer.op, self._writer.constant
+            periods = op("Div", op("Abs", "positions"), constant([scaling.period], np.int32))
+            one = constant([[1]], np.float32)
+            growth = op("Log", op("Add", writer.reshape(writer.cast(periods, np.float32), -1, 1), one))
+            strengths = np.where(np.arange(sum(qkv_sizes)) < qkv_sizes[0], scaling.strength, 0)
+            factors = op("Add", op("Mul", growth, constant([strengths], np.float32)), one)
+            self._query_factors[scaling, qkv_sizes] = self._target.from_float32(factors)
+        return self._query_factors[scaling, qkv_sizes]
 
     def _position_terms(self, attention: Attention) -> str | None:
         """What tells the operator of positions: rotary angles, ALiBi's slopes, or nothing if they are learned."""

@@ -124,6 +124,8 @@ class DecoderGraph:
         if spec.embedding_size:
             x, norm = target.linear(x, self._weights.project_out(), norm), None
         logits = target.to_float32(target.linear(x, self._weights.lm_head(), norm))
+        if spec.logit_scale != 1:
+            logits = self._op("Mul", logits, self._writer.constant(spec.logit_scale, np.float32))
         if spec.logit_soft_cap:
             cap = self._writer.constant(spec.logit_soft_cap, np.float32)
             logits = self._op("Mul", self._op("Tanh", self._op("Div", logits, cap)), cap)

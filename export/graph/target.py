@@ -41,7 +41,9 @@ class Target(ABC):
         """residual + activation(norm(x) W' + bias). When gated, the first half of the outputs gates the second."""
 
     @abstractmethod
-    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+    def attention(
+        self, inputs: list[str | None], attributes: dict[str, Any], sinks: str | None = None
+    ) -> str:
         """A PagedAttention node, with whatever this target needs to reach the KV pool."""
 
     @abstractmethod

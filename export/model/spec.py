@@ -28,6 +28,14 @@ class Rotary:
     short_length: int | None = None
 
 
+@dataclass(frozen=True)
+class QueryScaling:
+    """A query is multiplied by 1 + strength * ln(1 + position // period), to keep attention sharp far in."""
+
+    strength: float
+    period: int
+
+
 class Sublayer(ABC):
     """Half of a layer, without the norms and the residual around it."""
 
@@ -74,14 +82,25 @@ class Attention(Mixer):
     """Each head of the queries and keys is normalised before it is rotated."""
     qkv_clip: float | None = None
     """Queries, keys and values are clamped to plus or minus this."""
+    query_scaling: QueryScaling | None = None
+    sinks: bool = False
+    """Each head has a learned score that joins its softmax, but has no value."""
+    output_gate: bool = False
+    """The result is multiplied by the sigmoid of a gate. The query projection holds each head's after its query."""
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
         kv_size = self.num_kv_heads * self.head_dim
         return self.num_heads * self.head_dim, kv_size, kv_size
 
+    @property
+    def projection_sizes(self) -> tuple[int, ...]:
+        """The outputs of the query, key and value projections, as they are stored."""
+        queries, keys, values = self.qkv_sizes
+        return queries * (2 if self.output_gate else 1), keys, values
+
     def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        return [(sum(self.qkv_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
+        return [(sum(self.projection_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
 
     def cache_spec(self) -> CacheSpec:
         if self.window:
@@ -196,6 +215,7 @@ class DecoderSpec:
     embedding_scale: float | None = None
     embedding_norm: bool = False
     final_norm: bool = True
+    logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     overflows_float16: bool = False
     """Its activations are known to outgrow float16, so on a GPU it is exported in bfloat16 by default."""
@@ -263,6 +283,8 @@ class WeightNames:
     mlp_output: str
     query_norm: str = ""
     key_norm: str = ""
+    attention_sinks: str = ""
+    """A tensor's whole name, since it is no module."""
     after_attention_norm: str = ""
     after_mlp_norm: str = ""
     experts: ExpertNames = ExpertNames()
@@ -280,4 +302,4 @@ class WeightNames:
     ignored: str = r".*rotary_emb\.inv_freq"
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
     vision: str = ""
-    """A pattern for the tensors that only images pass through."""
+    """A pattern for the tensors that only images or sound pass through."""

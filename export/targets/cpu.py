@@ -91,13 +91,15 @@ class CpuTarget(Target):
             **attributes,
         )
 
-    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+    def attention(
+        self, inputs: list[str | None], attributes: dict[str, Any], sinks: str | None = None
+    ) -> str:
         if self._pool is None:
             # Declared as bytes, so that its type can be chosen when serving.
             self._pool = self.writer.input(
                 KV_POOL_NAME, np.uint8, ["layers", "blocks", "kv_heads", "head_bytes"]
             )
-        return self.writer.op("PagedAttention", *inputs, self._pool, domain=DOMAIN, **attributes)
+        return self.writer.op("PagedAttention", *inputs, self._pool, sinks, domain=DOMAIN, **attributes)
 
     def all_reduce(self, x: str) -> str:
         return self.writer.op("AllReduce", x, domain=DOMAIN)

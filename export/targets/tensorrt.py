@@ -49,9 +49,13 @@ class TensorRtTarget(Target):
             y = self._activate(y, activation)
         return writer.op("Add", residual, y) if residual else y
 
-    def attention(self, inputs: list[str | None], attributes: dict[str, Any]) -> str:
+    def attention(
+        self, inputs: list[str | None], attributes: dict[str, Any], sinks: str | None = None
+    ) -> str:
         # The KV pool is not an input of the graph, because TensorRT may copy a tensor that a node updates in
         # place. The backend gives its address straight to the plugin.
+        if sinks:  # a plugin's inputs can have no gap
+            inputs, attributes = [*filter(None, inputs), sinks], attributes | {"sinks": 1}
         return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
 
     def all_reduce(self, x: str) -> str:

@@ -14,6 +14,8 @@ from ..graph.onnx_writer import DOMAIN, TENSORRT_DOMAIN
 from ..tensors import Array
 from .reference_products import fp4_codes_and_scales, packed_product
 
+_POSITION_TERMS = 4  # among the inputs of PagedAttention that follow qkv
+
 
 class Gemm(OpRun):
     """Sums in float32, as tensor cores do. NumPy would round to 16 bits after every term."""
@@ -51,9 +53,10 @@ class PagedAttention(OpRun):
         heads, kv_heads, head_dim = (attributes[name] for name in ("num_heads", "num_kv_heads", "head_dim"))
         by_head = qkv.astype(np.float32).reshape(len(qkv), -1, head_dim).swapaxes(0, 1)
         queries, keys, values = np.split(by_head, [heads, heads + kv_heads])
+        position_terms = inputs[_POSITION_TERMS] if len(inputs) > _POSITION_TERMS else np.empty(0)
         if attributes["rotary_dim"]:
             queries, keys = (
-                _rotated(each, inputs[-1], attributes["rotary_gain"]) for each in (queries, keys)
+                _rotated(each, position_terms, attributes["rotary_gain"]) for each in (queries, keys)
             )
         keys, values = (np.repeat(each, heads // kv_heads, axis=0) for each in (keys, values))
 
@@ -62,12 +65,14 @@ class PagedAttention(OpRun):
             scores = np.tanh(scores / attributes["soft_cap"]) * attributes["soft_cap"]
         distances = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
         if attributes["alibi"]:
-            scores = scores - inputs[-1][:, None, None] * distances
+            scores = scores - position_terms[:, None, None] * distances
         scores = np.where(
             (distances >= 0) & (distances < (attributes["window"] or len(qkv))), scores, -np.inf
         )
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = weights / weights.sum(-1, keepdims=True) @ values
+        sinks = inputs[-1][:, None, None] if attributes.get("sinks") else np.float32(-np.inf)
+        peaks = np.maximum(scores.max(-1, keepdims=True), sinks)
+        weights = np.exp(scores - peaks)
+        mixed = weights / (weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)) @ values
         return (mixed.swapaxes(0, 1).reshape(len(qkv), -1).astype(qkv.dtype),)
 
 

@@ -143,6 +143,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     vocabulary: Vocabulary
     generation: GenerationDefaults
     vision: Optional[Vision] = None
+    vision_left_out: Optional[str] = None
+    """Why the bundle lacks the checkpoint's vision tower, for a request that sends an image."""
     engine: Optional[EngineInfo] = None
     tools: Dict[str, str]
     files: Dict[str, FileRecord] = {}

@@ -50,6 +50,7 @@ class Frontend:
         bundle = self.tokenizer.bundle
         self._encoder = encoder
         self._vision = bundle.manifest.vision
+        self._vision_left_out = bundle.manifest.vision_left_out
         self._admission = Admission(bundle.manifest, capacity, seed)
         self._allowed_media_domains = allowed_media_domains
         self._image_decoding = threading.Lock()
@@ -185,7 +186,10 @@ class Frontend:
             )
         if images and self._vision is None:
             field = images[0].field
-            raise RequestError(f"{field} is an image, but this model takes only text. Leave it out.", field)
+            reason = f", because {self._vision_left_out}" if self._vision_left_out else ""
+            raise RequestError(
+                f"{field} is an image, but this model takes only text{reason}. Leave it out.", field
+            )
         for message in conversation.messages:
             if message.role != "user" and message.images:
                 field = message.images[0].field

@@ -35,6 +35,22 @@ _LLAMA = {
     "max_position_embeddings": 256,
 }
 _GPT = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 256}
+GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.01,
+}
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 
 SETTINGS = {
     "llama": _LLAMA,
@@ -42,6 +58,9 @@ SETTINGS = {
     "ministral": _LLAMA | {"sliding_window": 20, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "granite": _LLAMA | GRANITE_MULTIPLIERS,
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2},
+    "ministral3": _LLAMA | {"rope_parameters": MINISTRAL3_ROPE},
     "phi3": {name: value for name, value in _LLAMA.items() if name != "head_dim"},
     "gemma2": _LLAMA | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3_text": _LLAMA | {"sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 10},

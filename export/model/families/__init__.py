@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import alibi, gemma, gpt, llama
+from . import alibi, gemma, gpt, granite, llama
 from .common import Model
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
@@ -15,8 +15,10 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "gemma3_text": gemma.gemma3_text,
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,
+    "granite": granite.granite,
     "llama": llama.llama,
     "ministral": llama.mistral,
+    "ministral3": llama.ministral3,
     "mistral": llama.mistral,
     "mistral3": llama.mistral3,
     "mpt": alibi.mpt,
@@ -24,6 +26,7 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "phi3": llama.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "smollm3": llama.smollm3,
 }
 
 # For families whose published config.json is not in the form that transformers' own class takes.

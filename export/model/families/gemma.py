@@ -7,6 +7,7 @@ from typing import Any
 
 from . import llama
 from .common import Model, require, with_attention
+from .wrapper import wrapped
 
 NAMES = replace(
     llama.NAMES,
@@ -41,6 +42,9 @@ def gemma3_text(config: Any) -> Model:
     return with_attention(spec, qk_norm=True), names
 
 
-def gemma3(config: Any) -> Model:
-    require(config.text_config, "final_logit_softcapping", None)
-    return llama.text_decoder_of(config, gemma3_text(config.text_config))
+def _wrapped_gemma3_text(config: Any) -> Model:
+    require(config, "final_logit_softcapping", None)  # transformers' wrapper does not apply it
+    return gemma3_text(config)
+
+
+gemma3 = wrapped({"gemma3_text": _wrapped_gemma3_text}, "vision_tower", "multi_modal_projector")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
 from ..rotary import rotary_from, scaled_positions
-from ..spec import Attention, DecoderSpec, Layer, Mlp, WeightNames
+from ..spec import Attention, DecoderSpec, Layer, Mlp, QueryScaling, WeightNames
 from .common import Model, activation, require, with_attention, with_mlp
+from .wrapper import wrapped
 
 NAMES = WeightNames(
     embedding="embed_tokens",
@@ -18,6 +20,7 @@ NAMES = WeightNames(
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     query_norm="self_attn.q_norm",
     key_norm="self_attn.k_norm",
+    attention_sinks="self_attn.sinks",
     attention_output="self_attn.o_proj",
     mlp_norm="post_attention_layernorm",
     mlp_input=("mlp.gate_proj", "mlp.up_proj"),
@@ -72,13 +75,6 @@ def with_attention_bias(spec: DecoderSpec, config: Any) -> DecoderSpec:
     return with_attention(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
 
 
-def text_decoder_of(config: Any, model: Model) -> Model:
-    """The decoder of a model that also has a vision tower, which text never passes through."""
-    spec, names = model
-    vision = r"(vision_tower|multi_modal_projector)\..*"
-    return replace(spec, tied_head=bool(config.tie_word_embeddings)), replace(names, vision=vision)
-
-
 def llama(config: Any) -> Model:
     return with_mlp(with_attention_bias(llama_like(config), config), bias=config.mlp_bias), NAMES
 
@@ -95,9 +91,40 @@ def mistral(config: Any) -> Model:
     return llama_like(config, config.sliding_window), NAMES
 
 
-def mistral3(config: Any) -> Model:
-    require(config.text_config, "model_type", "mistral", "ministral")
-    return text_decoder_of(config, mistral(config.text_config))
+def ministral3(config: Any) -> Model:
+    config = copy.deepcopy(config)
+    rope = config.rope_parameters
+    rope.pop("max_position_embeddings", None)  # a copy of the config's own, which nothing reads
+    strength = rope.pop("llama_4_scaling_beta", None)
+    require(config, "layer_types", None)
+    spec, names = mistral(config)
+    if strength:
+        period = rope.get("original_max_position_embeddings")
+        if not isinstance(period, int) or period < 1:
+            raise EngineboxError("llama_4_scaling_beta needs a positive original_max_position_embeddings.")
+        spec = with_attention(spec, query_scaling=QueryScaling(strength, period))
+    return spec, names
+
+
+mistral3 = wrapped(
+    {"mistral": mistral, "ministral": mistral, "ministral3": ministral3},
+    "vision_tower",
+    "multi_modal_projector",
+)
+
+
+def smollm3(config: Any) -> Model:
+    spec = llama_like(config, config.sliding_window)
+    spec = with_mlp(with_attention_bias(spec, config), bias=config.mlp_bias)
+    # Despite the name, a 1 in no_rope_layers marks a layer that does rotate.
+    rotates = config.no_rope_layers
+    if len(rotates) < len(spec.layers):
+        raise EngineboxError("no_rope_layers must have an entry for each layer.")
+    layers = tuple(
+        layer if rotates[index] else replace(layer, mixer=replace(spec.attentions[index], rotary=None))
+        for index, layer in enumerate(spec.layers)
+    )
+    return replace(spec, layers=layers), NAMES
 
 
 def qwen2(config: Any) -> Model:

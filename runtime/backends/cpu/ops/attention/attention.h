@@ -15,6 +15,12 @@ namespace attention {
 // total.
 class Softmax {
  public:
+  // A sink is a first score, which has no value: it only adds to the total.
+  void start_with(float sink) {
+    peak_ = std::max(sink, peak_);
+    total_[0] = 1;
+  }
+
   // Turns a span's scores into weights, in place. If one is the largest so far, the total and the row's weighted sums
   // of earlier values are scaled down to match.
   ALWAYS_INLINE void weigh(const Work& work, const Row& row, float* __restrict scores, float* __restrict sums) {
@@ -76,6 +82,11 @@ void attend(const Group& group, const HeadCache& cache, float* scratch) {
   }
 
   Softmax softmaxes[kGroupTiles][kTileRows];
+  for (int t = 0; t < group.count; ++t) {
+    for (int r = 0; r < group.tiles[t].height; ++r) {
+      if (const float* sink = group.tiles[t].rows[r].sink) softmaxes[t][r].start_with(*sink);
+    }
+  }
   alignas(64) float scores[kGroupTiles][kTileRows * kScoreStride];
   for (int start = group.begin() / kSpan * kSpan; start < group.end(); start += kSpan) {
     const auto for_each_tile = [&](auto body) {

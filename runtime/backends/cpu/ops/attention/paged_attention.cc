@@ -1,4 +1,4 @@
-// PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool)
+// PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool, sinks?)
 //
 // Rotates queries and keys, writes keys and values into the pool in place, then attends.
 // docs/architecture.md defines the operation.
@@ -21,12 +21,14 @@ namespace {
 
 constexpr int kTaskRows = attention::kGroupTiles * kTileRows;
 constexpr int kTokensPerWriteTask = 8;
+constexpr int kSinksInput = 7;
 
 class PagedAttention {
  public:
   static constexpr const char* kName = "PagedAttention";
   static constexpr ort::Input kInputs[] = {
-      {ort::kFloat32}, {ort::kInt32}, {ort::kInt32}, {ort::kInt32}, {ort::kInt32}, {ort::kFloat32, true}, {ort::kUint8},
+      {ort::kFloat32}, {ort::kInt32},         {ort::kInt32}, {ort::kInt32},
+      {ort::kInt32},   {ort::kFloat32, true}, {ort::kUint8}, {ort::kFloat32, true},
   };
 
   explicit PagedAttention(const ort::Node& node)
@@ -39,9 +41,11 @@ class PagedAttention {
         alibi_(node.integer("alibi")),
         scale_(node.real("scale")),
         rotary_gain_(node.real("rotary_gain")),
-        soft_cap_(node.real("soft_cap")) {
+        soft_cap_(node.real("soft_cap")),
+        sinks_(node.constant(kSinksInput)) {
     ort::require(kv_heads_ > 0 && heads_ % kv_heads_ == 0, "num_heads must be a multiple of num_kv_heads");
     ort::require(head_dim_ <= kMaxHeadDim && rotary_dim_ <= head_dim_, "head_dim or rotary_dim is too large");
+    ort::require(!sinks_.present() || sinks_.is_vector(heads_), "sinks is misshapen");
   }
 
   void compute(const ort::Context& context) const {
@@ -204,6 +208,7 @@ class PagedAttention {
       row.position = first_position + token;
       row.first_visible = window_ > 0 ? std::max(0, row.position - window_ + 1) : 0;
       row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
+      row.sink = sinks_.present() ? sinks_.as<float>() + head : nullptr;
     }
     return rows;
   }
@@ -211,6 +216,7 @@ class PagedAttention {
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;
   bool alibi_;
   float scale_, rotary_gain_, soft_cap_;
+  ort::Tensor sinks_;
   std::shared_ptr<ThreadPool> threads_ = ThreadPool::for_new_kernel();
 };
 

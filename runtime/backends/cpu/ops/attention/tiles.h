@@ -39,6 +39,7 @@ struct Row {
   float* data;  // the scaled query on entry, the result on return
   int first_visible, position;
   float alibi_slope;
+  const float* sink;  // null if the head has none
 };
 
 struct Tile {
