@@ -22,6 +22,7 @@ _COMMANDS = {
 }
 # These take no settings. Each one's module adds its own arguments, and is run with them.
 _CLIENT_COMMANDS = ("chat", "bench")
+_SHORT_FLAGS = {"output": "-o", "tensor_parallel_size": "-tp"}
 
 
 def command_module(command: str) -> ModuleType:
@@ -112,7 +113,7 @@ def _add_flag(parser: argparse.ArgumentParser, setting: Setting) -> None:
             help="turn that off" if setting.default else argparse.SUPPRESS,
         )
     else:
-        flags = ["-o", flag(name)] if name == "output" else [flag(name)]
+        flags = [_SHORT_FLAGS[name], flag(name)] if name in _SHORT_FLAGS else [flag(name)]
         nargs = "+" if setting.kind is list else None
         add(*flags, action=_StoreSetting, nargs=nargs, metavar=_placeholder(setting), help=description)
 

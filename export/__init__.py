@@ -27,6 +27,7 @@ def export(
     download_dir: str | None = None,
     verify: bool = False,
     language_model_only: bool = False,
+    tensor_parallel_size: int = 1,
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
@@ -35,7 +36,12 @@ def export(
     from .room import check_room_to_export
 
     options = ExportOptions(
-        target, gpu_arch=gpu_arch, dtype=dtype, quantize=quantize, language_model_only=language_model_only
+        target,
+        gpu_arch=gpu_arch,
+        dtype=dtype,
+        quantize=quantize,
+        language_model_only=language_model_only,
+        tensor_parallel_size=tensor_parallel_size,
     )
     destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from ..runtime.errors import EngineboxError
-from ..runtime.options import flag, setting
+from ..runtime.options import check_tensor_parallel_size, flag, setting
 
 TARGETS = ("cpu", "tensorrt", "tensorrt-rtx")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -37,6 +37,11 @@ class ExportSettings:
         None, "round a plain checkpoint's weights", MODEL_COMMANDS, choices=QUANTIZATIONS
     )
     language_model_only: bool = setting(False, "leave out the vision tower", MODEL_COMMANDS)
+    tensor_parallel_size: Optional[int] = setting(
+        None,
+        "GPUs, or CPU processes, to divide the model among (default: 1, or a bundle's own)",
+        MODEL_COMMANDS,
+    )
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class ExportOptions(ExportSettings):
 
     target: str = "cpu"
     """Never None here: a command has looked for a GPU by now, and Python callers get the CPU."""
+    tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         for name, allowed in (("target", TARGETS), ("dtype", DTYPES)):
@@ -52,6 +58,7 @@ class ExportOptions(ExportSettings):
                 raise EngineboxError(
                     f"{flag(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)}."
                 )
+        check_tensor_parallel_size(self.tensor_parallel_size)
         if self.quantize not in (None, *QUANTIZATIONS):
             raise EngineboxError(
                 f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize}."

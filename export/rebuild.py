@@ -16,6 +16,7 @@ from ..runtime.bundle.bundle import (
     VISION_WEIGHTS,
     WEIGHTS,
     Bundle,
+    rank_paths,
     seal,
 )
 from ..runtime.errors import EngineboxError
@@ -28,14 +29,17 @@ def rebuild_engine(
     bundle: Bundle, destination: Path, target: str, gpu_arch: str | None, keep_graph: bool
 ) -> None:
     """Without its graph a bundle is half the size and can be served, but not rebuilt again."""
-    if GRAPH not in bundle.manifest.files:
+    if not bundle.has(GRAPH):
         raise EngineboxError(
             f"{bundle.path} has no {GRAPH} to build from. Use the bundle that it was made from."
         )
     arch = resolve_gpu_arch(target, gpu_arch)
     check_destination(destination)
-    check_room_to_build(bundle.manifest.files[WEIGHTS].size, destination, keep_graph)
-    left_out = (PLAN, VISION_PLAN) + (() if keep_graph else (GRAPH, WEIGHTS, VISION_GRAPH, VISION_WEIGHTS))
+    ranks = bundle.manifest.tensor_parallel_size
+    sizes = [bundle.for_rank(rank).record(WEIGHTS).size for rank in range(ranks)]
+    check_room_to_build(sizes, destination, keep_graph)
+    kinds = (PLAN, VISION_PLAN) + (() if keep_graph else (GRAPH, WEIGHTS, VISION_GRAPH, VISION_WEIGHTS))
+    left_out = {file.name for kind in kinds for file in rank_paths(bundle.path, kind, ranks)}
     with staged(destination) as folder:
         for name in bundle.manifest.files:
             if name not in left_out and not name.startswith(f"{KERNELS}/"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,9 @@ def build_memory_bytes(weight_bytes: int) -> int:
 def check_room_to_export(
     options: ExportOptions, destination: Path, config: ModelConfig, download: Download | None = None
 ) -> None:
+    from .checkpoint.shards import rank_specs
+
+    specs = rank_specs(config, options)  # so that no download ends at a size that cannot work
     if options.target == "cpu":
         _check_disk(destination, 0, download)
         return
@@ -46,16 +50,19 @@ def check_room_to_export(
     if download:
         # So that no download ends at a missing GPU or extra.
         resolve_gpu_arch(options.target, options.gpu_arch)
-    weights = weight_bytes(config, "float16", options)  # as many as in bfloat16
+    weights = [
+        weight_bytes(replace(config, spec=spec), "float16", options) for spec in specs
+    ]  # as in bfloat16
     check_room_to_build(weights, destination, keeps_graph=True, download=download)
 
 
 def check_room_to_build(
-    weight_bytes: int, destination: Path, keeps_graph: bool, download: Download | None = None
+    rank_bytes: list[int], destination: Path, keeps_graph: bool, download: Download | None = None
 ) -> None:
-    _check_memory(weight_bytes)
+    """`rank_bytes` has the size of each rank's weights. Their engines are built one at a time."""
+    _check_memory(max(rank_bytes))
     # The plan holds the weights, and so does the graph.
-    _check_disk(destination, weight_bytes * (2 if keeps_graph else 1), download)
+    _check_disk(destination, sum(rank_bytes) * (2 if keeps_graph else 1), download)
 
 
 def _check_memory(weight_bytes: int) -> None:

@@ -11,9 +11,11 @@ from pathlib import Path
 from ..runtime.backends.step import IMAGE_ROWS_NAME, OUTPUT_NAME
 from ..runtime.bundle import bundle
 from ..runtime.errors import EngineboxError
+from ..runtime.util.progress import progress_bar
 from ..trt_plugins.interface import supports_fp8
 from .checkpoint.config import ModelConfig
 from .checkpoint.files import Checkpoint
+from .checkpoint.shards import rank_specs
 from .checkpoint.sizes import bundle_dtype
 from .checkpoint.vision_config import VisionConfig
 from .checkpoint.weights import Weights
@@ -40,6 +42,7 @@ class SourceModel:
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, options: ExportOptions) -> None:
         self._config = config
         self._options = options
+        self.rank_specs = rank_specs(config, options)
         packing = packed_format(config.quantization) if config.quantization else None
         if packing and options.quantize:
             raise EngineboxError(
@@ -64,13 +67,10 @@ class SourceModel:
         spec, names = self._config.spec, self._config.names
         if self.packed:
             self.packed.gpu_arch = gpu_arch
-        weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
-        with self._writing(folder / bundle.WEIGHTS, gpu_arch) as target:
-            DecoderGraph(spec, weights, target, takes_images=vision is not None).emit()
-            target.writer.save(folder / bundle.GRAPH, OUTPUT_NAME, ["rows", spec.vocab_size])
+        self._write_decoders(folder, gpu_arch, takes_images=vision is not None)
         ignored = [names.ignored, KV_CACHE_SCALES]
         if vision:
-            with self._writing(folder / bundle.VISION_WEIGHTS, gpu_arch) as target:
+            with self._writing([folder / bundle.VISION_WEIGHTS], gpu_arch) as (target,):
                 VisionGraph(vision, self.tensors, self.packed, target, spec.hidden_size).emit()
                 target.writer.save(folder / bundle.VISION_GRAPH, IMAGE_ROWS_NAME, ["rows", spec.hidden_size])
         elif names.vision:
@@ -79,13 +79,34 @@ class SourceModel:
         if self.packed and self.packed.format.rounds_activations:
             _warn_of_wide_activations(self.packed)
 
+    def _write_decoders(self, folder: Path, gpu_arch: str | None, takes_images: bool) -> None:
+        """All ranks write a layer before any writes the next, so that it is read from disk only once."""
+        specs, names = self.rank_specs, self._config.names
+        weight_files = bundle.rank_paths(folder, bundle.WEIGHTS, len(specs))
+        graph_files = bundle.rank_paths(folder, bundle.GRAPH, len(specs))
+        with self._writing(weight_files, gpu_arch) as targets:
+            emitting = []
+            for spec, target in zip(specs, targets, strict=True):
+                weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
+                emitting.append(DecoderGraph(spec, weights, target, takes_images).emit())
+            with progress_bar("Writing weights", len(specs[0].layers) + 2, unit="layer") as bar:
+                for _ in zip(*emitting, strict=True):
+                    bar.update()
+            for spec, target, file in zip(specs, targets, graph_files, strict=True):
+                target.writer.save(file, OUTPUT_NAME, ["rows", 1 if spec.rank.index else spec.vocab_size])
+
     @contextlib.contextmanager
-    def _writing(self, weights_path: Path, gpu_arch: str | None) -> Iterator[Target]:
-        # Large writes get large pages in the kernel's cache, from which serving reads a tenth faster.
-        with weights_path.open("wb", buffering=_WRITE_BYTES) as weights_file:
-            target = self._target(OnnxWriter(weights_file), gpu_arch)
-            yield target
-        for how, growth in target.widened.items():
+    def _writing(self, weight_files: list[Path], gpu_arch: str | None) -> Iterator[list[Target]]:
+        with contextlib.ExitStack() as stack:
+            # Large writes get large pages in the kernel's cache, from which serving reads a tenth faster.
+            files = [stack.enter_context(path.open("wb", buffering=_WRITE_BYTES)) for path in weight_files]
+            targets = [self._target(OnnxWriter(file), gpu_arch) for file in files]
+            yield targets
+        widened: dict[str, list[int]] = {}
+        for target in targets:
+            for how, growth in target.widened.items():
+                widened.setdefault(how, []).extend(growth)
+        for how, growth in widened.items():
             logger.warning(
                 "Widened %d matrices %s. That costs %.1f MB more memory.", len(growth), how, sum(growth) / 1e6
             )

@@ -18,6 +18,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def check_tensor_parallel_size(size: object) -> None:
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise EngineboxError(f"--tensor-parallel-size must be a whole number, 1 or more, not {size!r}.")
+
+
 def setting(
     default: Any,
     description: str,

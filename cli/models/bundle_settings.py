@@ -19,6 +19,7 @@ def named_bundle(settings: Settings) -> Path | None:
 def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
     """A bundle has these baked in, so other values could only be ignored."""
     manifest = bundle.manifest
+    bundle.check_tensor_parallel_size(settings.tensor_parallel_size)
     accepted = {
         "dtype": ("auto", manifest.dtype),
         "revision": (None, manifest.source.revision),

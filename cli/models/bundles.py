@@ -20,13 +20,10 @@ from ...runtime.errors import EngineboxError
 from ...runtime.resolve import with_matching_engine
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle, refuse_export_settings
-from .forecast import describe_model, size_text
 from .targets import export_options, refuse_other_gpu
 
 
 def runnable_bundle(settings: Settings) -> Bundle:
-    if settings.tensor_parallel_size != 1:
-        raise _one_gpu_only(settings)
     refuse_other_gpu(settings)
     folder = named_bundle(settings)
     bundle = Bundle.open(folder) if folder else _exported(settings)
@@ -38,15 +35,6 @@ def runnable_bundle(settings: Settings) -> Bundle:
 def default_bundle_path(model: str) -> str:
     """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
     return str(runnable_bundle(Settings(model=model)).path)
-
-
-def _one_gpu_only(settings: Settings) -> EngineboxError:
-    weights = size_text(describe_model(settings).weight_bytes)
-    return EngineboxError(
-        f"--tensor-parallel-size {settings.tensor_parallel_size} is not supported: a model runs on one GPU, which "
-        f"must hold its {weights} of weights and the KV cache. Drop the flag. If that is too much, export an "
-        "unquantised checkpoint with --quantize."
-    )
 
 
 def _exported(settings: Settings) -> Bundle:

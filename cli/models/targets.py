@@ -50,7 +50,8 @@ def export_options(settings: Settings) -> ExportOptions:
     if target is None:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
-    return settings.options(ExportOptions, target=target)
+    size = 1 if settings.tensor_parallel_size is None else settings.tensor_parallel_size
+    return settings.options(ExportOptions, target=target, tensor_parallel_size=size)
 
 
 def forecast_arch(settings: Settings) -> str | None:

@@ -43,10 +43,7 @@ class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
         False,
         "run the bundle beside transformers, and fail if they disagree",
         ("export",),
-        listed_after="language_model_only",
-    )
-    tensor_parallel_size: int = setting(
-        1, "GPUs to spread the model over; only 1 is supported", listed_after="skip_engine_check"
+        listed_after="tensor_parallel_size",
     )
 
     def options(self, kind: type[_Options], **resolved: Any) -> _Options:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..model.matrix import Matrix, stacked
+from ..model.ranks import Share
 from ..model.spec import Attention, Mlp
 from ..tensors import Array
 from .weights import Norm, Weights
@@ -21,7 +22,13 @@ class AttentionWeights:
     def qkv(self) -> list[Matrix]:
         """All queries, then all keys, then all values, then any gates: as one matrix if they are encoded alike."""
         attention, names = self.attention, self.weights.names
-        sizes = attention.projection_sizes
+        queries, keys = (
+            attention.heads.times(attention.head_dim),
+            attention.kv_heads.times(attention.head_dim),
+        )
+        if attention.output_gate:
+            queries = queries.times(2)
+        sizes = (queries.times(3),) if names.qkv_by_head else (queries, keys, keys)
         parts = self.weights.input_projections(self.layer, names.qkv, sizes, attention.qkv_bias)
         if attention.output_gate:
             fused = parts[0]
@@ -45,11 +52,11 @@ class AttentionWeights:
 
     def sinks(self) -> Array:
         name = self.weights.name_in_layer(self.layer, self.weights.names.attention_sinks)
-        return self.weights.vector(name, self.attention.num_heads)
+        return self.weights.vector(name, self.attention.heads)
 
     def output(self) -> Matrix:
         weights, attention = self.weights, self.attention
-        shape = weights.hidden_size, attention.qkv_sizes[0]
+        shape = weights.hidden_size, attention.heads.times(attention.head_dim)
         return weights.layer_matrix(self.layer, weights.names.attention_output, *shape, attention.output_bias)
 
 
@@ -62,11 +69,19 @@ class MlpWeights:
     def input(self) -> list[Matrix]:
         """The gate, if there is one, and then the up projection: as one matrix if they are encoded alike."""
         modules = self.weights.names.mlp_input
-        parts = self.weights.input_projections(self.layer, modules, self.mlp.input_sizes, self.mlp.bias)
+        sizes = (self._hidden(),) * len(self.mlp.input_sizes)
+        parts = self.weights.input_projections(self.layer, modules, sizes, self.mlp.bias)
         return stacked(self.weights.name_in_layer(self.layer, "+".join(modules)), parts)
 
     def output(self) -> Matrix:
         weights, mlp = self.weights, self.mlp
         return weights.layer_matrix(
-            self.layer, weights.names.mlp_output, weights.hidden_size, mlp.size, mlp.bias
+            self.layer, weights.names.mlp_output, weights.hidden_size, self._hidden(), mlp.bias
         )
+
+    def activation_divisors(self) -> Array | None:
+        return self.weights.activation_divisors(self.layer, self._hidden())
+
+    def _hidden(self) -> Share:
+        weights, mlp = self.weights, self.mlp
+        return weights.hidden_values(self.layer, weights.names.mlp_output, mlp.share or mlp.size)

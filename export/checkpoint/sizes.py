@@ -57,6 +57,8 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
         count * _layer_width(config, dtype, options, inputs)
         for inputs, count in _weights_by_row_length(spec).items()
     )
+    if spec.rank.index:
+        return int(layers)
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
     if spec.learned_positions:

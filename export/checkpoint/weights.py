@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...runtime.errors import EngineboxError
+from ..model.columns import take_columns
 from ..model.matrix import Matrix
+from ..model.ranks import Axis, Share
 from ..model.spec import DecoderSpec, NormKind, WeightNames
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
@@ -89,22 +91,28 @@ class Weights:
         return Norm(name, spec.norm, spec.norm_epsilon, weight, bias)
 
     def layer_matrix(
-        self, layer: int, module: str, outputs: int, inputs: int, biased: bool, wide_inputs: bool = False
+        self, layer: int, module: str, outputs: Axis, inputs: Axis, biased: bool, wide_inputs: bool = False
     ) -> Matrix:
-        """A linear module of a layer, rounded if --quantize asks for that. See `PackedReader.read`."""
-        name = self.name_in_layer(layer, module)
-        matrix = self._matrix(name, outputs, inputs, self.names.transposed, wide_inputs)
-        if biased:
-            matrix = replace(matrix, bias=self._vector(f"{name}.bias", outputs))
-        # GPTQ's tools save a bias of zeros where the model has none.
-        elif (
-            matrix.scaling and f"{name}.bias" in self._tensors and self._vector(f"{name}.bias", outputs).any()
-        ):
-            raise EngineboxError(
-                f"The checkpoint has {name}.bias, but its config has no such bias. "
-                "Check that the config belongs to these weights."
-            )
-        return self._quantizer.layer(matrix) if self._quantizer else matrix
+        """A linear module of a layer, or a rank's share of it, rounded if --quantize asks for that.
+
+        `PackedReader.read` explains `wide_inputs`.
+        """
+        rows, columns = Share.of(outputs), Share.of(inputs)
+        matrix = self._stored_layer_matrix(layer, module, rows.whole, columns.whole, biased, wide_inputs)
+        return self.share_of(matrix, rows, columns)
+
+    def share_of(self, matrix: Matrix, rows: Share, columns: Share) -> Matrix:
+        """Part of a stored matrix, rounded if --quantize asks for that, to the same weights as the whole would be."""
+        quantizer = self._quantizer
+        if not rows.is_whole:
+            matrix = matrix.rows(rows.indices)
+        if columns.is_whole:
+            return quantizer.layer(matrix) if quantizer else matrix
+        if columns.start:  # the ranks' outputs are summed, so only one adds the bias
+            matrix = replace(matrix, bias=None)
+        if quantizer and _is_whole_groups(columns, quantizer.group_size):
+            return quantizer.layer(take_columns(matrix, columns.indices))
+        return take_columns(quantizer.layer(matrix) if quantizer else matrix, columns.indices)
 
     def fused_expert(
         self, layer: int, module: str, expert: int, shape: tuple[int, int, int], biased: bool
@@ -125,34 +133,59 @@ class Weights:
             matrix = replace(matrix, bias=bias.astype(np.float32))
         return self._quantizer.layer(matrix) if self._quantizer else matrix
 
-    def layer_vector(self, layer: int, tensor: str, length: int) -> Array:
-        return self._vector(self.name_in_layer(layer, tensor), length)
+    def layer_vector(self, layer: int, tensor: str, length: Axis) -> Array:
+        return self.vector(self.name_in_layer(layer, tensor), length)
 
     def holds(self, name: str) -> bool:
         """Whether the checkpoint has this tensor, or a linear module of this name."""
         return name in self._tensors or self._has_matrix(name)
 
     def input_projections(
-        self, layer: int, modules: tuple[str, ...], sizes: tuple[int, ...], biased: bool
+        self, layer: int, modules: tuple[str, ...], sizes: tuple[Axis, ...], biased: bool
     ) -> list[Matrix]:
         """Matrices that all read the hidden state: one for each of `sizes`, or one if `modules` names a fused one."""
-        stored_sizes = sizes if len(modules) > 1 else (sum(sizes),)
+        stored_sizes = sizes if len(modules) > 1 else (Share.joined(sizes),)
         return [
             self.layer_matrix(layer, module, size, self.hidden_size, biased)
             for module, size in zip(modules, stored_sizes, strict=True)
         ]
 
-    def activation_divisors(self, layer: int, size: int) -> Array | None:
-        """Some quantised checkpoints divide an MLP's hidden values, and scale its output matrix to match."""
-        mlp = self.name_in_layer(layer, self.names.mlp_output).rpartition(".")[0]
-        return self._packed.activation_divisors(mlp, size) if self._packed else None
+    def hidden_values(self, layer: int, output_module: str, size: Axis) -> Share:
+        """Which of an MLP's hidden values a rank computes. Any will do, so in act-order it takes whole groups."""
+        share = Share.of(size)
+        if share.is_whole or not self._packed:
+            return share
+        return share.in_order(self._packed.input_order(self.name_in_layer(layer, output_module), share.whole))
 
-    def vector(self, name: str, length: int) -> Array:
-        """A tensor by its whole name, in float32."""
-        return self._vector(name, length)
+    def activation_divisors(self, layer: int, size: Axis) -> Array | None:
+        """Some quantised checkpoints divide an MLP's hidden values, and scale its output matrix to match."""
+        share = Share.of(size)
+        mlp = self.name_in_layer(layer, self.names.mlp_output).rpartition(".")[0]
+        divisors = self._packed.activation_divisors(mlp, share.whole) if self._packed else None
+        return None if divisors is None else divisors[share.indices]
+
+    def vector(self, name: str, length: Axis) -> Array:
+        """A tensor by its whole name, or a rank's share of it, in float32."""
+        share = Share.of(length)
+        return self._vector(name, share.whole)[share.indices]
 
     def name_in_layer(self, layer: int, module: str) -> str:
         return f"{self.names.layer.format(layer)}.{module}"
+
+    def _stored_layer_matrix(
+        self, layer: int, module: str, outputs: int, inputs: int, biased: bool, wide_inputs: bool
+    ) -> Matrix:
+        name = self.name_in_layer(layer, module)
+        matrix = self._matrix(name, outputs, inputs, self.names.transposed, wide_inputs)
+        if biased:
+            return replace(matrix, bias=self._vector(f"{name}.bias", outputs))
+        # GPTQ's tools save a bias of zeros where the model has none.
+        if matrix.scaling and f"{name}.bias" in self._tensors and self._vector(f"{name}.bias", outputs).any():
+            raise EngineboxError(
+                f"The checkpoint has {name}.bias, but its config has no such bias. "
+                "Check that the config belongs to these weights."
+            )
+        return matrix
 
     def _embedding(self) -> Matrix:
         name = self.names.embedding
@@ -180,3 +213,7 @@ class Weights:
 
     def _vector(self, name: str, length: int) -> Array:
         return self._tensors.read_floats(name, (length,)).astype(np.float32)
+
+
+def _is_whole_groups(columns: Share, group_size: int | None) -> bool:
+    return group_size is not None and columns.start % group_size == 0 and columns.stop % group_size == 0

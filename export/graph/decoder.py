@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...runtime.backends.step import IMAGE_ROWS_NAME
-from ...runtime.util.progress import progress_bar
 from ..checkpoint.weights import Norm, Weights
 from ..model.spec import Attention, DecoderSpec, Experts, Layer, Mlp, Sublayer
 from .attention import AttentionEmitter
 from .emitter import Emitter
 from .experts import ExpertsEmitter
 from .mlp import MlpEmitter
+from .ranks import RankLinks
 from .target import Target
 
 _EMITTERS: dict[type[Sublayer], type[Emitter[Any]]] = {
@@ -46,19 +47,23 @@ class DecoderGraph:
         self._target = target
         self._writer = target.writer
         self._op = target.writer.op
+        self._links = RankLinks(spec.rank, target)
         self._emitters = {kind: emitter(weights, target) for kind, emitter in _EMITTERS.items()}
 
-    def emit(self) -> None:
+    def emit(self) -> Iterator[None]:
+        """Pauses after the embedding, each layer and the LM head, so that ranks can be written side by side."""
         for name, shape in _INPUT_SHAPES.items():
             self._writer.input(name, np.int32, shape)
-        with progress_bar("Writing weights", len(self._spec.layers) + 2, unit="layer") as bar:
-            x = self._embed()  # [tokens, hidden]
-            bar.update()
-            for index, layer in enumerate(self._spec.layers):
-                x = self._layer(layer, index, x)
-                bar.update()
+        x = self._links.broadcast(self._embed, self._spec.hidden_size)  # [tokens, hidden]
+        yield
+        for index, layer in enumerate(self._spec.layers):
+            x = self._layer(layer, index, x)
+            yield
+        if self._spec.rank.index == 0:
             self._logits(x)
-            bar.update()
+        else:
+            self._links.end(x)
+        yield
 
     def _embed(self) -> str:
         spec, weights, target = self._spec, self._weights, self._target
@@ -89,6 +94,12 @@ class DecoderGraph:
 
     def _layer(self, layer: Layer, index: int, x: str) -> str:
         names, norm = self._names, self._weights.norm
+        if self._spec.wiring == "parallel" and self._spec.rank.count > 1:
+            # One all-reduce does for both sublayers.
+            mixed = self._partial(layer.mixer, index, x, norm(names.attention_norm, index), None)
+            x, mixed = self._needed_rows(index, x), self._needed_rows(index, mixed)
+            both = self._partial(layer.feed_forward, index, x, norm(names.mlp_norm, index), mixed)
+            return self._links.total(both, x)
         if self._spec.wiring == "parallel":
             mixed = self._sublayer(layer.mixer, index, x, norm(names.attention_norm, index), x)
             x, mixed = self._needed_rows(index, x), self._needed_rows(index, mixed)
@@ -116,6 +127,14 @@ class DecoderGraph:
     def _sublayer(
         self, sublayer: Sublayer, index: int, x: str, norm: Norm | None, residual: str | None
     ) -> str:
+        if self._spec.rank.count == 1 or sublayer.sums_over_ranks:
+            return self._partial(sublayer, index, x, norm, residual)
+        return self._links.total(self._partial(sublayer, index, x, norm, None), residual)
+
+    def _partial(
+        self, sublayer: Sublayer, index: int, x: str, norm: Norm | None, residual: str | None
+    ) -> str:
+        """This rank's term of the sublayer's output."""
         return self._emitters[type(sublayer)].emit(sublayer, index, x, norm, residual)
 
     def _logits(self, x: str) -> str:

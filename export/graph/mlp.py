@@ -12,7 +12,7 @@ class MlpEmitter(Emitter[Mlp]):
     def emit(self, mlp: Mlp, layer: int, x: str, norm: Norm | None, residual: str | None) -> str:
         weights = MlpWeights(self._weights, layer, mlp)
         hidden = self._target.mlp_input(x, weights.input(), norm, mlp.activation, mlp.gated)
-        divisors = self._weights.activation_divisors(layer, mlp.size)
+        divisors = weights.activation_divisors()
         if divisors is not None:
             name = self._weights.name_in_layer(layer, "activation_divisors")
             stored = self._writer.weight(name, divisors.astype(self._target.activation_type))

@@ -95,6 +95,16 @@ class Target(ABC):
         hidden = self.linear(x, first, norm, activation, gated and not separate_up)
         return self.writer.op("Mul", hidden, self.linear(x, separate_up[0], norm)) if separate_up else hidden
 
+    def columns_for(self, x: str, matrix: Matrix) -> str:
+        """The inputs as the matrix's columns read them."""
+        if matrix.sources is None:
+            return x
+        writer = self.writer
+        after_a_zero = writer.op("Pad", x, writer.constant([0, 1, 0, 0], np.int64))
+        return writer.op(
+            "Gather", after_a_zero, writer.weight(f"{matrix.name}.columns", matrix.sources), axis=1
+        )
+
     def widen(self, matrix: Matrix, dtype: str, reason: str) -> Matrix:
         """Turns a quantised matrix that this target cannot use into floats, and notes the cost for a warning."""
         plain = matrix.widened(dtype)

@@ -21,6 +21,8 @@ CODE_TYPES: dict[str, Any] = {
 _CODE_OF = {np.dtype(kind): code for code, kind in CODE_TYPES.items()}
 
 FP4_GROUP_SIZE = 16
+ALIGNED_INPUTS = {"fp8": 16, "fp4": 32}
+"""Tensor cores take FP8 and FP4 in rows of whole 16 bytes."""
 MX_GROUP_SIZE = 32
 LARGEST_FP8 = 448.0
 SMALLEST_TOKEN_SCALE = 1e-20
@@ -56,6 +58,8 @@ class Matrix:
     values: Array  # [outputs, inputs]: floats or, with a scaling, one code per byte
     bias: Array | None = None  # [outputs], float32
     scaling: Scaling | None = None
+    sources: Array | None = None
+    """If given, column k reads input `sources[k] - 1`, or a zero where `sources[k]` is 0."""
 
     @property
     def outputs(self) -> int:
@@ -87,7 +91,8 @@ class Matrix:
         if scaling:
             zeros = None if scaling.zeros is None else scaling.zeros[index]
             scaling = replace(scaling, scales=scaling.scales[index], zeros=zeros)
-        return Matrix(self.name, self.values[index], None if self.bias is None else self.bias[index], scaling)
+        bias = None if self.bias is None else self.bias[index]
+        return replace(self, values=self.values[index], bias=bias, scaling=scaling)
 
     def widened(self, dtype: str) -> Matrix:
         """The same layer with plain weights."""
@@ -103,7 +108,7 @@ class Matrix:
                 weights -= scaling.zeros[rows][:, groups]
             weights *= (scaling.scales[rows] * np.float32(scaling.global_scale))[:, groups]
             values[rows, columns] = converted(self.name, weights, dtype)
-        return Matrix(self.name, values, self.bias)
+        return replace(self, values=values, scaling=None)
 
 
 def row_bands(values: Array) -> list[slice]:

@@ -8,10 +8,11 @@ and a feed-forward, which works on each token alone. A new kind of either is a s
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from ...runtime.bundle.manifest import FULL_CACHE, WINDOW_CACHE, CacheSpec
+from .ranks import IndivisibleError, Rank, Share
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 NormKind = Literal["rms", "layer"]
@@ -42,6 +43,19 @@ class Sublayer(ABC):
     @abstractmethod
     def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
         """The (outputs, inputs) of each of its matrices, from which the size of the weights is forecast."""
+
+    def shard(self, rank: Rank) -> Self:
+        """The part of it that one rank computes. The outputs of all the ranks' parts add up to its own.
+
+        The result has the rank's own sizes, and a `Share` for each axis that was divided, by which its weights
+        are read.
+        """
+        raise IndivisibleError(f"its {type(self).__name__} layers cannot be divided among ranks")
+
+    @property
+    def sums_over_ranks(self) -> bool:
+        """Whether a rank's part has all-reduces of its own, such as before a norm, and so gives the whole output."""
+        return False
 
 
 class Mixer(Sublayer):
@@ -87,6 +101,29 @@ class Attention(Mixer):
     """Each head has a learned score that joins its softmax, but has no value."""
     output_gate: bool = False
     """The result is multiplied by the sigmoid of a gate. The query projection holds each head's after its query."""
+    head_share: Share | None = None
+    kv_head_share: Share | None = None
+    """In a rank's part, which of the checkpoint's heads these are."""
+
+    @property
+    def heads(self) -> Share:
+        return self.head_share or Share.of(self.num_heads)
+
+    @property
+    def kv_heads(self) -> Share:
+        return self.kv_head_share or Share.of(self.num_kv_heads)
+
+    def shard(self, rank: Rank) -> Self:
+        heads = rank.heads(self.num_heads, "attention heads")
+        kv_heads = rank.shared_heads(self.num_kv_heads, "KV heads")
+        return replace(
+            self,
+            num_heads=heads.size,
+            num_kv_heads=kv_heads.size,
+            head_share=heads,
+            kv_head_share=kv_heads,
+            alibi_slopes=self.alibi_slopes[heads.start : heads.stop] if self.alibi_slopes else None,
+        )
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
@@ -115,6 +152,12 @@ class Mlp(FeedForward):
     gated: bool
     """Whether it computes down(activation(gate(x)) * up(x)), and not down(activation(up(x)))."""
     bias: bool = False
+    share: Share | None = None
+    """In a rank's part, which of the checkpoint's hidden values these are."""
+
+    def shard(self, rank: Rank) -> Self:
+        share = rank.width(self.size, "MLP width")
+        return replace(self, size=share.size, share=share)
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
@@ -219,6 +262,8 @@ class DecoderSpec:
     logit_soft_cap: float | None = None
     overflows_float16: bool = False
     """Its activations are known to outgrow float16, so on a GPU it is exported in bfloat16 by default."""
+    rank: Rank = Rank()
+    """Whose part of the model this is. Only rank 0 has the embedding and the LM head."""
 
     @property
     def attentions(self) -> list[Attention]:

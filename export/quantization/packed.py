@@ -8,18 +8,18 @@ import numpy as np
 
 from ...runtime.errors import EngineboxError
 from ...trt_plugins.interface import supports_fp4, supports_fp8
-from ..model.matrix import Activations, Matrix, Scaling
+from ..model.matrix import ALIGNED_INPUTS, Activations, Matrix, Scaling
 from ..tensors import Array, Tensors
 from .awq import SCALED_ACTIVATIONS
 from .fused_experts import FusedExpert, fused_name
 from .packed_format import PackedFormat
 from .stored_layer import StoredLayer, misshapen
 
-# Tensor cores take FP8 and FP4 in rows of whole 16 bytes. Outputs that are ragged too are padded at every step.
-_ALIGNED_INPUTS = {"fp8": 16, "fp4": 32}
+# For tensor cores, other outputs are padded at every step.
 _ALIGNED_OUTPUTS = 16
 # One scale for an FP8 layer's inputs: its usual name, then Mistral's in transformers' layout and in its own.
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+_GROUP_INDICES = ("g_idx", "weight_g_idx")
 _LARGEST_CODE = {"int4": 8, "int8": 128, "fp4": 6, "fp8": 448}
 # Real weights are below 10 or so. FP8 scales that are taken upside down make them 20,000 and more.
 _ABSURD_WEIGHT = 1000
@@ -65,6 +65,13 @@ class PackedReader:
         layer = FusedExpert(self._tensors, name, outputs, inputs, *sizes, expert, experts, transposed)
         return self._matrix(f"{name}.{expert}", layer)
 
+    def input_order(self, name: str, inputs: int) -> Array | None:
+        """The inputs of a layer, group by group, if it says which group each is in."""
+        for suffix in _GROUP_INDICES:
+            if f"{name}.{suffix}" in self._tensors:
+                return np.argsort(self._tensors.read(f"{name}.{suffix}", (inputs,)), kind="stable")
+        return None
+
     def activation_divisors(self, mlp: str, size: int) -> Array | None:
         """What AWQ divides the hidden values of the module `mlp` by, if anything."""
         for activation in SCALED_ACTIVATIONS:
@@ -76,7 +83,7 @@ class PackedReader:
         values, scaling = self.format.read(layer)
         if scaling.zeros is not None and not scaling.zeros.any():
             scaling = replace(scaling, zeros=None)
-        for suffix in filter(layer.has, ("g_idx", "weight_g_idx")):
+        for suffix in filter(layer.has, _GROUP_INDICES):
             values, scaling = _in_group_order(layer, suffix, values, scaling)
         matrix = Matrix(name, values, None, scaling)
         _check_scales(matrix, scaling)
@@ -84,9 +91,9 @@ class PackedReader:
 
     def _activations(self, matrix: Matrix, scaling: Scaling) -> Activations | None:
         arch, schemes = self.gpu_arch, self.format.activation_schemes
-        if arch is None or matrix.code not in _ALIGNED_INPUTS:
+        if arch is None or matrix.code not in ALIGNED_INPUTS:
             return None
-        if matrix.inputs % _ALIGNED_INPUTS[matrix.code] or matrix.outputs % _ALIGNED_OUTPUTS:
+        if matrix.inputs % ALIGNED_INPUTS[matrix.code] or matrix.outputs % _ALIGNED_OUTPUTS:
             return None
         if "nvfp4" in schemes and supports_fp4(arch) and matrix.is_nvfp4:
             divisor = self._input_scale(f"{matrix.name}.input_global_scale")

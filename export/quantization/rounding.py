@@ -48,6 +48,11 @@ class Quantizer:
         # TensorRT's smallest documented group, and it cannot look rows up in a quantised table.
         return cls(options.quantize, 64, dtype, quantizes_tables=False)
 
+    @property
+    def group_size(self) -> int | None:
+        """How many weights of a layer share a scale. None is a whole row."""
+        return self.int4_group_size if self.code == "int4" else self.byte_group_size
+
     def layer(self, matrix: Matrix) -> Matrix:
         return self._int4(matrix) if self.code == "int4" else self._bytes(matrix, self.code)
 

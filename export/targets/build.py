@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...runtime.bundle.bundle import GRAPH
+from ...runtime.bundle.bundle import GRAPH, rank_paths
 from ...runtime.bundle.manifest import EngineInfo, Manifest
 from ...runtime.errors import EngineboxError
 from ...runtime.util.child import python_command
@@ -34,6 +34,7 @@ class BuildOrder(msgspec.Struct):
     folder: str
     manifest: Manifest
     gpu_arch: str
+    rank: int = 0
 
 
 class BuildOutcome(msgspec.Struct):
@@ -85,20 +86,33 @@ def _check_packages(target: str, gpu: probe.GpuInfo | None) -> None:
 
 
 def build_engine(source: Path, folder: Path, manifest: Manifest, gpu_arch: str) -> Manifest:
-    """Write the plan and kernels for the graph in `source` into `folder`. Returns the manifest for them."""
-    order = BuildOrder(str(source / GRAPH), str(folder), manifest, gpu_arch)
+    """Write the plans and kernels for the graphs in `source` into `folder`. Returns the manifest for them."""
+    graphs = rank_paths(source, GRAPH, manifest.tensor_parallel_size)
+    # One after another, so that host memory holds only one rank's weights.
+    engines = [
+        _build_in_child(BuildOrder(str(graph), str(folder), manifest.for_rank(rank), gpu_arch, rank))
+        for rank, graph in enumerate(graphs)
+    ]
+    return msgspec.structs.replace(manifest, engine=engines[0])
+
+
+def _build_in_child(order: BuildOrder) -> EngineInfo:
+    ranks = order.manifest.tensor_parallel_size
+    title = "Building the TensorRT engine" + (f" {order.rank + 1} of {ranks}" if ranks > 1 else "")
     with tempfile.TemporaryDirectory() as scratch_name:
         scratch = Path(scratch_name)
         order_file, outcome_file, log_file = scratch / "order.json", scratch / "outcome.json", scratch / "log"
         order_file.write_bytes(msgspec.json.encode(order))
         command = python_command(f"{__package__}.build_worker", str(order_file), str(outcome_file))
-        status = _run_showing_time(command, builder_environment(manifest.target, scratch), log_file)
+        status = _run_showing_time(
+            title, command, builder_environment(order.manifest.target, scratch), log_file
+        )
         if not outcome_file.exists():
             raise EngineboxError(_crash_message(status, log_file.read_text(errors="replace")))
         outcome = msgspec.json.decode(outcome_file.read_bytes(), type=BuildOutcome)
     if outcome.engine is None:
         raise EngineboxError(outcome.error)
-    return msgspec.structs.replace(manifest, engine=outcome.engine)
+    return outcome.engine
 
 
 def builder_environment(target: str, scratch: Path) -> dict[str, str]:
@@ -126,10 +140,10 @@ def cuda_12_assembler() -> dict[str, str]:
     return {"TRITON_PTXAS_PATH": ptxas, "TRITON_PTXAS_BLACKWELL_PATH": ptxas}
 
 
-def _run_showing_time(command: list[str], environment: dict[str, str], log_file: Path) -> int:
+def _run_showing_time(title: str, command: list[str], environment: dict[str, str], log_file: Path) -> int:
     with (
         log_file.open("wb") as log,
-        progress_bar("Building the TensorRT engine", None, unit="s") as bar,
+        progress_bar(title, None, unit="s") as bar,
         subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log) as child,
     ):
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ...runtime.bundle.bundle import PLAN, VISION_GRAPH, VISION_PLAN
+from ...runtime.bundle.bundle import PLAN, VISION_GRAPH, VISION_PLAN, rank_file
 from ...runtime.bundle.disk_cache import recall, remember
 from ...runtime.bundle.manifest import EngineInfo
 from ...trt_plugins import bindings, extras
@@ -38,7 +38,8 @@ def _build(order: BuildOrder) -> EngineInfo:
     target = order.manifest.target
     trt = bindings.import_tensorrt(target)
     bindings.require("cuda.bindings.driver", target)
-    write_engine_kernels(order)
+    if order.rank == 0:  # for all ranks
+        write_engine_kernels(order)
     write_plan(trt, order)
     return EngineInfo(
         tensorrt_version=trt.__version__,
@@ -53,7 +54,8 @@ def _build(order: BuildOrder) -> EngineInfo:
 def write_plan(trt: Any, order: BuildOrder) -> None:
     """The decoder's, and the vision tower's if there is one."""
     folder, vision = Path(order.folder), order.manifest.vision
-    _build_plan(trt, order, Path(order.graph), decoder_profiles(order.manifest), folder / PLAN)
+    plan = folder / rank_file(PLAN, order.rank, order.manifest.tensor_parallel_size)
+    _build_plan(trt, order, Path(order.graph), decoder_profiles(order.manifest), plan)
     if vision:
         graph = Path(order.graph).with_name(VISION_GRAPH)
         _build_plan(trt, order, graph, [vision_profile(vision)], folder / VISION_PLAN)

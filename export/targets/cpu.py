@@ -76,7 +76,7 @@ class CpuTarget(Target):
         inputs, attributes = self._operands(matrix, rows)
         return self.writer.op(
             "Linear",
-            x,
+            self.columns_for(x, matrix),
             *inputs,
             bias,
             norm_weight,

@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 import onnx
 
-from ...runtime.bundle.bundle import KERNELS, VISION_GRAPH
+from ...runtime.bundle.bundle import GRAPH, KERNELS, VISION_GRAPH, rank_paths
 from ...runtime.bundle.manifest import BLOCK_SIZE
 from ...trt_plugins.errors import GpuError
 from ...trt_plugins.interface import (
@@ -29,7 +29,7 @@ def write_engine_kernels(order: BuildOrder) -> None:
     from ...trt_plugins.compiler import write_kernels
     from ...trt_plugins.product_compiler import compile_products
 
-    files = [Path(order.graph)]
+    files = rank_paths(Path(order.graph).parent, GRAPH, order.manifest.tensor_parallel_size)
     if order.manifest.vision:
         files.append(files[0].with_name(VISION_GRAPH))
     graphs = [onnx.load(file, load_external_data=False).graph for file in files]

@@ -40,7 +40,7 @@ class TensorRtTarget(Target):
             x = self.normalise(x, norm)
         if matrix.code == "fp4" and not (matrix.is_nvfp4 or matrix.is_mxfp4):
             matrix = self.widen(matrix, self._dtype, "FP4 on a GPU must be NVFP4 or MXFP4")
-        y = self._products.multiply(x, matrix)
+        y = self._products.multiply(self.columns_for(x, matrix), matrix)
         if activation and gated:
             half = matrix.outputs // 2
             gate = self._activate(writer.columns(y, 0, half), activation)

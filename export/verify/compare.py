@@ -11,7 +11,7 @@ import numpy as np
 from ...runtime.backends import open_backend
 from ...runtime.backends.step import step_over
 from ...runtime.backends.tensorrt.compatibility import matching_platform
-from ...runtime.bundle.bundle import GRAPH, Bundle
+from ...runtime.bundle.bundle import GRAPH, Bundle, rank_paths
 from ...runtime.errors import EngineboxError
 from ...runtime.options import EngineOptions
 from ...runtime.text.tokenizer import Tokenizer
@@ -100,7 +100,8 @@ def bundle_logits(bundle: Bundle, token_ids: list[int]) -> Array:
         logger.warning(
             "The engine itself was not run: it cannot run here. Its ONNX graph is evaluated instead."
         )
-        return evaluate(bundle.path / GRAPH, step_over(token_ids, 0, length))
+        first, *others = rank_paths(bundle.path, GRAPH, bundle.manifest.tensor_parallel_size)
+        return evaluate(first, step_over(token_ids, 0, length), others)
 
     options = EngineOptions(
         max_model_len=length,

@@ -6,6 +6,8 @@ Only a plugin is handed a whole matrix, still packed.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +22,18 @@ from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, Step
 from ...runtime.util.progress import progress_bar
 from ..tensors import Array
 from .lazy_weights import DerivedWeight, LazyWeight, StoredWeight
-from .reference_operators import OPERATORS
+from .reference_operators import OPERATORS, AllReduce
 
 
-def evaluate(graph: Path, step: Step) -> Array:
+def evaluate(graph: Path, step: Step, other_ranks: Sequence[Path] = ()) -> Array:
     """The logits, with every node's result rounded to its type. `step` must hold one sequence, whole."""
-    (logits,) = _evaluate(graph, step, [_Run(in_float32=False)])
+    (logits,) = _evaluate([graph, *other_ranks], step, in_float32=[False])
     return logits
 
 
-def evaluate_both_ways(graph: Path, step: Step) -> tuple[Array, Array]:
+def evaluate_both_ways(graph: Path, step: Step, other_ranks: Sequence[Path] = ()) -> tuple[Array, Array]:
     """What `evaluate` gives, and the logits with float32 in place of 16-bit types. The weights are read once."""
-    rounded, unrounded = _evaluate(graph, step, [_Run(in_float32=False), _Run(in_float32=True)])
+    rounded, unrounded = _evaluate([graph, *other_ranks], step, in_float32=[False, True])
     return rounded, unrounded
 
 
@@ -56,28 +58,53 @@ class _Run:
         return results
 
 
-def _evaluate(graph: Path, step: Step, runs: list[_Run]) -> list[Array]:
-    model = onnx.load(graph, load_external_data=False)
-    given = _inputs(model, step) | _initializers(model, graph.parent)
-    del model.graph.initializer[:]  # or ONNX's evaluator would load them all
-    operations = ReferenceEvaluator(model, new_ops=OPERATORS).rt_nodes_
-    last_reader = {name: operation for operation in operations for name in operation.input if name}
-    for run in runs:
-        run.values |= given
+class _Rank:
+    """One rank's graph, and its values in each run."""
 
-    # A sigmoid's exponential may overflow, harmlessly. Any other overflow shows in the logits.
-    with (
-        np.errstate(over="ignore", invalid="ignore"),
-        progress_bar("Evaluating the graph", len(operations), unit="node") as bar,
-    ):
+    def __init__(self, graph: Path, step: Step, in_float32: list[bool]) -> None:
+        model = onnx.load(graph, load_external_data=False)
+        given = _inputs(model, step) | _initializers(model, graph.parent)
+        del model.graph.initializer[:]  # or ONNX's evaluator would load them all
+        self.operations = ReferenceEvaluator(model, new_ops=OPERATORS).rt_nodes_
+        self.output_name = model.graph.output[0].name
+        self.runs = [_Run(each) for each in in_float32]
+        for run in self.runs:
+            run.values |= given
+
+    def proceed(self, after_node: Callable[[], object]) -> Iterator[str]:
+        """Evaluates the nodes. After each all-reduce it pauses, for the value of that name to be summed."""
+        operations, runs = self.operations, self.runs
+        last_reader = {name: operation for operation in operations for name in operation.input if name}
         for operation in operations:
             for run, results in zip(runs, _results(operation, runs), strict=True):
                 run.values.update(zip(operation.output, results, strict=False))  # some outputs are optional
                 for name in set(operation.input):
                     if last_reader.get(name) is operation:
                         del run.values[name]
-            bar.update()
-    return [run.values[model.graph.output[0].name] for run in runs]
+            after_node()
+            if isinstance(operation, AllReduce):
+                yield operation.output[0]
+
+
+def _evaluate(graphs: list[Path], step: Step, in_float32: list[bool]) -> list[Array]:
+    ranks = [_Rank(graph, step, in_float32) for graph in graphs]
+    nodes = sum(len(rank.operations) for rank in ranks)
+    # A sigmoid's exponential may overflow, harmlessly. Any other overflow shows in the logits.
+    with (
+        np.errstate(over="ignore", invalid="ignore"),
+        progress_bar("Evaluating the graph", nodes, unit="node") as bar,
+    ):
+        for names in zip(*(rank.proceed(bar.update) for rank in ranks), strict=True):
+            for runs in zip(*(rank.runs for rank in ranks), strict=True):
+                _sum_over_ranks(runs, names)
+    return [run.values[ranks[0].output_name] for run in ranks[0].runs]
+
+
+def _sum_over_ranks(runs: Sequence[_Run], names: Sequence[str]) -> None:
+    """Rounds after each term, as NCCL's ring does."""
+    total = functools.reduce(np.add, (run.values[name] for run, name in zip(runs, names, strict=True)))
+    for run, name in zip(runs, names, strict=True):
+        run.values[name] = total
 
 
 def _inputs(model: onnx.ModelProto, step: Step) -> dict[str, Any]:

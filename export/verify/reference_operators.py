@@ -44,6 +44,15 @@ class PackedProduct(OpRun):
         return (packed_product(x, PackedWeights(*weights), product).astype(x.dtype),)
 
 
+class AllReduce(OpRun):
+    """Gives one rank's term. The evaluator, which has all the ranks, puts their sum in its place."""
+
+    op_domain = DOMAIN
+
+    def _run(self, x: Array, **attributes: Any) -> tuple[Array]:
+        return (x,)
+
+
 class PagedAttention(OpRun):
     """Dense attention over a whole sequence, which needs no cache."""
 
@@ -82,4 +91,4 @@ def _rotated(heads: Array, angles: Array, gain: float) -> Array:
     return np.concatenate([first * cosines - second * sines, second * cosines + first * sines, rest], axis=-1)
 
 
-OPERATORS: list[type[OpRun]] = [Gemm, TRT_FP4DynamicQuantize, PackedProduct, PagedAttention]
+OPERATORS: list[type[OpRun]] = [Gemm, AllReduce, TRT_FP4DynamicQuantize, PackedProduct, PagedAttention]

@@ -11,7 +11,7 @@ import onnx
 import tokenizers
 
 from ...runtime.backends.step import step_over
-from ...runtime.bundle.bundle import GRAPH, TOKENIZER
+from ...runtime.bundle.bundle import GRAPH, TOKENIZER, rank_paths
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.bundle.reference_logits import ReferenceLogits, centred, relative_error
 from ...runtime.errors import EngineboxError
@@ -34,7 +34,8 @@ _HARMFUL_16_BIT_ERROR = 0.25
 def compute_reference(folder: Path, manifest: Manifest) -> ReferenceLogits:
     """From the TensorRT graph and the tokenizer in `folder`."""
     token_ids = _probe_token_ids(folder / TOKENIZER, manifest)
-    results = evaluate_both_ways(folder / GRAPH, step_over(token_ids, 0, len(token_ids)))
+    first, *others = rank_paths(folder, GRAPH, manifest.tensor_parallel_size)
+    results = evaluate_both_ways(first, step_over(token_ids, 0, len(token_ids)), others)
     rounded, unrounded = (logits[:, : manifest.vocabulary.token_count] for logits in results)
     if not np.isfinite(unrounded).all():
         raise EngineboxError(
@@ -42,7 +43,7 @@ def compute_reference(folder: Path, manifest: Manifest) -> ReferenceLogits:
             "Download it again."
         )
 
-    activations = _activation_type(folder / GRAPH, manifest.dtype)
+    activations = _activation_type(first, manifest.dtype)
     # The first position is left out, here and in the check: many models park huge activations on it.
     error = max(map(relative_error, unrounded[1:], rounded[1:]), default=0.0)
     other_dtype = "bfloat16" if manifest.dtype == "float16" else "float16"

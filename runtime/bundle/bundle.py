@@ -25,11 +25,26 @@ VISION_GRAPH = "vision.onnx"
 VISION_WEIGHTS = "vision.weights"
 VISION_PLAN = "vision.plan"
 
+_RANK_FILES = (GRAPH, WEIGHTS, PLAN)
 _WAY_OUT = "Copy the bundle again, or make a new one with `enginebox export`."
 
 
 class _Versioned(msgspec.Struct):
     format_version: int
+
+
+def rank_file(name: str, rank: int, ranks: int) -> str:
+    """What a rank's file is called: model.onnx becomes model.rank0.onnx.
+
+    Rank 0's is renamed too, so that a release that knows no ranks finds nothing to run.
+    """
+    if ranks == 1 or name not in _RANK_FILES:
+        return name
+    return name.replace(".", f".rank{rank}.")
+
+
+def rank_paths(folder: Path, name: str, ranks: int) -> list[Path]:
+    return [folder / rank_file(name, rank, ranks) for rank in range(ranks)]
 
 
 def is_bundle(folder: Path) -> bool:
@@ -42,7 +57,8 @@ def is_bundle(folder: Path) -> bool:
     except (OSError, ValueError):
         pass
     # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.json.
-    has_bundle_file = any(os.path.isfile(folder / name) for name in (MANIFEST, WEIGHTS))
+    marks = MANIFEST, WEIGHTS, rank_file(WEIGHTS, 0, 2)
+    has_bundle_file = any(os.path.isfile(folder / name) for name in marks)
     return has_bundle_file and not os.path.exists(folder / "config.json")
 
 
@@ -50,6 +66,8 @@ def is_bundle(folder: Path) -> bool:
 class Bundle:
     path: Path
     manifest: Manifest
+    rank: int = 0
+    """Whose graph, weights and plan `file` and `record` give."""
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Bundle:
@@ -83,6 +101,30 @@ class Bundle:
             if problem:
                 raise EngineboxError(f"The bundle {bundle.path} is damaged: {name} {problem}. {_WAY_OUT}")
         return bundle
+
+    def for_rank(self, rank: int) -> Bundle:
+        """The bundle as that rank sees it."""
+        return Bundle(self.path, self.manifest.for_rank(rank), rank)
+
+    def file(self, name: str) -> Path:
+        return self.path / self._stored_name(name)
+
+    def record(self, name: str) -> FileRecord:
+        return self.manifest.files[self._stored_name(name)]
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self.manifest.files
+
+    def check_tensor_parallel_size(self, asked: int | None) -> None:
+        size = self.manifest.tensor_parallel_size
+        if asked not in (None, size):
+            raise EngineboxError(
+                f"--tensor-parallel-size {asked} cannot be applied to {self.path}, which was exported with size "
+                f"{size}. Drop it, or use it with the checkpoint {self.manifest.source.name}."
+            )
+
+    def _stored_name(self, name: str) -> str:
+        return rank_file(name, self.rank, self.manifest.tensor_parallel_size)
 
     @functools.cached_property
     def tokenizer_json(self) -> bytes:

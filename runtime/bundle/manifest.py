@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Dict, List, Literal, Optional, Tuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 FORMAT_VERSION = 1
 
@@ -40,7 +41,7 @@ class CacheSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Geometry(Struct, frozen=True):
-    """The decoder's sizes."""
+    """The decoder's sizes. With several ranks, the heads and the MLP's width are rank 0's."""
 
     num_layers: int
     num_heads: int
@@ -139,6 +140,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     dtype: Dtype
     quantization: Optional[str] = None
     source: Source
+    tensor_parallel_size: int = 1
     geometry: Geometry
     vocabulary: Vocabulary
     generation: GenerationDefaults
@@ -148,3 +150,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     engine: Optional[EngineInfo] = None
     tools: Dict[str, str]
     files: Dict[str, FileRecord] = {}
+
+    def __post_init__(self) -> None:
+        if self.tensor_parallel_size < 1:
+            raise ValueError("tensor_parallel_size must be 1 or more")
+
+    def for_rank(self, rank: int) -> Manifest:
+        """Only rank 0 takes images."""
+        return replace(self, vision=None) if rank else self

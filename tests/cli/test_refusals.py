@@ -36,7 +36,7 @@ def test_an_unreadable_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name, value", [("kv_cache_dtype", "fp8"), ("max_model_len", 10**6), ("tensor_parallel_size", 4)]
+    "name, value", [("kv_cache_dtype", "fp8"), ("max_model_len", 10**6), ("tensor_parallel_size", 5)]
 )
 def test_a_setting_is_refused_though_the_weights_could_not_be_exported(tmp_path, name, value):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')

@@ -39,12 +39,12 @@ def test_too_little_memory_is_refused_and_a_tight_fit_is_warned_of(host, tmp_pat
     with pytest.raises(
         EngineboxError, match=r"16\.0 GiB of weights.* 25\.0 GiB.*may use 16\.0 GiB.*add swap"
     ):
-        room.check_room_to_build(16 * GIB, tmp_path / "bundle", keeps_graph=True)
+        room.check_room_to_build([16 * GIB], tmp_path / "bundle", keeps_graph=True)
     host(memory=32, available=30)
-    room.check_room_to_build(16 * GIB, tmp_path / "bundle", keeps_graph=True)
+    room.check_room_to_build([16 * GIB], tmp_path / "bundle", keeps_graph=True)
     assert not caplog.text
     host(memory=24, available=20)
-    room.check_room_to_build(16 * GIB, tmp_path / "bundle", keeps_graph=True)
+    room.check_room_to_build([16 * GIB], tmp_path / "bundle", keeps_graph=True)
     assert "20.0 GiB is available" in caplog.text
 
 
@@ -64,7 +64,7 @@ def test_the_bundle_and_the_download_must_fit_their_disk_together(
 ):
     host(disk=free)
     coming = Download(tmp_path / "hub", download * GIB) if download else None
-    arguments = 10 * GIB, tmp_path / "new/folders/bundle", keeps_graph, coming
+    arguments = [10 * GIB], tmp_path / "new/folders/bundle", keeps_graph, coming
     if refusal:
         with pytest.raises(EngineboxError, match=refusal):
             room.check_room_to_build(*arguments)
@@ -78,7 +78,7 @@ def test_what_a_killed_export_left_does_not_count_against_the_next(monkeypatch, 
     monkeypatch.setattr(
         shutil, "disk_usage", lambda _: SimpleNamespace(total=GIB, free=0 if left.exists() else GIB)
     )
-    room.check_room_to_build(1000, tmp_path / "bundle", keeps_graph=True)
+    room.check_room_to_build([1000], tmp_path / "bundle", keeps_graph=True)
     assert not left.exists()
 
 

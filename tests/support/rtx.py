@@ -28,7 +28,10 @@ def builder(scratch):
 def _build(graph, gpu_arch):
     """Writes model.plan beside the graph. Returns the attributes with which TensorRT made each plugin."""
     manifest = SimpleNamespace(
-        target="tensorrt-rtx", vision=None, geometry=SimpleNamespace(max_positions=256)
+        target="tensorrt-rtx",
+        vision=None,
+        tensor_parallel_size=1,
+        geometry=SimpleNamespace(max_positions=256),
     )
     _made.clear()
     with mock.patch.object(plugin, "OPERATIONS", list(map(_watched, plugin.OPERATIONS))):

@@ -62,7 +62,7 @@ def engine_info(bundle: Bundle) -> EngineInfo:
 
 
 def rebuild_hint(bundle: Bundle) -> str:
-    if GRAPH not in bundle.manifest.files:
+    if not bundle.has(GRAPH):
         return (
             f"It has no graph to rebuild from, so export {bundle.manifest.source.name} again on this machine."
         )

@@ -141,7 +141,7 @@ def test_a_damaged_bundle_is_refused_by_file_name(tiny_bundle, tmp_path, name, d
         ("--dtype bfloat16", "cannot be applied"),
         ("--revision v2", "cannot be applied"),
         ("--tokenizer acme/other", "cannot be applied"),
-        ("--tensor-parallel-size 2", "--quantize"),
+        ("-tp 2", "exported with size 1"),
     ],
 )
 def test_a_wrong_setting_is_refused_with_the_way_out(tiny_bundle, monkeypatch, flags, expected):

@@ -45,6 +45,7 @@ def test_a_vllm_users_flags_parse():
     )
     assert settings == Settings(
         model="org/a_b",
+        tensor_parallel_size=1,
         enable_prefix_caching=False,
         kv_cache_dtype="fp8",
         seed=42,
