@@ -79,6 +79,12 @@ class Tensors:
             return tuple(self._header(file)[0][stored_name]["shape"])
         return tuple(self._load_bin(file)[stored_name].shape)
 
+    def is_uint8(self, name: str) -> bool:
+        file, stored_name = self._place(name)
+        if file.suffix == ".safetensors":
+            return bool(self._header(file)[0][stored_name]["dtype"] == "U8")
+        return str(self._load_bin(file)[stored_name].dtype) == "torch.uint8"
+
     def read(self, name: str, shape: tuple[int, ...] | None = None, index: int | None = None) -> Array:
         """With an `index`, reads only that slice of the first axis. `shape` is still the whole tensor's."""
         file, stored_name = self._place(name)

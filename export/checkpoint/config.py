@@ -14,9 +14,9 @@ from ...runtime.errors import EngineboxError, RequestError
 from ...runtime.sampling.params import SamplingParams
 from ..model.families import FAMILIES, RESPELLINGS
 from ..model.spec import DecoderSpec, WeightNames
-from ..quantization.config import packed_format
 from . import mistral_params
 from .files import config_file, read_json
+from .quantization_config import take_quantization
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class ModelConfig:
     names: WeightNames
     transformers_config: Any
     quantization: dict[str, Any] | None = None
-    """The checkpoint's quantization_config, as stored."""
+    """The checkpoint's quantization_config."""
 
     @property
     def model_type(self) -> str:
@@ -81,7 +81,7 @@ def read_config_file(file: Path) -> ModelConfig:
             f"{file} has model_type {model_type!r} (architectures {stored.get('architectures')}), which is "
             f"not supported. These are: {', '.join(FAMILIES)}."
         )
-    quantization = _take_quantization(stored, file)
+    quantization = take_quantization(stored, file)
     try:
         respell = RESPELLINGS.get(model_type, dict)
         config = transformers.AutoConfig.for_model(**respell(stored))
@@ -103,19 +103,6 @@ def read_config_file(file: Path) -> ModelConfig:
     if any(attention.num_heads % attention.num_kv_heads for attention in spec.attentions):
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
     return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
-
-
-def _take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | None:
-    """Removed from `stored`, so that transformers has no say in which formats are valid."""
-    sections = [section for section in (stored, stored.get("text_config")) if isinstance(section, dict)]
-    keys = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name for it
-    found = [section.pop(key, None) for section in sections for key in keys]
-    quantization = next(filter(None, found), None)
-    if quantization is not None and not isinstance(quantization, dict):
-        raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
-    if quantization:
-        packed_format(quantization)  # refuses what is unknown
-    return quantization
 
 
 def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:

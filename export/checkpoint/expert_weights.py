@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ..model.expert_join import joined
 from ..model.matrix import Matrix, stacked
 from ..model.spec import ExpertNames, Experts, Mlp, Routing
 from ..tensors import Array
@@ -43,10 +44,7 @@ class ExpertWeights:
         size = self.experts.size
         if self._separate:
             parts = [self._module(name, expert, size, self.hidden_size) for name in self._separate[:2]]
-            name = f"{self.name}.{expert}.gate+up"
-            if len(joined := stacked(name, parts)) > 1:
-                joined = stacked(name, [part.widened("float32") for part in parts])
-            return joined[0]
+            return joined(f"{self.name}.{expert}.gate+up", *parts)
         matrix = self._slice(self._fused[0], expert, 2 * size, self.hidden_size)
         if self._names.interleaved:
             matrix = matrix.rows(np.arange(2 * size).reshape(size, 2).T.ravel())

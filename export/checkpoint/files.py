@@ -15,7 +15,8 @@ from ...runtime.errors import EngineboxError
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-CONFIG_FILES = ("config.json", "params.json", "generation_config.json", *PROCESSOR_FILES)
+MODELOPT_FILE = "hf_quant_config.json"
+CONFIG_FILES = ("config.json", "params.json", "generation_config.json", MODELOPT_FILE, *PROCESSOR_FILES)
 # Patterns, in order of preference.
 TEKKEN_FILES = ("tekken.json", "tekken_*.json")
 SENTENCEPIECE_FILES = ("*tokenizer*.model.v[0-9]*", "tokenizer.model")

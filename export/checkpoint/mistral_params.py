@@ -49,7 +49,6 @@ _YARN = {
     "beta": "beta_fast",
     "alpha": "beta_slow",
 }
-_FP8_ACTIVATIONS = {"TENSOR": "static", "NO_SCALES": "dynamic"}
 _NO_EFFECT_ON_TEXT = ("vision_encoder", "multimodal", "image_token_id", "max_batch_size")
 _NEUTRAL_VALUES = {"causal": True, "model_type": "transformer", "use_biases": False}
 
@@ -74,8 +73,6 @@ def read_params(file: Path) -> dict[str, Any]:
     for key, name in (_REQUIRED | _OPTIONAL).items():
         if key in params:
             config[name] = params.pop(key)
-    if "qformat_weight" in config.get("quantization_config", ()):
-        config["quantization_config"] = _fp8(config["quantization_config"], file)
 
     config |= _windows(params.pop("sliding_window", None), config["num_hidden_layers"], file)
     # Only the first Mistral 7B, which has a window, was trained with the lower base.
@@ -119,16 +116,6 @@ def _scaling(yarn: dict[str, Any] | None, file: Path) -> dict[str, Any]:
         elif not value:
             scaling["attention_factor"] = 1.0
     return scaling
-
-
-def _fp8(quantization: dict[str, Any], file: Path) -> dict[str, Any]:
-    others = dict(quantization)
-    if others.pop("qformat_weight") != "fp8_e4m3":
-        raise _unsupported(file, f"qformat_weight to {quantization['qformat_weight']}")
-    activations = others.pop("qscheme_act", None) or "TENSOR"
-    if activations not in _FP8_ACTIVATIONS:
-        raise _unsupported(file, f"qscheme_act to {activations}")
-    return others | {"quant_method": "fp8", "activation_scheme": _FP8_ACTIVATIONS[activations]}
 
 
 def _unsupported(file: Path, key: str) -> EngineboxError:

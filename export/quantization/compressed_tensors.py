@@ -1,10 +1,9 @@
-"""compressed-tensors, as llm-compressor writes it: integers, FP8 and NVFP4, which one model may mix."""
+"""compressed-tensors, as llm-compressor writes it: integers, FP8, NVFP4 and the MX formats, which one model may mix."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
 from ...runtime.errors import EngineboxError
@@ -16,6 +15,8 @@ from .stored_layer import StoredLayer, bit_fields, integer_codes, signed
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "float-quantized",
     "int-quantized",
     "naive-quantized",
@@ -92,6 +93,8 @@ class CompressedTensors(PackedFormat):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         if layer.has("weight_global_scale"):
             return _nvfp4(layer)
+        if layer.has("weight_packed") and layer.holds_bytes("weight_packed"):
+            return layer.mxfp4("weight_packed", "weight_scale")
         if layer.has("weight_packed"):
             return _packed_integers(layer)
         return layer.byte_codes(next(filter(layer.has, self.marks)))
@@ -119,12 +122,9 @@ def _packed_integers(layer: StoredLayer) -> tuple[Array, Scaling]:
 
 
 def _nvfp4(layer: StoredLayer) -> tuple[Array, Scaling]:
-    pairs = layer.read("weight_packed", (layer.outputs, layer.inputs // 2))
-    divisor = layer.read("weight_global_scale").astype(np.float32)
-    if divisor.size != 1 or pairs.dtype != np.uint8:
-        raise layer.misshapen("weight_global_scale", divisor)
-    scaling = replace(layer.scaling("weight_scale"), global_scale=1 / divisor.item())
-    return bit_fields(pairs, 4).view(ml_dtypes.float4_e2m1fn), scaling
+    divisor = layer.one_scale("weight_global_scale")
+    global_scale = 1 / divisor if divisor else np.inf  # which the reader refuses
+    return layer.fp4_codes("weight_packed"), replace(layer.scaling("weight_scale"), global_scale=global_scale)
 
 
 def _activation_schemes(groups: list[Config]) -> frozenset[str]:

@@ -9,22 +9,24 @@ from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8
 from .gptq import Gptq
+from .modelopt import ModelOpt
 from .mxfp4 import Mxfp4
 from .packed_format import Config, PackedFormat, one_of
 
 logger = logging.getLogger(__name__)
 
 KV_CACHE_SCALES = (
-    r".*\.((q|k|v|kv|prob)_(scale|zero_point|global_scale)|(q|k|v|kv)_fake_quantizer\.qscale_act)"
+    r".*\.((q|k|v|kv|prob)_(scale|zero_point|global_scale)|(q|k|v|kv)_fake_quantizer\.qscale_act"
+    r"|k_proj\.k_bias|v_proj\.v_bias)"
 )
-"""Our caches do not use a checkpoint's scales."""
+"""Our caches do not use a checkpoint's scales, nor the offsets that ModelOpt may add to them."""
 IGNORED_TENSORS = (
     r".*[._](weight_shape|(input|output|activation|act)_(scale|scale_ub|zero_point|global_scale)|qscale_act)"
 )
 """A shape that is known already, and scales for activations that stay in 16 bits."""
 
 _FORMATS: dict[str, type[PackedFormat]] = {
-    kind.method: kind for kind in (Gptq, Awq, CompressedTensors, Fp8, Mxfp4)
+    kind.method: kind for kind in (Gptq, Awq, CompressedTensors, Fp8, Mxfp4, ModelOpt)
 }
 
 

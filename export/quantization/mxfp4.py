@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ml_dtypes
-import numpy as np
-
 from ..model.matrix import MX_GROUP_SIZE, Scaling
 from ..tensors import Array
 from .packed_format import Config, PackedFormat
-from .stored_layer import StoredLayer, fp4_codes
+from .stored_layer import StoredLayer
 
 
 @dataclass(frozen=True)
@@ -25,15 +22,4 @@ class Mxfp4(PackedFormat):
 
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         shape = layer.outputs, layer.inputs // MX_GROUP_SIZE, MX_GROUP_SIZE // 2
-        blocks = layer.read("blocks", shape)
-        if blocks.dtype != np.uint8 or layer.inputs % MX_GROUP_SIZE:
-            raise layer.misshapen("blocks", blocks)
-        return fp4_codes(blocks.reshape(layer.outputs, -1)), power_of_two_scaling(layer, "scales")
-
-
-def power_of_two_scaling(layer: StoredLayer, suffix: str) -> Scaling:
-    """The scales of the MX formats are bytes that hold only an exponent."""
-    exponents = layer.read(suffix, (layer.outputs, -(-layer.inputs // MX_GROUP_SIZE)))
-    if exponents.dtype not in (np.uint8, ml_dtypes.float8_e8m0fnu):
-        raise layer.misshapen(suffix, exponents)
-    return Scaling(exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32), MX_GROUP_SIZE)
+        return layer.mxfp4("blocks", "scales", shape)

@@ -61,7 +61,8 @@ class PackedReader:
     ) -> Matrix:
         """One expert of a fused tensor, which is `transposed` if the model has it as [experts, inputs, outputs]."""
         self.fused[name] = experts, outputs, inputs, transposed
-        sizes = self.format.block_heights, self.format.group_sizes
+        # Without blocks, transformers keeps one scale for the gate's half of the rows, and one for the other.
+        sizes = self.format.block_heights or frozenset([outputs // 2]), self.format.group_sizes
         layer = FusedExpert(self._tensors, name, outputs, inputs, *sizes, expert, experts, transposed)
         return self._matrix(f"{name}.{expert}", layer)
 
@@ -90,14 +91,16 @@ class PackedReader:
         return matrix
 
     def _activations(self, matrix: Matrix, scaling: Scaling) -> Activations | None:
-        arch, schemes = self.gpu_arch, self.format.activation_schemes
+        arch, schemes = self.gpu_arch, self.format.schemes_of(matrix.name)
         if arch is None or matrix.code not in ALIGNED_INPUTS:
             return None
         if matrix.inputs % ALIGNED_INPUTS[matrix.code] or matrix.outputs % _ALIGNED_OUTPUTS:
             return None
         if "nvfp4" in schemes and supports_fp4(arch) and matrix.is_nvfp4:
+            # compressed-tensors stores a divisor, and ModelOpt a multiplier.
             divisor = self._input_scale(f"{matrix.name}.input_global_scale")
-            return Activations(1 / divisor) if divisor else None
+            scale = 1 / divisor if divisor else self._input_scale(f"{matrix.name}.input_scale")
+            return Activations(scale) if scale else None
         if matrix.code == "fp8" and supports_fp8(arch) and scaling.group_size == matrix.inputs:
             for suffix in _INPUT_SCALES if "fp8-static" in schemes else ():
                 if scale := self._input_scale(f"{matrix.name}.{suffix}"):

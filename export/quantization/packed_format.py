@@ -59,6 +59,10 @@ class PackedFormat(ABC):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         """The layer's codes, as [outputs, inputs], and what turns them into weights."""
 
+    def schemes_of(self, name: str) -> frozenset[str]:
+        """The activation schemes that the layer `name` may use."""
+        return self.activation_schemes
+
     @classmethod
     def unknown_keys(cls, config: Config) -> list[str]:
         return keys_outside(config, cls.known_keys)

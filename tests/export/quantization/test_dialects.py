@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from enginebox.export import export
 from enginebox.export.checkpoint.mistral_params import read_params
+from enginebox.export.checkpoint.quantization_config import take_quantization
 from enginebox.export.quantization.config import packed_format
 from enginebox.export.quantization.packed import PackedReader
 from enginebox.export.tensors import Tensors
@@ -115,7 +116,8 @@ def test_mistrals_names_for_fp8_scales(tmp_path, names):
     (tmp_path / "params.json").write_text(json.dumps(params))
     codes = torch.full((16, 16), 3.0).to(torch.float8_e4m3fn)
     save_layer(tmp_path, {"weight": codes, names[0]: torch.tensor(0.5), names[1]: torch.tensor(0.25)})
-    reader = reader_of(tmp_path, read_params(tmp_path / "params.json")["quantization_config"])
+    file = tmp_path / "params.json"
+    reader = reader_of(tmp_path, take_quantization(read_params(file), file))
     reader.gpu_arch = "sm89"
     assert reader.holds(LAYER)
     matrix = reader.read(LAYER, 16, 16)

@@ -66,7 +66,7 @@ def test_what_a_gpu_cannot_keep_packed_is_widened_and_priced(tmp_path, caplog):
 
     edit_tensors(tmp_path, with_scales_beyond_fp8)
     assert graph_divergence(write_tensorrt_graph(tmp_path, tmp_path / "gpu"), model) < 2e-4
-    assert "for each 16 weights" in caplog.text and "quantised embedding" in caplog.text
+    assert "must be NVFP4 or MXFP4" in caplog.text and "quantised embedding" in caplog.text
     assert "MB more memory" in caplog.text
 
 
@@ -107,7 +107,7 @@ def test_rounding_activations_is_not_silently_dropped(tmp_path, caplog):
         ({"checkpoint_format": "marlin"}, "marlin"),
         ({"group_size": 16}, "scales"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
-        ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "mxfp4"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, "mxfp6"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "config_groups"),
     ],
 )
