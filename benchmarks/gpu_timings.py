@@ -17,9 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from enginebox.trt_plugins.driver import Device
 from enginebox.trt_plugins.interface import supports_fp8
-from enginebox.trt_plugins.paged_attention import PagedAttention
 
-from support.kernels import BLOCK_SIZE, TORCH_TYPES, Case, batch_for, load_kernels
+from support.kernels import BLOCK_SIZE, TORCH_TYPES, Case, attention_with_pool, batch_for, load_kernels
 
 LLAMA_3_8B = Case("bfloat16", heads=32, kv_heads=8, head_dim=128, rotary_dim=128)
 # (sequences, context, new tokens in each)
@@ -89,7 +88,7 @@ def our_seconds(timer, case, workload, gpu_arch, folder):
     }
     with contextlib.closing(Device()) as device:
         cubins = load_kernels(device, case, gpu_arch, folder)
-        attention = PagedAttention(device, cubins, case.cache_dtype, timer.layers, sequences * width)
+        attention = attention_with_pool(device, cubins, case, timer.layers, sequences * width)
         _fill_with_noise(device, attention, TORCH_TYPES[case.cache_dtype])
         batch = batch_for(device, inputs, case)
 
@@ -107,9 +106,9 @@ def _fill_with_noise(device, attention, dtype):
     noise = torch.randn(1 << 22).to(dtype)
     pinned = device.allocate_pinned(noise.nbytes)
     ctypes.memmove(pinned, noise.data_ptr(), noise.nbytes)
-    for offset in range(0, attention.pool_bytes, noise.nbytes):
-        size = min(noise.nbytes, attention.pool_bytes - offset)
-        device.upload(attention.pool + offset, ctypes.addressof(pinned), size)
+    for offset in range(0, attention.pool.bytes, noise.nbytes):
+        size = min(noise.nbytes, attention.pool.bytes - offset)
+        device.upload(attention.pool.address + offset, ctypes.addressof(pinned), size)
 
 
 def peer_seconds(timer, case, workload):

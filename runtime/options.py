@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Any, Optional, Tuple
 
 from .bundle.manifest import Geometry
 from .errors import EngineboxError
@@ -112,3 +112,18 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_blocks: int
+    """For each group of layers. The groups draw on one pool, so what one does not need, another can have."""
+    windows: Tuple[Optional[int], ...] = (None,)
+    """Of each group. None keeps every token."""
+    num_state_slots: int = 0
+
+    @property
+    def blocks_of_all_groups(self) -> int:
+        return self.num_blocks * len(self.windows)
+
+    @property
+    def max_running(self) -> int:
+        """Sequences at once. A third of the state slots stay free for snapshots, and for forks to write to."""
+        if not self.num_state_slots:
+            return self.max_num_seqs
+        return min(self.max_num_seqs, 2 * self.num_state_slots // 3)

@@ -12,6 +12,7 @@ import ssl
 import uvicorn
 import uvloop
 
+from ..runtime.backends.kv_room import long_sequences_text, longest_sequence
 from ..runtime.bundle.bundle import Bundle
 from ..runtime.bundle.manifest import BLOCK_SIZE
 from ..runtime.errors import EngineboxError
@@ -54,7 +55,11 @@ def serve(
     capacity = ready.capacity
     pool_tokens = capacity.num_blocks * BLOCK_SIZE
     logger.info("Running on %s, with a KV cache of %d tokens", ready.description, pool_tokens)
-    if pool_tokens < capacity.max_model_len - 1:
+    if any(capacity.windows):
+        logger.info("Sliding windows give blocks back, so it holds %s", long_sequences_text(capacity))
+    if capacity.max_running < capacity.max_num_seqs:
+        logger.info("Memory for recurrent state limits the batch to %d sequences", capacity.max_running)
+    if longest_sequence(capacity) < capacity.max_model_len - 1:
         logger.warning(
             "The KV cache is smaller than the context length of %d, so longer requests will be refused. "
             "See --kv-cache-tokens.",

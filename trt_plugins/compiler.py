@@ -16,8 +16,8 @@ _PARAMETER_TYPES = {
     "*i32": "slots query_starts context_lens block_tables words pairs draws edits masks results ranked token_ids",
     "*fp32": "position_terms partials log_totals logits scratch",
     "i32": "sequences table_width window splits block_words vocab_size token_count first_draw end_draw most_ranked "
-    "tokens first_placeholder",
-    "i64": "layer_words",
+    "tokens first_placeholder pool_width writes",
+    "i64": "plane_words",
     "fp32": "scale soft_cap rotary_gain",
 }
 _MAX_HEAD_DIM = 256

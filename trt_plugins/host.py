@@ -11,11 +11,10 @@ import contextlib
 import functools
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, TypeVar
+from typing import Any, Callable, Generic, Iterator, Mapping, TypeVar
 
 from .errors import GpuError
-from .interface import LayerAttributes
-from .paged_attention import Batch
+from .paged_attention import StepAttention
 
 Note = TypeVar("Note")
 Callback = Callable[..., Any]
@@ -23,15 +22,11 @@ Callback = Callable[..., Any]
 _MOST_NOTES = 5
 
 
-class Attention(Protocol):
-    def enqueue(self, layer: LayerAttributes, batch: Batch, stream: int) -> None: ...
-
-
 @dataclass
 class EngineRun:
     """What one run of an engine lends to its plugins."""
 
-    attention: Attention | None
+    attention: StepAttention | None
     launchers: Mapping[str, Any]
     """By plugin name, what holds each other plugin's kernels and memory. Empty in a warm-up."""
     layers: int = 0
@@ -80,7 +75,7 @@ class PluginHost:
         self._failures: Mailbox[tuple[str, BaseException]] = Mailbox()
 
     @contextlib.contextmanager
-    def using(self, attention: Attention | None, launchers: Mapping[str, Any]) -> Iterator[EngineRun]:
+    def using(self, attention: StepAttention | None, launchers: Mapping[str, Any]) -> Iterator[EngineRun]:
         self._failures.claim()
         self._thread.run = run = EngineRun(attention, launchers)
         try:

@@ -44,6 +44,7 @@ def _attend(
         tokens=described[0].dims[0],
         sequences=described[_CONTEXT_LENS].dims[0],
         table_width=described[_BLOCK_TABLES].dims[1],
+        writes=described[0].dims[1] > layer.num_heads * layer.head_dim,
     )
     run.attention.enqueue(layer, batch, stream)
     run.layers += 1

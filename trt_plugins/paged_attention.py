@@ -1,21 +1,17 @@
-"""The KV pool on the device, and the launches that make up one layer's attention."""
+"""The launches that make up one layer's attention."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Mapping, NamedTuple, Sequence
 
 from .cubins import Cubins
 from .driver import Device
-from .interface import MAX_SPLITS, KernelShape, LayerAttributes
+from .interface import MAX_SPLITS, LayerAttributes
+from .kv_pool import KVPool
 
 _NO_WINDOW = 1 << 30
 # Enough decode programs to fill every multiprocessor several times over, so that no last wave runs half empty.
 _PROGRAMS_PER_MULTIPROCESSOR = 8
-
-
-def _layer_block_bytes(shape: KernelShape, cache_dtype: str) -> int:
-    """A layer's pool is [blocks, kv_heads, keys and values, block_size, head_dim]."""
-    return shape.num_kv_heads * 2 * shape.block_size * shape.head_dim * (1 if cache_dtype == "fp8" else 2)
 
 
 class Batch(NamedTuple):
@@ -31,24 +27,18 @@ class Batch(NamedTuple):
     tokens: int
     sequences: int
     table_width: int
+    writes: bool = True
+    """If not, `qkv` holds only queries, and the keys and values are those that an earlier node wrote."""
 
 
 class PagedAttention:
-    def __init__(
-        self, device: Device, cubins: Cubins, cache_dtype: str, num_layers: int, num_blocks: int
-    ) -> None:
+    def __init__(self, device: Device, cubins: Cubins, pool: KVPool) -> None:
         self._shape = shape = cubins.index.shape
-        self._num_layers = num_layers
-        self._block_bytes = _layer_block_bytes(shape, cache_dtype)
-        self._layer_bytes = num_blocks * self._block_bytes
-        self.pool_bytes = num_layers * self._layer_bytes
-        self.pool = device.allocate(self.pool_bytes)
-
-        self._write_cache = cubins.load(f"write_cache.{cache_dtype}")
-        self._prefill = cubins.load(f"prefill.{cache_dtype}")
-        self._decode = cubins.load(f"decode.{cache_dtype}")
+        self.pool = pool
+        self._write_cache = cubins.load(f"write_cache.{pool.dtype}")
+        self._prefill = cubins.load(f"prefill.{pool.dtype}")
+        self._decode = cubins.load(f"decode.{pool.dtype}")
         self._merge_splits = cubins.load("merge_splits")
-        self._copy_blocks = cubins.load("copy_blocks")
 
         # Splitting stops once there are this many programs, so it at most doubles their number.
         self._wanted_programs = device.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
@@ -62,7 +52,8 @@ class PagedAttention:
         splits = min(MAX_SPLITS, -(-self._wanted_programs // (batch.sequences * kv_heads)))
         arguments: dict[str, float] = {
             **batch._asdict(),
-            "pool": self.pool + layer.layer * self._layer_bytes,
+            "pool": self.pool.address_of(layer.layer),
+            "pool_width": self.pool.width,
             "partials": self._partials,
             "log_totals": self._log_totals,
             "splits": splits,
@@ -81,16 +72,6 @@ class PagedAttention:
         if splits > 1:
             self._merge_splits.launch((batch.sequences, self._shape.num_heads, 1), stream, arguments)
 
-    def copy_blocks(self, pairs: int, count: int, stream: int) -> None:
-        """`pairs` is the address of `count` int32 (from, to) pairs."""
-        arguments: dict[str, float] = {
-            "words": self.pool,
-            "pairs": pairs,
-            "layer_words": self._layer_bytes // 4,
-            "block_words": self._block_bytes // 4,
-        }
-        self._copy_blocks.launch((count, self._num_layers, 1), stream, arguments)
-
 
 class StepAttention(NamedTuple):
     """Attention for a step whose tensors are padded, with what the host knows of the real part."""
@@ -98,6 +79,12 @@ class StepAttention(NamedTuple):
     attention: PagedAttention
     sequences: int
     has_prompts: bool
+    groups: Sequence[tuple[int, int]]
+    """The addresses of each group's slots and block tables. The graph knows only the first group's."""
+    states: Mapping[int, int]
+    """The address of each recurrent layer's [slots, state_size]."""
 
     def enqueue(self, layer: LayerAttributes, batch: Batch, stream: int) -> None:
-        self.attention.enqueue(layer, batch._replace(sequences=self.sequences), stream, self.has_prompts)
+        slots, tables = self.groups[self.attention.pool.group_of(layer.layer)]
+        batch = batch._replace(sequences=self.sequences, slots=slots, block_tables=tables)
+        self.attention.enqueue(layer, batch, stream, self.has_prompts)

@@ -6,11 +6,14 @@ from collections import Counter
 
 from ...export.room import build_memory_bytes
 from ...runtime.backends.cpu import pool
+from ...runtime.backends.kv_layout import kv_layout
+from ...runtime.backends.kv_room import long_sequences_text
+from ...runtime.backends.state_pool import slot_bytes
 from ...runtime.backends.tensorrt import sizing
 from ...runtime.bundle.bundle import REFERENCE_LOGITS, Bundle
 from ...runtime.bundle.manifest import BLOCK_SIZE, Geometry
 from ...runtime.errors import EngineboxError
-from ...runtime.options import EngineOptions
+from ...runtime.options import Capacity, EngineOptions
 from ...trt_plugins.probe import gpu_at_hand
 from ..models.bundle_settings import named_bundle
 from ..models.forecast import ModelFacts, activation_bytes, describe_model, print_table, size_text
@@ -30,6 +33,7 @@ def run(settings: Settings) -> None:
             f"{geometry.num_kv_heads} KV heads, vocabulary {geometry.vocab_size}"
         ),
         **_window_rows(geometry),
+        **_state_rows(geometry),
         "Context length": f"{options.context_length(geometry)} tokens",
         "Target": facts.target,
         "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
@@ -57,13 +61,32 @@ def _window_rows(geometry: Geometry) -> dict[str, str]:
     return {"Sliding window": ", ".join(parts)} if parts else {}
 
 
+def _state_rows(geometry: Geometry) -> dict[str, str]:
+    layers = f"{len(geometry.state_sizes)} of {geometry.num_layers} layers"
+    size = slot_bytes(geometry)
+    return {"Recurrent state": f"{size_text(size)} a sequence, in {layers}"} if size else {}
+
+
+def _fit_rows(geometry: Geometry, capacity: Capacity, where: str = "") -> dict[str, str]:
+    """What a count of tokens does not tell."""
+    rows = {}
+    if any(capacity.windows):
+        rows[f"With windows{where}"] = long_sequences_text(capacity)
+    if capacity.num_state_slots:
+        size = size_text(capacity.num_state_slots * slot_bytes(geometry))
+        rows[f"Sequences at once{where}"] = f"{capacity.max_running}, with {size} for states and snapshots"
+    return rows
+
+
 def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
     dtype = pool.pool_dtype(facts.dtype, options.kv_cache_dtype)
-    block_bytes = pool.block_bytes(facts.geometry, dtype)
-    blocks = pool.pool_blocks(facts.geometry, dtype, options, facts.weight_bytes)
+    capacity = pool.pool_capacity(facts.geometry, dtype, options, facts.weight_bytes)
+    block_bytes = pool.block_bytes(kv_layout(facts.geometry, capacity.max_model_len), dtype)
+    blocks = capacity.num_blocks
     return {
         "KV per token": f"{size_text(block_bytes // BLOCK_SIZE)} in {dtype}",
         "Tokens that fit": f"{blocks * BLOCK_SIZE} in a KV cache of {size_text(blocks * block_bytes)}",
+        **_fit_rows(facts.geometry, capacity),
     }
 
 
@@ -74,7 +97,8 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
     engine = facts.engine
     arch = arch or (engine.gpu_arch if engine else None)
     dtype = sizing.cache_dtype(facts.dtype, arch, options.kv_cache_dtype)
-    token_bytes = sizing.token_bytes(facts.geometry, dtype)
+    limits = sizing.forecast_limits(facts.geometry, options)
+    token_bytes = sizing.token_bytes(facts.geometry, dtype, limits.max_model_len)
     rows = {
         "KV per token": f"{size_text(token_bytes)} in {dtype}",
         "Activations": f"about {size_text(activation_bytes(facts))}",
@@ -89,9 +113,10 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
     used += sizing.forecast_step_bytes(facts.geometry, options, gpu.cuda_version if gpu else None)
     for card, total in cards.items():
         try:
-            blocks = sizing.pool_blocks(options, BLOCK_SIZE * token_bytes, used, total - used, total)
-            fit = f"about {blocks * BLOCK_SIZE}"
+            capacity = sizing.with_pools(limits, facts.geometry, dtype, options, used, total - used, total)
         except EngineboxError:
-            fit = "none: there is too little memory"
-        rows[f"Tokens that fit ({card})"] = fit
+            rows[f"Tokens that fit ({card})"] = "none: there is too little memory"
+        else:
+            rows[f"Tokens that fit ({card})"] = f"about {capacity.num_blocks * BLOCK_SIZE}"
+            rows.update(_fit_rows(facts.geometry, capacity, f" ({card})"))
     return rows

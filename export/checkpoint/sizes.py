@@ -33,6 +33,7 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
         hidden_size=spec.hidden_size,
         mlp_size=max(layer.feed_forward.active_size for layer in spec.layers),
         cache=tuple(layer.mixer.cache_spec() for layer in spec.layers),
+        cache_groups=True,
     )
 
 

@@ -32,7 +32,7 @@ class OnnxWriter:
     def __init__(self, weights_file: BinaryIO) -> None:
         self._file = weights_file
         self._nodes: list[onnx.NodeProto] = []
-        self._inputs: list[onnx.ValueInfoProto] = []
+        self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._initializers: dict[str, TensorProto] = {}
         self._opset, self._ir_version = _OPSET_AND_IR
 
@@ -43,7 +43,8 @@ class OnnxWriter:
         return name in self._initializers
 
     def input(self, name: str, dtype: Any, shape: Sequence[str | int]) -> str:
-        self._inputs.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+        """May be called again by each node that reads it."""
+        self._inputs[name] = helper.make_tensor_value_info(name, element_type(dtype), shape)
         return name
 
     def op(self, op_type: str, *inputs: str | None, domain: str = "", **attributes: Any) -> str:
@@ -106,7 +107,7 @@ class OnnxWriter:
         self._nodes[-1].output[0] = output_name
         output = helper.make_tensor_value_info(output_name, TensorProto.FLOAT, output_shape)
         graph = helper.make_graph(
-            self._nodes, path.stem, self._inputs, [output], list(self._initializers.values())
+            self._nodes, path.stem, list(self._inputs.values()), [output], list(self._initializers.values())
         )
         domains = sorted({node.domain for node in self._nodes} | {""})
         opsets = [helper.make_opsetid(domain, 1 if domain else self._opset) for domain in domains]

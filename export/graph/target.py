@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.backends.step import STATE_SLOTS_NAME
 from ..checkpoint.expert_weights import ExpertWeights, Router
 from ..checkpoint.weights import Norm
 from ..model.matrix import Matrix
@@ -73,6 +74,10 @@ class Target(ABC):
         weight = writer.weight(f"{matrix.name}.weight", matrix.values.astype(np.float32))
         bias = None if matrix.bias is None else writer.weight(f"{matrix.name}.bias", matrix.bias)
         return writer.op("Gemm", x, weight, bias, transB=1)
+
+    def state_inputs(self, layer: int) -> list[str]:
+        """The last inputs of a recurrent layer's node: each sequence's slots, and what leads to the state pool."""
+        return [self.writer.input(STATE_SLOTS_NAME, np.int32, ["sequences", 2])]
 
     def full_attention(self, queries: str, keys: str, values: str, num_heads: int, head_dim: int) -> str:
         """Every row attends to every row, with no cache. All are [rows, num_heads * head_dim]."""

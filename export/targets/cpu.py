@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.backends.step import KV_POOL_NAME
+from ...runtime.backends.step import KV_PLACES_NAME, KV_POOL_NAME, state_pool_name
 from ..checkpoint.weights import Norm
 from ..graph.onnx_writer import DOMAIN, OnnxWriter, element_type
 from ..graph.target import Target
@@ -50,7 +50,6 @@ class CpuTarget(Target):
         super().__init__(writer, np.float32)
         self._dtype = dtype
         self._is_float32 = is_float32
-        self._pool: str | None = None
         self._stored: dict[str, Operands] = {}
 
     def embedding(self, ids: str, table: Matrix) -> str:
@@ -94,12 +93,14 @@ class CpuTarget(Target):
     def attention(
         self, inputs: list[str | None], attributes: dict[str, Any], sinks: str | None = None
     ) -> str:
-        if self._pool is None:
-            # Declared as bytes, so that its type can be chosen when serving.
-            self._pool = self.writer.input(
-                KV_POOL_NAME, np.uint8, ["layers", "blocks", "kv_heads", "head_bytes"]
-            )
-        return self.writer.op("PagedAttention", *inputs, self._pool, sinks, domain=DOMAIN, **attributes)
+        # Declared as bytes, so that its type and its layout can be chosen when serving.
+        pool = self.writer.input(KV_POOL_NAME, np.uint8, ["planes", "blocks", "plane_bytes"])
+        places = self.writer.input(KV_PLACES_NAME, np.int32, ["layers", 4])
+        return self.writer.op("PagedAttention", *inputs, pool, sinks, places, domain=DOMAIN, **attributes)
+
+    def state_inputs(self, layer: int) -> list[str]:
+        pool = self.writer.input(state_pool_name(layer), np.float32, ["state_slot_count", f"state_{layer}"])
+        return [*super().state_inputs(layer), pool]
 
     def all_reduce(self, x: str) -> str:
         return self.writer.op("AllReduce", x, domain=DOMAIN)

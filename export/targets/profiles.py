@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...runtime.backends.step import IMAGE_ROWS_NAME, input_shapes, vision_input_shapes
+from ...runtime.backends.step import IMAGE_ROWS_NAME, STATE_SLOTS_NAME, input_shapes, vision_input_shapes
 from ...runtime.bundle.manifest import Manifest, Vision, blocks_for
 from ...trt_plugins.profiles import MAX_SEQUENCES, PROFILES
 
@@ -19,6 +19,8 @@ def decoder_profiles(manifest: Manifest) -> list[Profile]:
     def shapes(tokens: int, most_sequences: int, table_width: int) -> dict[str, tuple[int, ...]]:
         sequences = min(tokens, most_sequences)
         result = input_shapes(tokens, sequences, table_width, rows=sequences)
+        if manifest.geometry.state_sizes:
+            result[STATE_SLOTS_NAME] = sequences, 2
         if manifest.vision:
             result[IMAGE_ROWS_NAME] = tokens, manifest.vision.hidden_size
         return result

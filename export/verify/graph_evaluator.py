@@ -7,6 +7,7 @@ Only a plugin is handed a whole matrix, still packed.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, Step
+from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
 from ...runtime.util.progress import progress_bar
 from ..tensors import Array
 from .lazy_weights import DerivedWeight, LazyWeight, StoredWeight
@@ -42,6 +43,8 @@ class _Run:
 
     def __init__(self, in_float32: bool) -> None:
         self.values: dict[str, Any] = {"": None}
+        self.shared: dict[int, Any] = {}
+        """The keys and values of the layers that later layers read."""
         self._in_float32 = in_float32
 
     def inputs(self, operation: OpRun) -> list[Any]:
@@ -49,6 +52,8 @@ class _Run:
 
     def apply(self, operation: OpRun, inputs: list[Any]) -> tuple[Array, ...]:
         arrays = [each.whole() if isinstance(each, LazyWeight) else each for each in inputs]
+        if operation.op_type == "PagedAttention" and operation.layer in self.shared:
+            arrays[0] = self._with_shared(operation, arrays[0])
         if not self._in_float32:
             return operation.run(*arrays)
         arrays = [each.astype(np.float32) if _is_16_bit(each) else each for each in arrays]
@@ -56,6 +61,13 @@ class _Run:
         if operation.op_type == "Cast" and _is_16_bit(results[0]):
             return (arrays[0].astype(np.float32),)
         return results
+
+    def _with_shared(self, attention: OpRun, qkv: Array) -> Array:
+        """A layer that reads another's cache brings only queries. The two rotate alike."""
+        queries = attention.num_heads * attention.head_dim
+        if qkv.shape[1] > queries:
+            self.shared[attention.layer] = qkv[:, queries:]
+        return np.concatenate([qkv[:, :queries], self.shared[attention.layer]], axis=1)
 
 
 class _Rank:
@@ -68,8 +80,10 @@ class _Rank:
         self.operations = ReferenceEvaluator(model, new_ops=OPERATORS).rt_nodes_
         self.output_name = model.graph.output[0].name
         self.runs = [_Run(each) for each in in_float32]
+        readers = Counter(each.layer for each in self.operations if each.op_type == "PagedAttention")
         for run in self.runs:
             run.values |= given
+            run.shared = {layer: None for layer, count in readers.items() if count > 1}
 
     def proceed(self, after_node: Callable[[], object]) -> Iterator[str]:
         """Evaluates the nodes. After each all-reduce it pauses, for the value of that name to be summed."""
@@ -108,7 +122,7 @@ def _sum_over_ranks(runs: Sequence[_Run], names: Sequence[str]) -> None:
 
 
 def _inputs(model: onnx.ModelProto, step: Step) -> dict[str, Any]:
-    inputs = {name: getattr(step, name) for name in INPUT_NAMES}
+    inputs = {name: getattr(step, name) for name in (*INPUT_NAMES, STATE_SLOTS_NAME)}
     for declared in model.graph.input:
         if declared.name == IMAGE_ROWS_NAME:
             no_rows = np.zeros((1, declared.type.tensor_type.shape.dim[1].dim_value), np.float32)

@@ -14,7 +14,7 @@ import numpy as np
 from ..bundle.manifest import BLOCK_SIZE, blocks_for
 from ..bundle.reference_logits import ReferenceLogits, relative_error
 from ..options import Capacity
-from .step import Step
+from .step import NO_STATE, Step
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -52,7 +52,7 @@ class Extent(NamedTuple):
     def within(cls, capacity: Capacity, reference: ReferenceLogits) -> Extent:
         length = min(len(reference.token_ids), capacity.max_model_len, capacity.num_blocks * BLOCK_SIZE)
         sequences = min(
-            capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.num_blocks // blocks_for(length)
+            capacity.max_running, capacity.max_num_batched_tokens, capacity.num_blocks // blocks_for(length)
         )
         return cls(length, sequences, min(capacity.max_num_batched_tokens, sequences * length))
 
@@ -157,6 +157,7 @@ def _step(chunks: list[_Chunk], token_ids: list[int], batch: int, max_rows: int)
         block_tables=tables,
         logit_rows=np.array(_spread(len(positions), max_rows), np.int32),
         block_copies=[],
+        state_slots=np.stack([np.where(starts, sequences, NO_STATE), sequences], axis=1),
     )
 
 

@@ -19,6 +19,8 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 
 FULL_CACHE = "full"
 WINDOW_CACHE = "window"
+SHARED_CACHE = "shared"
+RECURRENT_CACHE = "recurrent"
 
 
 def blocks_for(tokens: int) -> int:
@@ -34,10 +36,13 @@ class CacheSpec(Struct, frozen=True, omit_defaults=True):
     """
 
     kind: str
-    """FULL_CACHE: the keys and values of every token. WINDOW_CACHE: those of the last `window` tokens."""
+    """FULL_CACHE: the keys and values of every token. WINDOW_CACHE: those of the last `window` tokens.
+    SHARED_CACHE: nothing, since it reads what layer `source` keeps. RECURRENT_CACHE: `state_size` floats."""
     num_kv_heads: int = 0
     head_dim: int = 0
     window: Optional[int] = None
+    source: Optional[int] = None
+    state_size: int = 0
 
 
 class Geometry(Struct, frozen=True):
@@ -56,6 +61,8 @@ class Geometry(Struct, frozen=True):
     """These two serve only to forecast memory, and a bundle may lack them."""
     cache: Optional[Tuple[CacheSpec, ...]] = None
     """A spec for each layer. A bundle may lack them, so read `cache_specs` instead."""
+    cache_groups: bool = False
+    """Whether the graph lets layers have block tables and head sizes of their own."""
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -63,6 +70,12 @@ class Geometry(Struct, frozen=True):
         if self.cache is None:
             return (CacheSpec(FULL_CACHE, self.num_kv_heads, self.head_dim),) * self.num_layers
         return self.cache
+
+    @property
+    def state_sizes(self) -> dict[int, int]:
+        """Of the recurrent layers, by their numbers."""
+        specs = enumerate(self.cache_specs)
+        return {layer: spec.state_size for layer, spec in specs if spec.kind == RECURRENT_CACHE}
 
 
 class Source(Struct, frozen=True):

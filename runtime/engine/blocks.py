@@ -1,4 +1,4 @@
-"""Who holds which KV block. The pool deals in integers; the memory itself belongs to the backend."""
+"""Who holds which KV block or state slot. The pool deals in integers; the memory itself belongs to the backend."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from array import array
 from collections import OrderedDict
 from typing import Iterable, Sequence
 
+from ..backends.step import NO_BLOCK
+
 
 def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a block by its tokens and all before them. A collision would leak one user's text to another."""
@@ -14,6 +16,8 @@ def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
+    """Wherever it takes blocks, it passes over NO_BLOCK."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.holders = [0] * num_blocks
@@ -28,14 +32,12 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The published blocks for the longest prefix of `hashes`. `fork` them to keep them."""
-        blocks = []
-        for name in hashes:
-            if name not in self._block_of:
-                break
-            blocks.append(self._block_of[name])
-        return blocks
+    def find(self, name: bytes) -> int:
+        """The block that is published under that hash, or NO_BLOCK. `fork` it to keep it."""
+        return self._block_of.get(name, NO_BLOCK)
+
+    def is_published(self, block: int) -> bool:
+        return block in self._hash_of
 
     def reserve(self) -> int:
         """A block with one holder. The caller has checked `free`."""
@@ -51,24 +53,40 @@ class BlockPool:
         """Add a holder to each block, and return that holder's own table."""
         table = array("i", blocks)
         for block in table:
+            if block == NO_BLOCK:
+                continue
             if self.holders[block] == 0:
                 del self._idle[block]
             self.holders[block] += 1
         return table
 
-    def publish(self, block: int, name: bytes) -> None:
-        """Offer a full, computed block to later requests."""
-        if name not in self._block_of:
-            self._block_of[name] = block
-            self._hash_of[block] = name
+    def publish(self, block: int, name: bytes) -> bool:
+        """Offer a full, computed block to later requests. False if another has that hash already."""
+        if name in self._block_of:
+            return False
+        self._block_of[name] = block
+        self._hash_of[block] = name
+        return True
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def withdraw(self, block: int) -> None:
+        """Undo `publish`."""
+        if block in self._hash_of:
+            del self._block_of[self._hash_of.pop(block)]
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)
+
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Last block first: a prefix is of use without its tail, but not the other way round.
         for block in reversed(blocks):
+            if block == NO_BLOCK:
+                continue
             self.holders[block] -= 1
             if self.holders[block] > 0:
                 continue
             if block in self._hash_of:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._empty.append(block)

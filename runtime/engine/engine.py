@@ -75,6 +75,10 @@ class Engine:
         self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
         self._in_flight: _InFlight | None = None
         self._events: list[Event] = []
+        # Recurrent state is advanced in place, so a step that breaks off cannot simply be run again.
+        self._is_recurrent = backend.capacity.num_state_slots > 0
+        self._unfinished: Schedule | None = None
+        self._suspects: set[Request] = set()  # were in a failed step, and run alone until they are past it
 
     @property
     def busy(self) -> bool:
@@ -103,6 +107,10 @@ class Engine:
     def step(self) -> list[Event]:
         """A request's fault becomes its `Failed` event. This raises only if the device is unsound."""
         self._events = []
+        if self._unfinished and self._is_recurrent:  # an interrupt came
+            self._collect()
+            self.scheduler.rewind(self._unfinished)
+        self._unfinished = None
         if self._compiling:
             self._enqueue_compiled()
         # Running ahead would halve the speed of those that sit out, so it is only worth it for a majority.
@@ -114,7 +122,9 @@ class Engine:
                 request.started = True
                 self._events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
         if schedule.chunks:
+            self._unfinished = schedule
             self._run(schedule)
+            self._unfinished = None
         else:
             self._collect()
         return self._events
@@ -141,6 +151,9 @@ class Engine:
                     self._enqueue(job, matcher.result())
 
     def _run(self, schedule: Schedule) -> None:
+        if self._suspects and any(sequence.request in self._suspects for sequence, _ in schedule.chunks):
+            self._run_each_alone(schedule)
+            return
         try:
             logits = self._compute(schedule)
         except DeviceError:
@@ -149,19 +162,28 @@ class Engine:
             logger.error(
                 "A step failed, so it is tried again for each request alone: %s", describe_fault(error)
             )
-            self._collect()
-            for request, part in schedule.by_request().items():
-                with self._failing_alone(request.job, "Running the model"):
-                    self._start_draws(part, self._compute(part))
+            if self._is_recurrent:
                 self._collect()
+                self._suspects.update(self.scheduler.rewind(schedule))
+            else:
+                self._run_each_alone(schedule)
         else:
             self._collect()
             self._start_draws(schedule, logits)
             if not self._backend.runs_ahead:
                 self._collect()
 
+    def _run_each_alone(self, schedule: Schedule) -> None:
+        self._collect()
+        for request, part in schedule.by_request().items():
+            if all(count == sequence.pending for sequence, count in part.chunks):
+                self._suspects.discard(request)
+            with self._failing_alone(request.job, "Running the model"):
+                self._start_draws(part, self._compute(part))
+            self._collect()
+
     def _compute(self, schedule: Schedule) -> Logits:
-        step = pack(schedule)
+        step = pack(schedule, self._backend.capacity)
         return self._backend.run(self._images.added_to(step, schedule) if self._images else step)
 
     def _start_draws(self, schedule: Schedule, logits: Logits) -> None:
@@ -290,7 +312,7 @@ class Engine:
                 break
             self.scheduler.cache.commit(sequence, 1)
             self._extend(sequence, following, answers)
-        self.scheduler.cache.trim(sequence)
+        self.scheduler.cache.end_draft(sequence)
 
     def _restart_if_outgrown(self, sequence: Sequence) -> None:
         if self._short_length and len(sequence.tokens) > self._short_length and not sequence.request.is_long:
@@ -317,3 +339,4 @@ class Engine:
         if not request.sequences:
             del self._requests[request.job.id]
             self._searches.pop(request, None)
+            self._suspects.discard(request)

@@ -13,13 +13,15 @@ from ..bundle.manifest import BLOCK_SIZE
 from ..options import Capacity
 from .drafts import Proposer
 from .kv_cache import KVCacheManager
+from .recurrent_cache import RecurrentCacheManager
 from .schedule import Chunk, Schedule
 from .sequence import Request, Sequence, shared_prompt_blocks
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool, proposer: Proposer | None = None) -> None:
-        self.cache = KVCacheManager(capacity.num_blocks, prefix_caching)
+        manager = RecurrentCacheManager if capacity.num_state_slots else KVCacheManager
+        self.cache: KVCacheManager = manager(capacity, prefix_caching)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
@@ -43,7 +45,7 @@ class Scheduler:
             elif sequence.pending:  # or else it waits for the last step's answers
                 self._continue(request, schedule)
         if self.waiting and self.preemptions == preemptions_before:
-            self._admit(schedule)
+            self._admit(schedule, self._capacity.max_running - slots_taken)
         if self._proposer:
             self._speculate(schedule, self._proposer)
         schedule.assign_rows()
@@ -57,7 +59,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
         child = parent.sibling(choice)
-        self.cache.share(child, parent.blocks.tolist(), parent.computed)
+        self.cache.share(child, parent, parent.computed)
         parent.request.sequences.append(child)
         return child
 
@@ -70,6 +72,15 @@ class Scheduler:
         request.batch_slots = len(request.sequences)
         if not request.sequences:
             (self.running if request in self.running else self.waiting).remove(request)
+
+    def rewind(self, schedule: Schedule) -> list[Request]:
+        """Preempts the requests of a step that broke off, which may have advanced their recurrent state."""
+        in_step = {sequence.request for sequence, _ in schedule.chunks}
+        requests = [request for request in self.running if request in in_step]
+        for request in reversed(requests):
+            self.running.remove(request)
+            self._preempt(request)
+        return requests
 
     def restart_as_long(self, request: Request) -> None:
         """Keys that were rotated for a short sequence are of no use to a long one."""
@@ -86,7 +97,9 @@ class Scheduler:
         )
         chunks = self._next_chunks(request, budget)
         while not self.cache.can_allocate(chunks):
-            if self._preempt_youngest() is request:
+            youngest = self.running.pop()
+            self._preempt(youngest)
+            if youngest is request:
                 return
         for sequence, count in chunks:
             schedule.block_copies += self.cache.allocate(sequence, count)
@@ -99,16 +112,17 @@ class Scheduler:
     def _next_chunks(self, request: Request, budget: int) -> list[Chunk]:
         if len(request.sequences) == 1:
             only = request.sequences[0]
-            return [(only, min(only.pending, budget))]
+            return [(only, min(self.cache.longest_chunk(only), budget))]
 
         # After a preemption one sequence computes the prompt again, and the others then share it.
         shared = shared_prompt_blocks(len(request.job.prompt))
         leader = max(request.sequences, key=lambda sequence: sequence.computed)
         if leader.computed < shared * BLOCK_SIZE:
-            return [(leader, min(shared * BLOCK_SIZE - leader.computed, budget))]
+            unshared = shared * BLOCK_SIZE - leader.computed
+            return [(leader, min(unshared, self.cache.longest_chunk(leader), budget))]
         for sequence in request.sequences:
             if not sequence.blocks:
-                self.cache.share(sequence, leader.blocks[:shared].tolist(), shared * BLOCK_SIZE)
+                self.cache.share(sequence, leader, shared * BLOCK_SIZE)
 
         if sum(sequence.pending for sequence in request.sequences) <= budget:
             return [(sequence, sequence.pending) for sequence in request.sequences]
@@ -121,27 +135,29 @@ class Scheduler:
                 budget -= count
         return chunks
 
-    def _preempt_youngest(self) -> Request:
-        request = self.running.pop()
+    def _preempt(self, request: Request) -> None:
         for sequence in request.sequences:
             self.cache.release(sequence)
         self.waiting.appendleft(request)
         self.preemptions += 1
-        return request
 
-    def _admit(self, schedule: Schedule) -> None:
+    def _admit(self, schedule: Schedule, room: int) -> None:
+        """`room` is how many more sequences may run."""
         in_the_making = self.cache.hashes_in_the_making(schedule.chunks)
         deferred = []
-        while self.waiting and schedule.budget > 0 and self.waiting[0].batch_slots <= schedule.spare_slots:
+        while self.waiting and schedule.budget > 0:
             request = self.waiting[0]
+            if request.batch_slots > min(room, schedule.spare_slots):
+                break
             leader = request.sequences[0]
-            cached, next_hash = self.cache.cached_prefix(leader)
-            if next_hash in in_the_making:
+            prefix = self.cache.cached_prefix(leader)
+            if not in_the_making.isdisjoint(prefix.awaited):
                 deferred.append(self.waiting.popleft())  # one step later, that much more is cached
                 continue
-            if not self.cache.can_start(request, cached):
+            if not self.cache.can_start(request, prefix):
                 break
-            self.cache.share(leader, cached, len(cached) * BLOCK_SIZE)
+            self.cache.start(leader, prefix)
+            room -= request.batch_slots
             schedule.spare_slots -= request.batch_slots
             self.running.append(self.waiting.popleft())
             schedule.admitted.append(request)
@@ -159,10 +175,10 @@ class Scheduler:
             if request.job.beam_width:
                 continue
             token_room = request.max_length - len(sequence.tokens) - 1
-            limit = min(schedule.budget, schedule.spare_slots, self.cache.room_after(sequence), token_room)
+            limit = min(schedule.budget, schedule.spare_slots, self.cache.longest_draft(sequence), token_room)
             draft = proposer.propose(sequence, limit) if limit > 0 else None
             if draft:
-                schedule.block_copies += self.cache.allocate(sequence, 1 + len(draft))
+                schedule.block_copies += self.cache.allocate_draft(sequence, len(draft))
                 schedule.drafts[sequence] = draft
                 schedule.budget -= len(draft)
                 schedule.spare_slots -= len(draft)

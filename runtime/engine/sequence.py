@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from typing import TYPE_CHECKING, Any
 
+from ..backends.step import NO_STATE
 from ..bundle.manifest import BLOCK_SIZE
 from ..protocol import Job, PromptImage
 from .blocks import chain_hash
@@ -27,6 +28,7 @@ class Request:
         "is_long",
         "job",
         "max_length",
+        "resume_points",
         "scored",
         "sequences",
         "started",
@@ -42,6 +44,9 @@ class Request:
         self.batch_slots = job.beam_width or job.n
         self.scored = 1 if job.scores_prompt else len(job.prompt)  # prompt tokens that await no logprob
         self.started = False
+        # The block boundaries, in order, from which later requests are likely to go on. Windows and states are kept
+        # for them. A model with neither can go on from any boundary, and has none.
+        self.resume_points: list[int] = []
         self.sequences = [Sequence(self, 0, list(job.prompt))]
 
     @property
@@ -69,7 +74,10 @@ class Sequence:
         "edits",
         "is_finished",
         "matcher",
+        "next_state",
+        "reply_snapshot",
         "request",
+        "state",
         "tokens",
     )
 
@@ -79,6 +87,8 @@ class Sequence:
         self.tokens = tokens
         self.computed = 0
         self.blocks = array("i")
+        self.state = self.next_state = NO_STATE  # see recurrent_cache.py
+        self.reply_snapshot = b""
         self.is_finished = False
         self.draw = b""  # the sampler's record of it
         self.edits: TokenEdits | None = None

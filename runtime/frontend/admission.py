@@ -8,6 +8,7 @@ import random
 from numbers import Integral
 from typing import Iterable, Sequence, TypeVar
 
+from ..backends.kv_room import blocks_per_choice, longest_sequence
 from ..bundle.manifest import BLOCK_SIZE, Manifest
 from ..engine.sequence import shared_prompt_blocks
 from ..errors import RequestError
@@ -87,6 +88,12 @@ class Admission:
         for name, limit in limits.items():
             if params.width > limit:
                 raise RequestError(f"{field} is {params.width}, but {name} is {limit}. Ask for fewer.", field)
+        if params.width > self._capacity.max_running:
+            raise RequestError(
+                f"{field} is {params.width}, but memory holds the recurrent state of only "
+                f"{self._capacity.max_running} sequences. Ask for fewer.",
+                field,
+            )
 
     def _max_tokens(self, length: int, params: SamplingParams, field: str, default: int | None) -> int:
         """The reply's token limit. It must fit in the context, and in the KV cache for all choices at once."""
@@ -94,9 +101,8 @@ class Admission:
             raise RequestError(f"{field} is empty: the model needs at least one token to go on from.", field)
         capacity = self._capacity
         context_room = capacity.max_model_len - length
-        shared = shared_prompt_blocks(length)
-        blocks_per_choice = shared + (capacity.num_blocks - shared) // params.width
-        pool_room = blocks_per_choice * BLOCK_SIZE - length + 1  # the last token is never cached
+        blocks = blocks_per_choice(capacity, shared_prompt_blocks(length), params.width)
+        pool_room = blocks * BLOCK_SIZE - length + 1  # the last token is never cached
 
         needed = _given(params.max_tokens, max(params.min_tokens, 1))
         # A shorter reply helps only if the prompt leaves room for one.
@@ -111,7 +117,7 @@ class Admission:
             )
         if max(needed, 1) > pool_room:
             raise RequestError(
-                f"The KV cache holds {capacity.num_blocks * BLOCK_SIZE} tokens, but {asked}, with n = "
+                f"The KV cache holds {longest_sequence(capacity)} tokens, but {asked}, with n = "
                 f"{params.width}. Ask for less, or start with a larger --kv-cache-tokens.",
                 field if pool_room < 1 else reply_field,
                 "context_length_exceeded",

@@ -14,6 +14,7 @@ import torch
 from enginebox.trt_plugins.compiler import write_kernels
 from enginebox.trt_plugins.cubins import Cubins
 from enginebox.trt_plugins.interface import KernelShape, LayerAttributes
+from enginebox.trt_plugins.kv_pool import KVPool
 from enginebox.trt_plugins.paged_attention import Batch, PagedAttention
 
 BLOCK_SIZE = 16
@@ -74,6 +75,12 @@ def load_kernels(device, case, gpu_arch, folder):
     return Cubins(device, Path(folder))
 
 
+def attention_with_pool(device, cubins, case, layers, blocks):
+    places = {layer: (0, layer, 0) for layer in range(layers)}
+    pool = KVPool(device, cubins, case.cache_dtype, places, case.kv_heads * case.head_dim, blocks)
+    return PagedAttention(device, cubins, pool)
+
+
 def upload(device, tensor, to=None):
     tensor = torch.as_tensor(tensor).contiguous()
     to = to or device.allocate(tensor.nbytes)
@@ -118,11 +125,13 @@ class Problem:
         self.pool = self.pool.to(TORCH_TYPES[case.cache_dtype])
 
     def inputs(self, first_block=0, width=None):
-        """Entries past a sequence's end name a block that does not exist."""
+        """Entries past a sequence's end, or before its window, name a block that does not exist."""
         tables = torch.full((len(self.step), width or max(map(len, self.tables)) + 1), 2**30)
         slots = []
         for row, table, (cached, new) in zip(tables, self.tables, self.step, strict=True):
             row[: len(table)] = table + first_block
+            if self.case.window:
+                row[: max(0, cached - self.case.window + 1) // BLOCK_SIZE] = 2**30
             at = torch.arange(cached, cached + new)
             slots.append(row[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
         return {
@@ -195,8 +204,10 @@ def _check_results(device, problem, batch, blocks):
 def check_attention(device, cubins, case, step, first_block=0, layers=2):
     """In the last layer, with the blocks in use starting at `first_block`."""
     problem = Problem(case, step)
-    attention = PagedAttention(device, cubins, case.cache_dtype, layers, first_block + problem.num_blocks)
-    blocks = upload(device, problem.pool, to=attention.pool + attention.pool_bytes - problem.pool.nbytes)
+    attention = attention_with_pool(device, cubins, case, layers, first_block + problem.num_blocks)
+    blocks = upload(
+        device, problem.pool, to=attention.pool.address + attention.pool.bytes - problem.pool.nbytes
+    )
     batch = batch_for(device, problem.inputs(first_block), case)
     attention.enqueue(case.layer(layers - 1), batch, device.stream)
     _check_results(device, problem, batch, blocks)
@@ -211,21 +222,23 @@ def check_far_blocks(device, cubins, case):
 def check_replay(device, cubins, case):
     """A graph that was captured on short contexts serves any others."""
     short, long = Problem(case, [(0, 1), (3, 1)]), Problem(case, [(330, 1), (16, 1)], seed=1)
-    attention = PagedAttention(device, cubins, case.cache_dtype, 1, long.num_blocks)
+    attention = attention_with_pool(device, cubins, case, 1, long.num_blocks)
     batch = batch_for(device, short.inputs(width=32), case)
     graph = device.capture(lambda: attention.enqueue(case.layer(0), batch, device.stream))
     for problem in (long, short):
-        upload(device, problem.pool, to=attention.pool)
+        upload(device, problem.pool, to=attention.pool.address)
         for name, tensor in problem.inputs(width=32).items():
             upload(device, tensor, to=getattr(batch, name))
         device.replay(graph)
-        _check_results(device, problem, batch, attention.pool)
+        _check_results(device, problem, batch, attention.pool.address)
 
 
 def check_block_copies(device, cubins, case):
     layers, blocks = 3, 5
-    attention = PagedAttention(device, cubins, case.cache_dtype, layers, blocks)
-    expected = torch.arange(attention.pool_bytes // 4, dtype=torch.int32).reshape(layers, blocks, -1)
-    upload(device, expected, to=attention.pool)
-    attention.copy_blocks(upload(device, torch.tensor([[4, 0], [4, 2], [1, 3]]).int()), 3, device.stream)
-    assert download(device, attention.pool, expected.shape, torch.int32).equal(expected[:, [4, 1, 4, 1, 4]])
+    attention = attention_with_pool(device, cubins, case, layers, blocks)
+    expected = torch.arange(attention.pool.bytes // 4, dtype=torch.int32).reshape(layers, blocks, -1)
+    upload(device, expected, to=attention.pool.address)
+    attention.pool.copy_blocks(upload(device, torch.tensor([[4, 0], [4, 2], [1, 3]]).int()), 3, device.stream)
+    assert download(device, attention.pool.address, expected.shape, torch.int32).equal(
+        expected[:, [4, 1, 4, 1, 4]]
+    )

@@ -31,7 +31,7 @@ def _build(graph, gpu_arch):
         target="tensorrt-rtx",
         vision=None,
         tensor_parallel_size=1,
-        geometry=SimpleNamespace(max_positions=256),
+        geometry=SimpleNamespace(max_positions=256, state_sizes={}),
     )
     _made.clear()
     with mock.patch.object(plugin, "OPERATIONS", list(map(_watched, plugin.OPERATIONS))):

@@ -30,7 +30,6 @@ def _fold_keys(
     scoring: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
-    BLOCK_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -42,7 +41,7 @@ def _fold_keys(
     """Fold positions [start, end) into the softmax. ALL_EARLIER: whole tiles, none after any row."""
     weighted, total, peak = state
     queries, positions, slopes = rows
-    head_pool, table = cache
+    head_pool, pool_width, table = cache
     scale, soft_cap, window = scoring
     dims = tl.arange(0, queries.shape[1])[None, :]
 
@@ -52,7 +51,9 @@ def _fold_keys(
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
         present = tl.full((KEYS,), True, tl.int1) if ALL_EARLIER else at < end
-        row_starts = blocks.to(tl.int64) * BLOCK_STRIDE + tl.arange(0, KEYS) % BLOCK_SIZE * HEAD_DIM
+        # Multiplied by the constant last, so that Triton knows that rows are aligned.
+        block_starts = blocks.to(tl.int64) * pool_width * (2 * BLOCK_SIZE)
+        row_starts = block_starts + tl.arange(0, KEYS) % BLOCK_SIZE * HEAD_DIM
         key_rows = head_pool + row_starts[:, None] + dims
         blocks = _blocks_of_tile(table, first + KEYS, end, BLOCK_SIZE, KEYS)
         # Masked when loading, not only when scoring: unused slots may hold NaN.
@@ -145,6 +146,7 @@ def prefill(
     position_terms: tl.tensor,
     sequences: tl.tensor,
     table_width: tl.tensor,
+    pool_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
@@ -184,10 +186,11 @@ def prefill(
     first_position = tl.load(context_lens + sequence) - query_count + skipped
     positions = first_position + tl.minimum(tokens, token_count - 1)
     rows = (tl.load(here, mask=mask, other=0.0), positions, _slopes(position_terms, heads, in_use, ALIBI))
-    cache = (pool + kv_head * HEAD_STRIDE, block_tables + sequence.to(tl.int64) * table_width)
+    cache = (pool + kv_head * HEAD_STRIDE, pool_width, block_tables + sequence.to(tl.int64) * table_width)
     scoring = (scale, soft_cap, window)
-    start = tl.maximum(first_position - window + 1, 0) // KEYS * KEYS
-    diagonal = first_position // KEYS * KEYS
+    # Blocks before the window may have been given back.
+    start = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE * BLOCK_SIZE
+    diagonal = start + (first_position - start) // KEYS * KEYS
 
     state = _empty_state(ROWS, PADDED_DIM)
     # Tiles before the diagonal need no causal mask, so they get a loop of their own.
@@ -199,7 +202,6 @@ def prefill(
             scoring,
             start if part == 0 else diagonal,
             diagonal if part == 0 else first_position + token_count,
-            KV_HEADS * HEAD_STRIDE,
             HEAD_DIM,
             BLOCK_SIZE,
             KEYS,
@@ -225,6 +227,7 @@ def decode(
     log_totals: tl.tensor,
     splits: tl.tensor,
     table_width: tl.tensor,
+    pool_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
@@ -249,7 +252,7 @@ def decode(
     sequence = tl.program_id(2).to(tl.int64)
     token = tl.load(query_starts + sequence)
     length = tl.load(context_lens + sequence)
-    first_key, stretch = _stretches(length, window, splits, KEYS)
+    first_key, stretch = _stretches(length, window, splits, BLOCK_SIZE, KEYS)
     start = first_key + split * stretch
     if (tl.load(query_starts + sequence + 1) - token != 1) | (start >= length):
         return
@@ -265,11 +268,10 @@ def decode(
     weighted, total, peak = _fold_keys(
         _empty_state(ROWS, PADDED_DIM),
         (tl.load(here, mask=mask, other=0.0), positions, _slopes(position_terms, heads, in_use, ALIBI)),
-        (pool + kv_head * HEAD_STRIDE, block_tables + sequence * table_width),
+        (pool + kv_head * HEAD_STRIDE, pool_width, block_tables + sequence * table_width),
         (scale, soft_cap, window),
         start,
         tl.minimum(start + stretch, length),
-        KV_HEADS * HEAD_STRIDE,
         HEAD_DIM,
         BLOCK_SIZE,
         KEYS,
@@ -288,9 +290,11 @@ def decode(
 
 
 @triton.jit
-def _stretches(length: tl.tensor, window: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+def _stretches(
+    length: tl.tensor, window: tl.tensor, splits: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tuple:
     """Where the first split starts, and how many positions each takes."""
-    first_key = tl.maximum(length - window, 0) // KEYS * KEYS
+    first_key = tl.maximum(length - window, 0) // BLOCK_SIZE * BLOCK_SIZE
     return first_key, tl.maximum(tl.cdiv(length - first_key, splits * KEYS), 1) * KEYS
 
 
@@ -305,6 +309,7 @@ def merge_splits(
     window: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
@@ -316,7 +321,7 @@ def merge_splits(
     if (tl.load(query_starts + sequence + 1) - token != 1) | (length == 0):
         return
 
-    first_key, stretch = _stretches(length, window, splits, KEYS)
+    first_key, stretch = _stretches(length, window, splits, BLOCK_SIZE, KEYS)
     numbers = tl.arange(0, MAX_SPLITS)
     in_use = numbers < tl.cdiv(length - first_key, stretch)
     partial_rows = (sequence * tl.num_programs(1) + head) * splits + numbers

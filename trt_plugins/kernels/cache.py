@@ -38,6 +38,8 @@ def write_cache(
     slots: tl.tensor,
     position_terms: tl.tensor,
     rotary_gain: tl.tensor,
+    pool_width: tl.tensor,
+    writes: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
@@ -46,7 +48,7 @@ def write_cache(
     ROTARY_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: (tokens, KV heads). Caches a key and a value, and leaves rotated queries in `output`."""
+    """Grid: (tokens, KV heads). Leaves rotated queries in `output`, and caches a key and a value if `writes` is 1."""
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -58,7 +60,7 @@ def write_cache(
         cosines = tl.cos(angles) * rotary_gain
         sines = tl.sin(angles) * rotary_gain
 
-    row = qkv + token * (GROUP + 2) * KV_HEADS * HEAD_DIM
+    row = qkv + token * (GROUP + 2 * writes) * KV_HEADS * HEAD_DIM
     members = tl.arange(0, PADDED_GROUP)[:, None]
     heads = (kv_head * GROUP + members) * HEAD_DIM
     in_group = in_head & (members < GROUP)
@@ -67,24 +69,24 @@ def write_cache(
     tl.store(to, queries.to(output.dtype.element_ty), mask=in_group)
 
     slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:  # a padding row has none
+    if (slot >= 0) & (writes == 1):  # a padding row has none
         key_head = row + (GROUP * KV_HEADS + kv_head) * HEAD_DIM
         key = _rotated(key_head, dims, in_head, cosines, sines, ROTARY_DIM)
         value = tl.load(key_head + KV_HEADS * HEAD_DIM + dims, mask=in_head, other=0.0).to(tl.float32)
-        head_start = (slot // BLOCK_SIZE * KV_HEADS + kv_head) * 2 * BLOCK_SIZE
-        cached_key = pool + (head_start + slot % BLOCK_SIZE) * HEAD_DIM + dims
+        head_start = (slot // BLOCK_SIZE * pool_width + kv_head * HEAD_DIM) * (2 * BLOCK_SIZE)
+        cached_key = pool + head_start + slot % BLOCK_SIZE * HEAD_DIM + dims
         _cache(cached_key, key, in_head)
         _cache(cached_key + BLOCK_SIZE * HEAD_DIM, value, in_head)
 
 
 @triton.jit
 def copy_blocks(
-    words: tl.tensor, pairs: tl.tensor, layer_words: tl.tensor, block_words: tl.tensor, CHUNK: tl.constexpr
+    words: tl.tensor, pairs: tl.tensor, plane_words: tl.tensor, block_words: tl.tensor, CHUNK: tl.constexpr
 ) -> None:
-    """Grid: (copies, layers)."""
-    layer = words + tl.program_id(1).to(tl.int64) * layer_words
-    source = layer + tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64) * block_words
-    destination = layer + tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64) * block_words
+    """Grid: (copies, planes)."""
+    plane = words + tl.program_id(1).to(tl.int64) * plane_words
+    source = plane + tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64) * block_words
+    destination = plane + tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64) * block_words
     for start in range(0, block_words, CHUNK):
         at = start + tl.arange(0, CHUNK)
         tl.store(destination + at, tl.load(source + at, mask=at < block_words), mask=at < block_words)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import math
-import mmap
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 import onnxruntime
 
 from ...bundle.bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
-from ...bundle.manifest import Manifest, blocks_for
-from ...errors import EngineboxError
-from ...options import Capacity, EngineOptions
+from ...bundle.manifest import Geometry, blocks_for
+from ...options import EngineOptions
 from ...sampling.draws import Drawn, Draws
 from ...sampling.host_draws import HostDraws
 from ...util.machine import usable_cores
-from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, KV_POOL_NAME, Step
+from ..kv_layout import kv_layout
+from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
 from .cache_precision import TRIAL_TOKENS, safe_cache_dtype
 from .library import chosen_instruction_set
-from .pool import pool_blocks, pool_dtype, pool_shape
+from .pool import Pools, pool_capacity, pool_dtype
 from .session import Session
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-# Large enough for full speed; any larger and a long prompt would only stall the other streams longer.
-_DEFAULT_BATCHED_TOKENS = 512
 
 
 class HostLogits:
@@ -63,28 +58,30 @@ class CpuBackend:
             )
             self._no_image_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
+        geometry = manifest.geometry
+        self._layout = kv_layout(geometry, options.context_length(geometry))
+        self._input_names = (*INPUT_NAMES, STATE_SLOTS_NAME) if geometry.state_sizes else INPUT_NAMES
         if options.kv_cache_dtype == "auto" and dtype == "int16":
-            dtype = safe_cache_dtype(manifest, partial(self._run_trial, manifest))
-        self.capacity = Capacity(
-            max_model_len=options.context_length(manifest.geometry),
-            max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS,
-            num_blocks=pool_blocks(manifest.geometry, dtype, options, manifest.files[WEIGHTS].size),
-        )
-        self.pool = _untouched_array(pool_shape(manifest.geometry, dtype, self.capacity.num_blocks), dtype)
+            dtype = safe_cache_dtype(manifest, partial(self._run_trial, geometry))
+        self.capacity = capacity = pool_capacity(geometry, dtype, options, manifest.files[WEIGHTS].size)
+        self.pools = Pools(geometry, self._layout, dtype, capacity.num_blocks, capacity.num_state_slots)
 
     def run(self, step: Step) -> HostLogits:
+        return HostLogits(self._logits(step, self.pools), self._token_count)
+
+    def _run_trial(self, geometry: Geometry, step: Step, dtype: str) -> NDArray[np.float32]:
+        return self._logits(step, Pools(geometry, self._layout, dtype, blocks_for(TRIAL_TOKENS), 1))
+
+    def _logits(self, step: Step, pools: Pools) -> NDArray[np.float32]:
+        groups = len(self._layout.windows)
+        step = step.in_groups(groups)
         for source, destination in step.block_copies:
-            self.pool[:, destination] = self.pool[:, source]
-        return HostLogits(self._logits(step, self.pool), self._token_count)
-
-    def _run_trial(self, manifest: Manifest, step: Step, dtype: str) -> NDArray[np.float32]:
-        pool = _untouched_array(pool_shape(manifest.geometry, dtype, blocks_for(TRIAL_TOKENS)), dtype)
-        return self._logits(step, pool)
-
-    def _logits(self, step: Step, pool: NDArray[Any]) -> NDArray[np.float32]:
-        feed = {name: getattr(step, name) for name in INPUT_NAMES}
-        feed[KV_POOL_NAME] = pool.view(np.uint8)
+            pools.kv[:, destination] = pools.kv[:, source]
+        feed = {name: getattr(step, name) for name in self._input_names}
+        feed.update(pools.inputs)
+        if groups > 1:  # the graph takes the groups' arrays end to end
+            feed["slots"] = step.slots.ravel()
+            feed["block_tables"] = np.concatenate(step.block_tables)
         if self._vision_session:
             feed[IMAGE_ROWS_NAME] = self._no_image_rows if step.image_rows is None else step.image_rows
         return self._session.run(feed)
@@ -94,16 +91,4 @@ class CpuBackend:
         return self._vision_session.run(inputs)
 
     def close(self) -> None:
-        del self._session, self._vision_session, self.pool
-
-
-def _untouched_array(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """Page-aligned zeros that take up memory only once they are written."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise EngineboxError(
-            f"Cannot reserve {size / 2**30:.1f} GiB for the KV cache ({error.strerror}). Lower --kv-cache-tokens."
-        ) from None
-    return np.frombuffer(memory, dtype).reshape(shape)
+        del self._session, self._vision_session, self.pools

@@ -12,19 +12,18 @@ import numpy as np
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.paged_attention import PagedAttention, StepAttention
 from ....trt_plugins.profiles import PROFILES, profile_for
 from ...bundle.bundle import KERNELS, Bundle
-from ...bundle.manifest import BLOCK_SIZE
-from ...options import EngineOptions
+from ...options import Capacity, EngineOptions
 from ...sampling.draws import DRAW, Draw, Draws
-from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, Step, input_shapes
+from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, STATE_SLOTS_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
 from .graphs import GraphKey, GraphKeys
 from .logits import DeviceLogits
 from .plan import LoadedPlan
+from .pools import Pools
 from .staging import InputStaging, Mirror
 from .vision import VisionEngine
 
@@ -53,7 +52,7 @@ class TensorRtBackend:
 
     def run(self, step: Step) -> DeviceLogits:
         with translated(self.device):
-            self._enqueue(step)
+            self._enqueue(step.in_groups(len(self.capacity.windows)))
         return self._logits
 
     def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
@@ -81,12 +80,12 @@ class TensorRtBackend:
         else:
             context = self._eager_contexts[profile_for(tokens)]
             self._set_shapes(context, tokens, sequences, rows=max(len(step.logit_rows), 1))
-            self._plan.enqueue(context, StepAttention(self.attention, sequences, tokens > sequences))
+            self._plan.enqueue(context, self.pools.for_step(sequences, tokens > sequences))
 
     def _stage(self, step: Step, padded_tokens: int) -> None:
         if step.block_copies:
             self._copies.send(np.array(step.block_copies, np.int32).ravel())
-            self.attention.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
+            self.pools.kv.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
         if self._vision and step.image_rows is not None:
             self._vision.step_rows.send(step.image_rows.ravel())
         self._staging.upload(step, padded_tokens, min(padded_tokens, self.capacity.max_num_seqs))
@@ -98,9 +97,10 @@ class TensorRtBackend:
         step_tokens = self.capacity.max_num_batched_tokens
         free_at_start, _ = device.free_and_total_bytes()
         cubins = Cubins(device, bundle.path / KERNELS)
-        self._staging = InputStaging(device, self.capacity)
+        self._has_state = bool(manifest.geometry.state_sizes)
+        self._staging = InputStaging(device, self.capacity, self._has_state)
         self._staged = device.create_event()
-        self._copies = Mirror(device, 2 * max_sequences, np.int32)
+        self._copies = Mirror(device, 2 * max_sequences * len(self.capacity.windows), np.int32)
         self._logits = DeviceLogits(
             device, cubins, manifest.geometry.vocab_size, manifest.vocabulary.token_count, max_sequences
         )
@@ -124,27 +124,29 @@ class TensorRtBackend:
         contexts = {tokens: self._warm_context(tokens, is_captured=True) for tokens in buckets}
         self._plan.save_jit_cache()
 
-        make_pool = partial(PagedAttention, device, cubins, self.cache_dtype, manifest.geometry.num_layers)
-        graph_bytes = self._measure_graphs(contexts, make_pool) if contexts else None
+        make_pools = partial(Pools, device, cubins, manifest.geometry, self.cache_dtype, self._staging)
+        graph_bytes = self._measure_graphs(contexts, make_pools) if contexts else None
         free, total = device.free_and_total_bytes()
         free -= graph_bytes or 0
-        block_bytes = BLOCK_SIZE * sizing.token_bytes(manifest.geometry, self.cache_dtype)
-        num_blocks = sizing.pool_blocks(options, block_bytes, free_at_start - free, free, total)
-        self.capacity = replace(self.capacity, num_blocks=num_blocks)
-        self.attention = make_pool(num_blocks)
+        self.capacity = sizing.with_pools(
+            self.capacity, manifest.geometry, self.cache_dtype, options, free_at_start - free, free, total
+        )
+        self.pools = make_pools(self.capacity)
         self._warm_kernels()
-        self._graphs = {} if graph_bytes is None else self._capture(contexts, self.attention)
+        self._graphs = {} if graph_bytes is None else self._capture(contexts, self.pools)
         device.synchronize()
 
     def _measure_graphs(
-        self, contexts: dict[int, int], make_pool: Callable[[int], PagedAttention]
+        self, contexts: dict[int, int], make_pools: Callable[[Capacity], Pools]
     ) -> int | None:
         """The memory that they will take, which can be gigabytes. None if they cannot be captured.
 
-        A graph holds the pool's address, so these are made for a pool of one block, and thrown away.
+        A graph holds the pools' addresses, so these are made for the smallest pools, and thrown away.
         """
         with self.device.temporarily():
-            if not self._capture(contexts, make_pool(1)):
+            if not self._capture(
+                contexts, make_pools(replace(self.capacity, num_blocks=1, num_state_slots=1))
+            ):
                 return None
             free_beside_graphs, _ = self.device.free_and_total_bytes()
         # What the driver keeps of them for later graphs is missing from free memory already.
@@ -155,6 +157,8 @@ class TensorRtBackend:
 
     def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
+        if self._has_state:
+            shapes[STATE_SLOTS_NAME] = sequences, 2
         if self._hidden_size:
             shapes[IMAGE_ROWS_NAME] = tokens, self._hidden_size
         self._plan.set_shapes(context, shapes)
@@ -171,18 +175,18 @@ class TensorRtBackend:
         """Launches each of ours once, on an empty step: a first launch is slow."""
         context = self._eager_contexts[0]
         self._set_shapes(context, tokens=1, sequences=1, rows=1)
-        self._plan.enqueue(context, StepAttention(self.attention, sequences=1, has_prompts=True))
+        self._plan.enqueue(context, self.pools.for_step(sequences=1, has_prompts=True))
         self._copies.send(np.zeros(2, np.int32))
-        self.attention.copy_blocks(self._copies.address, 1, self.device.stream)
+        self.pools.kv.copy_blocks(self._copies.address, 1, self.device.stream)
         self._logits.feed(self._staging.addresses["token_ids"], 1)
         self._logits.draw(Draws(np.array([Draw()], DRAW)))()
 
-    def _capture(self, contexts: dict[int, int], pool: PagedAttention) -> dict[GraphKey, int]:
+    def _capture(self, contexts: dict[int, int], pools: Pools) -> dict[GraphKey, int]:
         """Every graph, or none at all."""
         graphs = {}
         try:
             for key in self._graph_keys.all():
-                attention = StepAttention(pool, key.sequences, key.has_prompts)
+                attention = pools.for_step(key.sequences, key.has_prompts)
                 graphs[key] = self._plan.capture(contexts[key.tokens], attention)
         except GpuError as error:
             if not self.device.is_sound():

@@ -9,9 +9,9 @@ from ....trt_plugins.checks import checker_for
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.host import Attention
 from ....trt_plugins.interface import PRODUCT_PLUGIN_NAME
 from ....trt_plugins.packed_products import SUM_SPLITS, PackedProducts
+from ....trt_plugins.paged_attention import StepAttention
 from ...bundle.bundle import KERNELS, PLAN, Bundle
 from ...bundle.disk_cache import recall, remember
 
@@ -73,7 +73,7 @@ class LoadedPlan:
                 self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape}"
             )
 
-    def enqueue(self, context: int, attention: Attention | None) -> None:
+    def enqueue(self, context: int, attention: StepAttention | None) -> None:
         """With no `attention`, a decoder's plugins only zero their output. A vision tower needs none."""
         is_warm_up = self._is_decoder and attention is None
         with self._check.plugins.using(attention, {} if is_warm_up else self.launchers) as run:
@@ -81,7 +81,7 @@ class LoadedPlan:
         if attention and run.layers != self._num_layers:
             raise GpuError(f"TensorRT ran {run.layers} of the model's {self._num_layers} attention layers.")
 
-    def capture(self, context: int, attention: Attention) -> int:
+    def capture(self, context: int, attention: StepAttention) -> int:
         """The context must have run with its present shapes, and must keep them."""
         if self._is_rtx:
             self._check(self._contexts[context].is_stream_capturable(self._device.stream), "allow a capture")

@@ -1,12 +1,16 @@
-"""Checks serve-time options against an engine, and sizes the KV pool from the memory that is left."""
+"""Checks serve-time options against an engine, and sizes the pools from the memory that is left."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ....trt_plugins.interface import supports_fp8
-from ...bundle.manifest import EngineInfo, Geometry, Manifest, blocks_for
+from ....trt_plugins.kv_pool import Places
+from ...bundle.manifest import BLOCK_SIZE, EngineInfo, Geometry, Manifest, blocks_for
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
-from ..kv_layout import kv_layout
+from ..kv_layout import KVLayout, kv_layout
+from ..state_pool import slot_bytes, state_slots
 from .graphs import GraphKeys
 
 _DEFAULT_BATCHED_TOKENS = 2048
@@ -27,7 +31,16 @@ def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions)
     ):
         if asked > limit:
             raise EngineboxError(f"{name} is {asked}, but the engine takes at most {limit}. Lower it.")
-    return Capacity(options.context_length(manifest.geometry), options.max_num_seqs, tokens, num_blocks=0)
+    return replace(forecast_limits(manifest.geometry, options), max_num_batched_tokens=tokens)
+
+
+def forecast_limits(geometry: Geometry, options: EngineOptions) -> Capacity:
+    """The same where there may be no engine yet."""
+    context_length = options.context_length(geometry)
+    tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
+    return Capacity(
+        context_length, options.max_num_seqs, tokens, 0, kv_layout(geometry, context_length).windows
+    )
 
 
 def cache_dtype(model_dtype: str, gpu_arch: str | None, asked: str) -> str:
@@ -44,11 +57,15 @@ def cache_dtype(model_dtype: str, gpu_arch: str | None, asked: str) -> str:
     return asked
 
 
-def token_bytes(geometry: Geometry, dtype: str) -> int:
-    """The room that one token's keys and values take, over all layers."""
-    layout = kv_layout(geometry)
+def kv_places(layout: KVLayout) -> tuple[Places, int]:
+    return layout.places([spec.num_kv_heads * spec.head_dim for spec in layout.specs])
+
+
+def token_bytes(geometry: Geometry, dtype: str, context_length: int | None = None) -> int:
+    """The room that one token's keys and values take while every layer keeps them."""
+    layout = kv_layout(geometry, context_length)
     element_bytes = 1 if dtype == "fp8" else 2
-    return layout.num_layers * 2 * layout.num_kv_heads * layout.head_dim * element_bytes
+    return len(layout.windows) * layout.num_planes * 2 * kv_places(layout)[1] * element_bytes
 
 
 def forecast_step_bytes(geometry: Geometry, options: EngineOptions, cuda_version: int | None) -> int:
@@ -56,35 +73,43 @@ def forecast_step_bytes(geometry: Geometry, options: EngineOptions, cuda_version
     size = 4 * geometry.vocab_size * (options.max_num_seqs + _SAMPLER_ROWS)
     if cuda_version is None or options.enforce_eager:
         return size
-    tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
-    capacity = Capacity(geometry.max_positions, options.max_num_seqs, tokens, num_blocks=0)
-    return size + GraphKeys(capacity, cuda_version).forecast_bytes(geometry.num_layers)
+    return size + GraphKeys(forecast_limits(geometry, options), cuda_version).forecast_bytes(
+        geometry.num_layers
+    )
 
 
-def pool_blocks(options: EngineOptions, block_bytes: int, used: int, free: int, total: int) -> int:
-    """How many blocks fit in the share of the GPU that --gpu-memory-utilization allows.
+def with_pools(
+    limits: Capacity, geometry: Geometry, dtype: str, options: EngineOptions, used: int, free: int, total: int
+) -> Capacity:
+    """Fills the share of the GPU that --gpu-memory-utilization allows. Recurrent state may take half of the room.
 
     `used` is what this engine has taken so far. Other programs' memory does not count against that share.
     """
+    block_bytes = BLOCK_SIZE * token_bytes(geometry, dtype, limits.max_model_len)
+    most_blocks = _MAX_BLOCKS // len(limits.windows)
+    share = int(total * options.gpu_memory_utilization)
+    room = min(share - used, free) - HEADROOM_BYTES
     if options.kv_cache_tokens is not None:
         blocks = blocks_for(options.kv_cache_tokens)
-        if blocks * block_bytes > free - HEADROOM_BYTES or blocks > _MAX_BLOCKS:
+        size = blocks * block_bytes
+        if size > free - HEADROOM_BYTES or blocks > most_blocks:
             raise EngineboxError(
-                f"--kv-cache-tokens {options.kv_cache_tokens} needs {_gib(blocks * block_bytes)}, and the GPU "
+                f"--kv-cache-tokens {options.kv_cache_tokens} needs {_gib(size)}, and the GPU "
                 f"has {_gib(free)} free after loading the model. Lower it."
             )
-        return blocks
+        slots = state_slots(geometry, options.max_num_seqs, room - size, free - HEADROOM_BYTES - size)
+        return replace(limits, num_blocks=blocks, num_state_slots=slots)
 
-    share = int(total * options.gpu_memory_utilization)
-    blocks = (min(share - used, free) - HEADROOM_BYTES) // block_bytes
-    if blocks < 1:
+    if room < block_bytes:
         raise EngineboxError(
             f"No GPU memory is left for the KV cache: the model takes {_gib(used)}, --gpu-memory-utilization "
             f"{options.gpu_memory_utilization} allows {_gib(share)}, and {_gib(free)} is free. Raise it, "
             "stop other programs on the GPU, save the CUDA graphs' memory with --enforce-eager, or export with "
             "--quantize."
         )
-    return min(blocks, _MAX_BLOCKS)
+    slots = state_slots(geometry, options.max_num_seqs, room // 2, room - block_bytes)
+    blocks = max(1, (room - slots * slot_bytes(geometry)) // block_bytes)
+    return replace(limits, num_blocks=min(blocks, most_blocks), num_state_slots=slots)
 
 
 def _gib(size: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +11,17 @@ import numpy as np
 from ....trt_plugins.driver import Device
 from ...bundle.manifest import blocks_for
 from ...options import Capacity
-from ..step import Step, input_shapes
+from ..step import NO_STATE, STATE_SLOTS_NAME, Step, input_shapes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # TensorRT wants each tensor on a 256-byte boundary.
 _ALIGNMENT_WORDS = 64
+
+
+def _aligned(words: int) -> int:
+    return -(-words // _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
 
 
 class Mirror:
@@ -50,36 +55,50 @@ class Mirror:
 class InputStaging:
     """A captured graph keeps its addresses and its table's width, so neither ever changes."""
 
-    def __init__(self, device: Device, capacity: Capacity) -> None:
+    def __init__(self, device: Device, capacity: Capacity, has_state: bool) -> None:
         sequences = capacity.max_num_seqs
         tokens = max(capacity.max_num_batched_tokens, sequences)
         self.table_width = blocks_for(capacity.max_model_len)
         shapes = input_shapes(tokens, sequences, self.table_width, rows=sequences)
-        del shapes["block_tables"]
+        del shapes["block_tables"], shapes["slots"]
+        self._names = [*shapes, STATE_SLOTS_NAME] if has_state else list(shapes)
+        groups = len(capacity.windows)
+        shapes["slots"] = groups, _aligned(tokens)
+        shapes[STATE_SLOTS_NAME] = sequences if has_state else 0, 2
 
-        # All vectors share one buffer, and so one copy.
+        # All but the tables share one buffer, and so one copy.
         starts = {}
         end = 0
-        for name, (length,) in shapes.items():
+        for name, shape in shapes.items():
             starts[name] = end
-            end += -(-length // _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
+            end += _aligned(math.prod(shape))
         self._vectors = Mirror(device, end, np.int32)
-        self._views = {name: self._vectors.host[start:][: shapes[name][0]] for name, start in starts.items()}
-        self._tables = Mirror(device, sequences * self.table_width, np.int32)
-        self.addresses = {name: self._vectors.address + 4 * start for name, start in starts.items()}
-        self.addresses["block_tables"] = self._tables.address
+        self._views = {
+            name: self._vectors.host[starts[name] :][: math.prod(shape)].reshape(shape)
+            for name, shape in shapes.items()
+        }
+        self._tables = [Mirror(device, sequences * self.table_width, np.int32) for _ in range(groups)]
+        self.addresses = {name: self._vectors.address + 4 * starts[name] for name in (*self._names, "slots")}
+        self.addresses["block_tables"] = self._tables[0].address
+        self.groups = [
+            (self.addresses["slots"] + 4 * group * _aligned(tokens), tables.address)
+            for group, tables in enumerate(self._tables)
+        ]
+        """The addresses of each group's slots and block tables."""
 
     def upload(self, step: Step, tokens: int, sequences: int) -> None:
         """Padded to so many tokens, and so many sequences and rows of logits."""
         self._pad(tokens, sequences, len(step.token_ids))
-        for name, view in self._views.items():
+        for name in self._names:
             values = getattr(step, name)
-            view[: len(values)] = values
+            self._views[name][: len(values)] = values
+        self._views["slots"][:, : len(step.token_ids)] = step.slots
         self._vectors.upload(len(self._vectors.host))
 
-        self._tables.host[: step.block_tables.size] = step.block_tables.ravel()
-        rows, width = step.block_tables.shape
-        self._tables.upload_rows(rows, width, self.table_width)
+        rows, width = step.block_tables.shape[-2:]
+        for mirror, tables in zip(self._tables, step.block_tables.reshape(-1, rows, width)):
+            mirror.host[: tables.size].reshape(rows, width)[:] = tables
+            mirror.upload_rows(rows, width, self.table_width)
 
     def upload_empty(self) -> None:
         """A step of any size in which nothing is real."""
@@ -87,9 +106,10 @@ class InputStaging:
         self._vectors.upload(len(self._vectors.host))
 
     def _pad(self, tokens: int, sequences: int, real_tokens: int) -> None:
-        # A padding token has no slot and a padding sequence no tokens, so the kernels leave the pool alone.
+        # A padding token has no slot and a padding sequence no tokens, so the kernels leave the pools alone.
         views = self._views
         views["token_ids"][:tokens] = views["positions"][:tokens] = 0
-        views["slots"][:tokens] = -1
+        views["slots"][:, :tokens] = -1
+        views[STATE_SLOTS_NAME][:sequences] = NO_STATE
         views["context_lens"][:sequences] = views["logit_rows"][:sequences] = 0
         views["query_starts"][: sequences + 1] = real_tokens

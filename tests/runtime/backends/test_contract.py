@@ -90,11 +90,11 @@ def session(request, tmp_path_factory):
 
 def _fill_pool_with_nan(backend, is_cpu):
     if is_cpu:
-        backend.pool[...] = np.nan
+        backend.pools.kv[...] = np.nan
         return
     from support.kernels import upload
 
-    upload(backend.device, np.full(backend.attention.pool_bytes, 0xFF, np.uint8), to=backend.attention.pool)
+    upload(backend.device, np.full(backend.pools.kv.bytes, 0xFF, np.uint8), to=backend.pools.kv.address)
 
 
 def test_lengths_around_block_edges(session):

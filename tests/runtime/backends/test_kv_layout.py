@@ -72,9 +72,10 @@ def test_a_bundle_without_specs_gets_the_same_pool_and_the_same_tokens(exported,
 @pytest.mark.parametrize(
     "cache, expected",
     [
-        ([FULL, {"kind": "recurrent", "state": [4, 8]}], "Layer 1 .* kind 'recurrent'.*Upgrade enginebox"),
-        ([FULL, WINDOW | {"head_dim": 32}], "Layer 1 caches 2 KV heads of 32"),
-        ([FULL | {"num_kv_heads": 1}, FULL], "Layer 0 caches 1 KV heads of 16"),
+        ([FULL, {"kind": "latent", "state": [4, 8]}], "Layer 1 .* kind 'latent'.*Upgrade enginebox"),
+        ([FULL, {"kind": "recurrent"}], "Layer 1 .* no state_size"),
+        ([{"kind": "shared", "source": 1}, FULL], "Layer 0 shares layer 1's cache"),
+        ([FULL, {"kind": "full"}], "Layer 1 caches 0 KV heads of 0"),
         ([FULL], "2 layers, but geometry.cache .* describes 1"),
         ([], "describes 0"),
     ],

@@ -8,8 +8,9 @@ import pytest
 from enginebox.export.graph.onnx_writer import OnnxWriter
 from enginebox.export.targets.cpu import CpuTarget
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
-from enginebox.runtime.backends.cpu.pool import pool_shape
+from enginebox.runtime.backends.cpu.pool import Pools
 from enginebox.runtime.backends.cpu.session import Session
+from enginebox.runtime.backends.kv_layout import kv_layout
 from enginebox.runtime.bundle.manifest import BLOCK_SIZE, Geometry, blocks_for
 
 pytestmark = pytest.mark.parametrize("instruction_set", supported_instruction_sets())
@@ -65,10 +66,10 @@ def attend(tmp_path, instruction_set):
         writer.save(tmp_path / "graph.onnx", "y", ["t", "width"])
         session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads=2)
 
-        geometry = Geometry(1, case.num_heads, case.num_kv_heads, case.head_dim, 1, LENGTH, None)
+        geometry = Geometry(1, case.num_heads, case.num_kv_heads, case.head_dim, 1, LENGTH, cache_groups=True)
         table = random.permutation(blocks_for(LENGTH)).astype(np.int32)
-        pool = np.empty(pool_shape(geometry, dtype, len(table)), dtype).view(np.uint8)
-        pool[...] = 0xFF
+        pools = Pools(geometry, kv_layout(geometry), dtype, len(table), 0)
+        pools.kv.view(np.uint8)[...] = 0xFF
         results = []
         for at in np.split(np.arange(LENGTH, dtype=np.int32), np.cumsum(np.resize(sizes, LENGTH))):
             if not len(at):
@@ -79,7 +80,7 @@ def attend(tmp_path, instruction_set):
                 "query_starts": np.int32([0, len(at)]),
                 "context_lens": at[-1:] + 1,
                 "block_tables": table[None],
-                "kv_pool": pool,
+                **pools.inputs,
             }
             results.append(session.run(feed))
         return np.concatenate(results)

@@ -49,5 +49,5 @@ def test_other_models_keep_int16_and_are_tried_only_once(tmp_path, monkeypatch, 
     _, bundle = exported(tmp_path, quantize=quantize)
     for _ in range(2):
         with opened(bundle) as backend:
-            assert backend.pool.dtype == np.int16
+            assert backend.pools.kv.dtype == np.int16
         monkeypatch.setattr(CpuBackend, "_run_trial", lambda *_: pytest.fail("it was tried again"))

@@ -188,7 +188,7 @@ def test_other_programs_memory_is_left_alone(plug_in):
     gpu = plug_in(memory_bytes=8 << 30)
     gpu.driver.device_memory.allocate(6 << 30)
     with opened(gpu.model().bundle, kv_cache_tokens=None) as backend:
-        assert 1 << 30 < backend.attention.pool_bytes < 2 << 30
+        assert 1 << 30 < backend.pools.kv.bytes < 2 << 30
 
 
 @pytest.mark.parametrize(

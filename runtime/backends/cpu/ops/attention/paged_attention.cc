@@ -1,7 +1,7 @@
-// PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool, sinks?)
+// PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool, sinks?, kv_places?)
 //
 // Rotates queries and keys, writes keys and values into the pool in place, then attends.
-// docs/architecture.md defines the operation.
+// Given queries alone, it writes nothing, and reads what `layer` has written. docs/architecture.md defines the operation.
 #include <cmath>
 #include <vector>
 
@@ -21,14 +21,20 @@ namespace {
 
 constexpr int kTaskRows = attention::kGroupTiles * kTileRows;
 constexpr int kTokensPerWriteTask = 8;
+constexpr int kPlacesInput = 8;
 constexpr int kSinksInput = 7;
+
+// A row of kv_places. A layer has `offset` bytes before it in each block of its plane.
+struct Place {
+  int32_t group, plane, offset, head_bytes;
+};
 
 class PagedAttention {
  public:
   static constexpr const char* kName = "PagedAttention";
   static constexpr ort::Input kInputs[] = {
-      {ort::kFloat32}, {ort::kInt32},         {ort::kInt32}, {ort::kInt32},
-      {ort::kInt32},   {ort::kFloat32, true}, {ort::kUint8}, {ort::kFloat32, true},
+      {ort::kFloat32},       {ort::kInt32}, {ort::kInt32},         {ort::kInt32},       {ort::kInt32},
+      {ort::kFloat32, true}, {ort::kUint8}, {ort::kFloat32, true}, {ort::kInt32, true},
   };
 
   explicit PagedAttention(const ort::Node& node)
@@ -49,8 +55,9 @@ class PagedAttention {
   }
 
   void compute(const ort::Context& context) const {
-    const Operands in{context.input(0), context.input(1), context.input(2), context.input(3),
-                      context.input(4), context.input(5), context.input(6)};
+    Operands in{context.input(0), context.input(1), context.input(2), context.input(3),
+                context.input(4), context.input(5), context.input(6)};
+    find_place(in, context.input(kPlacesInput));
     check_shapes(in);
     check_indices(in);
     float* output = context.output(in.qkv.shape[0], heads_ * head_dim_);
@@ -64,6 +71,7 @@ class PagedAttention {
  private:
   struct Operands {
     ort::Tensor qkv, slots, query_starts, context_lens, block_tables, position_terms, pool;
+    Place place = {};
   };
 
   // A sequence's rows for one KV head are numbered token by token, its query heads side by side.
@@ -76,19 +84,44 @@ class PagedAttention {
 
   template <class Cache>
   bool holds(const Operands& in) const {
-    return in.pool.shape[3] == 2 * Cache::half_bytes(padded_dim());
+    return in.place.head_bytes == 2 * Cache::half_bytes(padded_dim());
+  }
+
+  bool writes(const Operands& in) const { return in.qkv.shape[1] != heads_ * head_dim_; }
+  int first_visible(int position) const { return window_ > 0 ? std::max(0, position - window_ + 1) : 0; }
+
+  // Leaves the pool as [planes, blocks, bytes], and the slots and block tables as those of this layer's group.
+  void find_place(Operands& in, const ort::Tensor& places) const {
+    int64_t* pool = in.pool.shape;
+    if (!places.present()) {  // then the pool is [layers, blocks, KV heads, bytes], in one group
+      ort::require(in.pool.rank == 4, "the KV pool is misshapen");
+      in.place = {0, layer_, 0, int32_t(pool[3])};
+      pool[2] *= pool[3];
+      return;
+    }
+    ort::require(in.pool.rank == 3, "the KV pool is misshapen");
+    ort::require(places.is_matrix(places.shape[0], 4) && layer_ < places.shape[0], "kv_places is misshapen");
+    in.place = places.as<Place>()[layer_];
+    const auto narrow = [group = in.place.group](ort::Tensor& tensor, int64_t rows, int64_t width) {
+      ort::require(group >= 0 && (group + 1) * rows <= tensor.shape[0], "a group's slots or block tables are missing");
+      tensor.data = tensor.as<int32_t>() + group * rows * width;
+      tensor.shape[0] = rows;
+    };
+    narrow(in.slots, in.qkv.shape[0], 1);
+    narrow(in.block_tables, in.context_lens.shape[0], in.block_tables.shape[1]);
   }
 
   void check_shapes(const Operands& in) const {
     const int64_t tokens = in.qkv.shape[0], sequences = in.context_lens.shape[0];
-    const int64_t* pool = in.pool.shape;
-    ort::require(in.qkv.is_matrix(tokens, (heads_ + 2 * kv_heads_) * head_dim_), "qkv is misshapen");
+    const Place& place = in.place;
+    ort::require(in.qkv.is_matrix(tokens, (heads_ + 2 * kv_heads_ * writes(in)) * head_dim_), "qkv is misshapen");
     ort::require(in.slots.is_vector(tokens), "slots is misshapen");
     ort::require(in.query_starts.is_vector(sequences + 1), "query_starts is misshapen");
     ort::require(in.block_tables.rank == 2 && in.block_tables.shape[0] == sequences, "block_tables is misshapen");
     ort::require(!rotary_dim_ || in.position_terms.is_matrix(tokens, rotary_dim_ / 2), "angles are misshapen");
     ort::require(!alibi_ || in.position_terms.is_vector(heads_), "ALiBi slopes are misshapen");
-    ort::require(in.pool.rank == 4 && layer_ < pool[0] && pool[2] == kv_heads_, "the KV pool is misshapen");
+    ort::require(place.plane < in.pool.shape[0] && place.offset + kv_heads_ * place.head_bytes <= in.pool.shape[2],
+                 "the layer lies outside the KV pool");
   }
 
   // A wrong index would corrupt other requests' memory, and checking costs next to nothing.
@@ -105,15 +138,15 @@ class PagedAttention {
       const int32_t queries = starts[s + 1] - starts[s], length = in.context_lens.as<int32_t>()[s];
       ort::require(queries >= 0 && queries <= length && length <= width * kBlockSize, "a length is wrong");
       const int32_t* table = in.block_tables.as<int32_t>() + s * width;
-      for (int64_t b = 0; b * kBlockSize < length; ++b) {
+      for (int64_t b = first_visible(length - queries) / kBlockSize; b * kBlockSize < length; ++b) {
         ort::require(table[b] >= 0 && table[b] < blocks, "a block lies outside the KV pool");
       }
     }
   }
 
   HeadCache cache_of(const Operands& in, int kv_head) const {
-    const int64_t head_bytes = in.pool.shape[3], block_stride = kv_heads_ * head_bytes;
-    char* layer = in.pool.as<char>() + layer_ * in.pool.shape[1] * block_stride;
+    const int64_t head_bytes = in.place.head_bytes, block_stride = in.pool.shape[2];
+    char* layer = in.pool.as<char>() + in.place.plane * in.pool.shape[1] * block_stride + in.place.offset;
     return {layer + kv_head * head_bytes, block_stride, int(head_bytes / 2), padded_dim()};
   }
 
@@ -125,7 +158,7 @@ class PagedAttention {
       const int32_t* slots = in.slots.as<int32_t>();
       for (int64_t token = first; token < end; ++token) {
         const int32_t block = slots[token] / kBlockSize;
-        if (token == first || block != slots[token - 1] / kBlockSize) prefetch_keys(in, block);
+        if (writes(in) && (token == first || block != slots[token - 1] / kBlockSize)) prefetch_keys(in, block);
         write_token<Cache>(in, token, output);
       }
     });
@@ -162,6 +195,7 @@ class PagedAttention {
       rotate(qkv + head * head_dim_, query);
       for (int d = 0; d < head_dim_; ++d) query[d] *= scale_;
     }
+    if (!writes(in)) return;
     float key[kMaxHeadDim], value[kMaxHeadDim];
     for (float* vector : {key, value}) std::fill(vector + head_dim_, vector + padded_dim(), 0.0f);
     for (int head = 0; head < kv_heads_; ++head) {
@@ -206,7 +240,7 @@ class PagedAttention {
       attention::Row& row = tile.rows[tile.height++];
       row.data = output + (int64_t{starts[0] + token} * heads_ + head) * head_dim_;
       row.position = first_position + token;
-      row.first_visible = window_ > 0 ? std::max(0, row.position - window_ + 1) : 0;
+      row.first_visible = first_visible(row.position);
       row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
       row.sink = sinks_.present() ? sinks_.as<float>() + head : nullptr;
     }
