@@ -7,10 +7,10 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from ..runtime.options import flag
-from .settings.fields import SETTINGS, Setting, Settings
+from .settings.fields import SETTINGS, Settings
+from .settings.flags import add_flag
 from .settings.sources import load_settings
-from .settings.values import convert, nearest
+from .settings.values import nearest
 
 _COMMANDS = {
     "serve": "answer OpenAI clients with a model, exporting it first if need be",
@@ -22,7 +22,6 @@ _COMMANDS = {
 }
 # These take no settings. Each one's module adds its own arguments, and is run with them.
 _CLIENT_COMMANDS = ("chat", "bench")
-_SHORT_FLAGS = {"output": "-o", "tensor_parallel_size": "-tp"}
 
 
 def command_module(command: str) -> ModuleType:
@@ -92,46 +91,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names")
         for setting in SETTINGS.values():
             if command in setting.commands:
-                _add_flag(parser, setting)
-
-
-def _add_flag(parser: argparse.ArgumentParser, setting: Setting) -> None:
-    name, description = setting.name, setting.description
-    if name == "model":
-        description = "MODEL, as a flag"
-    elif setting.default not in (None, False):
-        description += f" (default: {setting.default})"
-
-    def add(*flags: str, **options: Any) -> None:
-        parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **options)
-
-    if setting.kind is bool:
-        add(flag(name), action="store_true", help=description)
-        add(
-            flag(f"no_{name}"),
-            action="store_false",
-            help="turn that off" if setting.default else argparse.SUPPRESS,
-        )
-    else:
-        flags = [_SHORT_FLAGS[name], flag(name)] if name in _SHORT_FLAGS else [flag(name)]
-        nargs = "+" if setting.kind is list else None
-        add(*flags, action=_StoreSetting, nargs=nargs, metavar=_placeholder(setting), help=description)
-
-
-def _placeholder(setting: Setting) -> str:
-    if setting.choices:
-        return "{" + ",".join(setting.choices) + "}"
-    return {int: "N", float: "X"}.get(setting.kind, setting.name.split("_")[-1].upper())
-
-
-class _StoreSetting(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, given: Any, _: str | None = None
-    ) -> None:
-        try:
-            setattr(namespace, self.dest, convert(SETTINGS[self.dest], given))
-        except ValueError as error:
-            parser.error(f"{flag(self.dest)} {error}")
+                add_flag(parser, setting)
 
 
 class _ShowVersion(argparse.Action):

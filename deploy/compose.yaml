@@ -1,5 +1,6 @@
 # docker compose -f deploy/compose.yaml up --build cpu
 # docker compose -f deploy/compose.yaml up --build gpu
+# docker compose -f deploy/compose.yaml up --build four-gpus
 # On a driver older than 580, set TENSORRT_EXTRA=tensorrt-cu12 first.
 name: enginebox
 
@@ -30,7 +31,7 @@ services:
   gpu:
     <<: *server
     profiles: [gpu]
-    build:
+    build: &tensorrt-image
       context: ..
       target: tensorrt
       args: {TENSORRT_EXTRA: "${TENSORRT_EXTRA:-tensorrt}"}
@@ -43,6 +44,23 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+  four-gpus:
+    <<: *server
+    profiles: [four-gpus]
+    build: *tensorrt-image
+    image: enginebox:tensorrt
+    volumes:
+      - ../configs/four-gpus.yaml:/etc/enginebox.yaml:ro
+      - cache:/cache
+    # NCCL links the ranks through /dev/shm, and Docker's default of 64 MB is too small.
+    shm_size: 1gb
+    ulimits: {memlock: -1}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 4, capabilities: [gpu]}
 
 volumes:
   cache:

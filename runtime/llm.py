@@ -34,6 +34,7 @@ class LLM:
         model: str | os.PathLike[str] | None = None,
         *,
         bundle: str | os.PathLike[str] | None = None,
+        tensor_parallel_size: int | None = None,
         chat_template: str | None = None,
         allow_control_tokens: bool = False,
         allowed_media_domains: Collection[str] = (),
@@ -46,7 +47,7 @@ class LLM:
         if isinstance(allowed_media_domains, str):
             raise TypeError("allowed_media_domains takes a list of hosts.")
         engine_options = EngineOptions(**options)
-        opened = resolve_bundle(named)
+        opened = resolve_bundle(named, tensor_parallel_size)
         max_model_len = engine_options.context_length(opened.manifest.geometry)
         encoder = ChatEncoder(opened, Tokenizer(opened), max_model_len, chat_template, allow_control_tokens)
         self._backend = open_backend(opened, engine_options)

@@ -22,7 +22,7 @@ def pod():
     return deployment["spec"]["template"]["spec"]
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+@pytest.mark.parametrize("kind", ["cpu", "gpu", "four-gpus"])
 def test_the_pod_fits_its_settings(pod, kind):
     (container,) = pod["containers"]
     config = DEPLOY / "kubernetes" / kind / Path(container["args"][-1]).name
@@ -56,6 +56,24 @@ def test_a_gpu_rollout_needs_no_spare_gpu():
     (patch,) = yaml.safe_load((DEPLOY / "kubernetes/gpu/kustomization.yaml").read_text())["patches"]
     rollout = yaml.safe_load(patch["patch"])["spec"]["strategy"]["rollingUpdate"]
     assert rollout["maxSurge"] == 0 < rollout["maxUnavailable"]
+
+
+def test_the_examples_with_ranks_have_a_gpu_for_each_and_shared_memory():
+    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["four-gpus"]
+    (devices,) = service["deploy"]["resources"]["reservations"]["devices"]
+    assert (
+        devices["count"] == load_settings(DEPLOY / service["volumes"][0].split(":")[0]).tensor_parallel_size
+    )
+    assert service["shm_size"] == "1gb"
+
+    folder = DEPLOY / "kubernetes/four-gpus"
+    (patch,) = yaml.safe_load((folder / "kustomization.yaml").read_text())["patches"]
+    pod = yaml.safe_load(patch["patch"])["spec"]["template"]["spec"]
+    (container,), (volume,) = pod["containers"], pod["volumes"]
+    ranks = load_settings(folder / "enginebox.yaml").tensor_parallel_size
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == ranks
+    assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
+    assert volume["emptyDir"]["medium"] == "Memory"
 
 
 def test_the_probes_and_the_health_check_need_no_key(pod, tiny_bundle, tmp_path):

@@ -21,10 +21,9 @@ def measure(
     iterations: int,
     generator: random.Random,
 ) -> list[Run]:
+    options = settings.engine_options()
     bundle = runnable_bundle(settings)
     token_ids = range(bundle.manifest.vocabulary.token_count)
-    # With prefix caching, a short prompt that came up twice would cost nothing the second time.
-    options = dataclasses.replace(settings.engine_options(), enable_prefix_caching=False)
 
     def fresh_batch(size: int) -> list[list[int]]:
         return [generator.choices(token_ids, k=input_len) for _ in range(size)]

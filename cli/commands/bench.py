@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import json
 import math
@@ -12,12 +13,15 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
+from ...export.options import ExportSettings
 from ...runtime.errors import EngineboxError
-from ...runtime.options import flag
+from ...runtime.options import EngineSettings, flag
 from ...runtime.sampling.params import SamplingParams
 from ..api_client import ApiClient, add_client_arguments, printable
 from ..bench import online, plot, prompts
 from ..bench.results import Run
+from ..settings.fields import SETTINGS
+from ..settings.flags import add_flag
 
 # The flags that belong to one mode only, with their defaults. argparse is not told these defaults, so that a
 # flag that was given in the wrong mode can be noticed and refused.
@@ -33,6 +37,12 @@ _ONLINE: dict[str, Any] = {
     "no_ignore_eos": False,
 }
 _OFFLINE: dict[str, Any] = {"batch_size": [8], "num_iters": 10, "config": None}
+# The settings of `serve` that --offline takes as flags. --seed is the benchmark's own.
+_ENGINE_FLAGS = (
+    *("revision", "tokenizer", "download_dir"),
+    *(field.name for field in dataclasses.fields(ExportSettings)),
+    *(field.name for field in dataclasses.fields(EngineSettings) if field.name != "seed"),
+)
 _DEFAULT_INPUT_LEN = 128
 _NOT_REPORTED = ("command", "api_key", "json", "plot")
 
@@ -71,6 +81,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, nargs="+", metavar="N", help="prompts; a run for each (default: 8)")
     add("--num-iters", type=count, metavar="N", help="batches in a run (default: 10)")
     add("--config", metavar="FILE", help="the engine's settings, as for `enginebox serve`")
+
+    group = parser.add_argument_group("with --offline, as for `enginebox serve`")
+    for name in _ENGINE_FLAGS:
+        setting = SETTINGS[name]
+        add_flag(
+            group, dataclasses.replace(setting, default=False) if name == "enable_prefix_caching" else setting
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -127,7 +144,9 @@ def _run_offline(arguments: argparse.Namespace, generator: random.Random) -> lis
     from ..bench import offline
     from ..settings.sources import load_settings
 
-    settings = load_settings(arguments.config, {"model": arguments.offline})
+    # With prefix caching, a short prompt that came up twice would cost nothing the second time.
+    flags = {"model": arguments.offline, "enable_prefix_caching": False, **_engine_flags(arguments)}
+    settings = load_settings(arguments.config, flags)
     params = SamplingParams(
         max_tokens=arguments.output_len, n=arguments.n, temperature=arguments.temperature, ignore_eos=True
     )
@@ -139,13 +158,19 @@ def _run_offline(arguments: argparse.Namespace, generator: random.Random) -> lis
     return runs
 
 
+def _engine_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in _ENGINE_FLAGS}
+
+
 def _settle(arguments: argparse.Namespace) -> None:
     """Fills in the defaults, and refuses flags that could only be ignored."""
     is_online = arguments.url is not None
     own, foreign = (_ONLINE, _OFFLINE) if is_online else (_OFFLINE, _ONLINE)
-    for name in foreign:
-        if vars(arguments).pop(name) is not None:
-            raise EngineboxError(f"{flag(name)} goes with {'--offline' if is_online else '--url'} only.")
+    misplaced = [name for name in foreign if vars(arguments).pop(name) is not None]
+    if is_online:
+        misplaced += _engine_flags(arguments)
+    if misplaced:
+        raise EngineboxError(f"{flag(misplaced[0])} goes with {'--offline' if is_online else '--url'} only.")
     has_file = is_online and arguments.prompts
     if has_file and (arguments.input_len or arguments.prefix_len):
         raise EngineboxError("--input-len and --prefix-len shape random prompts. Drop them, or --prompts.")

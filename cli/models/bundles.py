@@ -32,9 +32,9 @@ def runnable_bundle(settings: Settings) -> Bundle:
     return with_matching_engine(bundle, settings.target)
 
 
-def default_bundle_path(model: str) -> str:
+def default_bundle_path(model: str, tensor_parallel_size: str) -> str:
     """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
-    return str(runnable_bundle(Settings(model=model)).path)
+    return str(runnable_bundle(Settings(model=model, tensor_parallel_size=int(tensor_parallel_size))).path)
 
 
 def _exported(settings: Settings) -> Bundle:

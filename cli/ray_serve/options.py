@@ -10,6 +10,7 @@ import pydantic
 
 from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
+from ...runtime.options import check_tensor_parallel_size
 from ..models.bundle_settings import named_bundle
 from ..settings.fields import Settings
 from ..settings.sources import load_settings
@@ -21,7 +22,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     config: Optional[str] = None
     num_replicas: pydantic.PositiveInt = 1
     num_cpus: Optional[pydantic.NonNegativeFloat] = None
-    num_gpus: Optional[float] = pydantic.Field(None, ge=0, le=1)
+    num_gpus: Optional[float] = pydantic.Field(None, ge=0)
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,37 @@ def read_options(given: Mapping[str, Any]) -> ClusterOptions:
     if (settings.host, settings.port) != (Settings.host, Settings.port):
         logger.warning("host and port have no effect on Ray. Set them in Ray Serve's http_options.")
 
-    num_cpus = (settings.threads or 1) if arguments.num_cpus is None else arguments.num_cpus
-    num_gpus = _gpus_needed(settings) if arguments.num_gpus is None else arguments.num_gpus
+    folder = named_bundle(settings)
+    bundle = Bundle.read(folder) if folder else None
+    ranks = _ranks(settings, bundle)
+    num_cpus = max(settings.threads or 1, ranks) if arguments.num_cpus is None else arguments.num_cpus
+    num_gpus = arguments.num_gpus
+    if num_gpus is None:
+        num_gpus = ranks if _needs_gpus(settings, bundle, ranks) else 0
+    elif num_gpus > ranks or (ranks > 1 and 0 < num_gpus < ranks):
+        raise EngineboxError(
+            f"num_gpus is {num_gpus:g}, but tensor-parallel-size is {ranks}, and a replica needs a GPU for each "
+            "rank. Make the two equal."
+        )
     return ClusterOptions(settings, arguments.num_replicas, num_cpus, num_gpus)
 
 
-def _gpus_needed(settings: Settings) -> int:
+def _ranks(settings: Settings, bundle: Bundle | None) -> int:
+    asked = settings.tensor_parallel_size
+    if bundle:
+        bundle.check_tensor_parallel_size(asked)
+        return bundle.manifest.tensor_parallel_size
+    if asked is not None:
+        check_tensor_parallel_size(asked)
+    return asked or 1
+
+
+def _needs_gpus(settings: Settings, bundle: Bundle | None, ranks: int) -> bool:
     """Looking for a GPU here would tell nothing: the replicas run on other machines."""
-    folder = named_bundle(settings)
-    target = settings.target or (Bundle.read(folder).manifest.target if folder else None)
+    target = settings.target or (bundle.manifest.target if bundle else None)
     if target is None:
         raise EngineboxError(
-            "Ray must know whether a replica needs a GPU. Set `target` in the file, or pass num_gpus=0 or 1."
+            "Ray must know whether a replica needs a GPU. Set `target` in the file, or pass "
+            f"num_gpus=0 or {ranks}."
         )
-    return int(target != "cpu")
+    return target != "cpu"

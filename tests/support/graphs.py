@@ -9,6 +9,7 @@ from enginebox.export.source_model import SourceModel
 from enginebox.export.verify.compare import compare
 from enginebox.export.verify.graph_evaluator import evaluate
 from enginebox.runtime.backends.step import step_over
+from enginebox.runtime.bundle.bundle import GRAPH, rank_file
 
 from .checkpoints import random_ids
 from .oracle import reference_logprobs
@@ -18,11 +19,13 @@ def write_tensorrt_graph(checkpoint, folder, target="tensorrt-rtx", gpu_arch="sm
     folder.mkdir(exist_ok=True)
     model = SourceModel(locate(str(checkpoint)), read_config(checkpoint), ExportOptions(target, **options))
     model.write_graph(folder, gpu_arch)
-    return folder / "model.onnx"
+    return folder / rank_file(GRAPH, 0, options.get("tensor_parallel_size", 1))
 
 
 def graph_divergence(graph, model, length=30):
+    """Any other ranks' graphs are found beside `graph`."""
+    other_ranks = sorted(graph.parent.glob("model.rank*.onnx"))[1:]
     token_ids = random_ids(length)
-    logits = evaluate(graph, step_over(token_ids, 0, length))
+    logits = evaluate(graph, step_over(token_ids, 0, length), other_ranks)
     assert logits.dtype == np.float32
     return compare(reference_logprobs(model, token_ids), logits).divergence

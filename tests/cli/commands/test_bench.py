@@ -72,6 +72,11 @@ def test_offline_times_whole_batches(bench, tiny_bundle, tmp_path):
     with pytest.raises(EngineboxError, match="32"):
         bench(*flags, "--input-len", 40)
 
+    report = bench(*flags, "--input-len", 40, "--max-model-len", 64, "-tp", 1, "--num-iters", 1)
+    assert report["settings"]["max_model_len"] == 64  # a flag beats the file
+    with pytest.raises(EngineboxError, match="exported with size 1"):
+        bench(*flags, "--tensor-parallel-size", 2)
+
 
 def test_latencies_follow_their_definitions():
     measured = Run(1, seconds=10)
@@ -159,6 +164,7 @@ def test_random_prompts_share_their_prefix_and_follow_the_seed():
     ("flags", "words"),
     [
         (["--batch-size", 2], "--batch-size goes with --offline"),
+        (["--enforce-eager"], "--enforce-eager goes with --offline"),
         (["--prefix-len", 200], "--prefix-len"),
         (["--prompts", "absent.txt"], "absent.txt"),
         (["--prompts", "any.txt", "--input-len", 4], "--input-len"),

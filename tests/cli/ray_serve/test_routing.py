@@ -97,12 +97,17 @@ def test_resources_follow_the_file_unless_given(options):
     cpu = options("model: org/name\ntarget: cpu\nthreads: 6\n")
     assert (cpu.num_cpus, cpu.num_gpus) == (6, 0)
     assert options("model: org/name\n", num_gpus="0.5").num_gpus == 0.5
+    for target, gpus in (("tensorrt", 4), ("cpu", 0)):
+        ranks = options(f"model: org/name\ntarget: {target}\ntensor-parallel-size: 4\n")
+        assert (ranks.num_cpus, ranks.num_gpus) == (4, gpus)
 
 
 @pytest.mark.parametrize(
     ("yaml", "arguments", "words"),
     [
         ("model: org/name\n", {}, "needs a GPU"),
+        ("model: org/name\n", {"num_gpus": 2}, "num_gpus is 2, but tensor-parallel-size is 1"),
+        ("model: org/name\ntensor-parallel-size: 4\n", {"num_gpus": 1}, "num_gpus is 1, but .* is 4"),
         ("target: cpu\n", {}, "No model"),
         ("model: org/name\nssl-certfile: cert.pem\n", {}, "http_options"),
         ("model: org/name\n", {"replicas": 2}, "replicas: .*num_replicas"),

@@ -235,7 +235,8 @@ def test_every_setting_is_documented():
 def test_each_package_gets_its_own_settings_and_checks_them():
     settings = parsed("serve a --dtype float16 --api-key s3cret --seed 3 --step-timeout 0")
     assert settings.engine_options() == EngineOptions(seed=3)
-    assert settings.options(ExportOptions, target="cpu") == ExportOptions(dtype="float16")
+    resolved = {"target": "cpu", "tensor_parallel_size": 1}
+    assert settings.options(ExportOptions, **resolved) == ExportOptions(dtype="float16")
     with pytest.raises(EngineboxError, match="--step-timeout must be above 0"):
         settings.options(ServerOptions, names=["a"])
     server = settings.options(ServerOptions, names=["a"], step_timeout=5)
