@@ -9,6 +9,7 @@ import numpy as np
 
 from ..model.expert_join import joined
 from ..model.matrix import Matrix, stacked
+from ..model.ranks import Share
 from ..model.spec import ExpertNames, Experts, Mlp, Routing
 from ..tensors import Array
 from .weights import Norm, Weights
@@ -25,7 +26,7 @@ class Router:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """Each call reads from disk. Experts of one layer may differ in their scales, zeros, order and even code."""
+    """A layer's experts, or a rank's share of each. They may differ in their scales, zeros, order and even code."""
 
     weights: Weights
     layer: int
@@ -41,20 +42,24 @@ class ExpertWeights:
 
     def gate_up(self, expert: int) -> Matrix:
         """The gate's outputs, and then the up projection's."""
-        size = self.experts.size
+        values, hidden = self._hidden_values(expert), Share.of(self.hidden_size)
         if self._separate:
-            parts = [self._module(name, expert, size, self.hidden_size) for name in self._separate[:2]]
+            parts = [self._module(name, expert, values, hidden) for name in self._separate[:2]]
             return joined(f"{self.name}.{expert}.gate+up", *parts)
-        matrix = self._slice(self._fused[0], expert, 2 * size, self.hidden_size)
+        rows = Share.joined((values, values))
         if self._names.interleaved:
-            matrix = matrix.rows(np.arange(2 * size).reshape(size, 2).T.ravel())
-        return matrix
+            rows = Share(
+                rows.whole, 0, rows.size, np.concatenate([2 * values.indices, 2 * values.indices + 1])
+            )
+        return self._slice(self._fused[0], expert, rows, hidden)
 
     def down(self, expert: int) -> Matrix:
-        shape = self.hidden_size, self.experts.size
+        shape = Share.of(self.hidden_size), self._hidden_values(expert)
         if self._separate:
-            return self._module(self._separate[2], expert, *shape)
-        return self._slice(self._fused[1], expert, *shape)
+            matrix = self._module(self._separate[2], expert, *shape)
+        else:
+            matrix = self._slice(self._fused[1], expert, *shape)
+        return matrix if matrix.sources is None else _in_input_order(matrix, matrix.sources)
 
     def router(self) -> Router:
         names, routing, count = self._names, self.experts.routing, self.experts.count
@@ -79,12 +84,15 @@ class ExpertWeights:
 
     def shared_input(self, mlp: Mlp) -> list[Matrix]:
         modules = self._names.shared_input
-        parts = self.weights.input_projections(self.layer, modules, mlp.input_sizes, mlp.bias)
+        sizes = (self._shared_values(mlp),) * len(mlp.input_sizes)
+        parts = self.weights.input_projections(self.layer, modules, sizes, mlp.bias)
         return stacked(self.weights.name_in_layer(self.layer, "+".join(modules)), parts)
 
     def shared_output(self, mlp: Mlp) -> Matrix:
         module = self._names.shared_output
-        return self.weights.layer_matrix(self.layer, module, self.hidden_size, mlp.size, mlp.bias)
+        return self.weights.layer_matrix(
+            self.layer, module, self.hidden_size, self._shared_values(mlp), mlp.bias
+        )
 
     def shared_gate(self) -> Matrix:
         return self._floats(self._names.shared_gate, 1, biased=False)
@@ -101,6 +109,13 @@ class ExpertWeights:
     def _fused(self) -> tuple[str, str]:
         return next((names for names in self._names.fused if self._holds(names[0])), self._names.fused[0])
 
+    def _hidden_values(self, expert: int) -> Share:
+        module = self._separate[2].format(expert) if self._separate else self._fused[1]
+        return self.weights.hidden_values(self.layer, module, self.experts.share or self.experts.size)
+
+    def _shared_values(self, mlp: Mlp) -> Share:
+        return self.weights.hidden_values(self.layer, self._names.shared_output, mlp.share or mlp.size)
+
     def _holds(self, module: str) -> bool:
         return self.weights.holds(self.weights.name_in_layer(self.layer, module))
 
@@ -109,12 +124,20 @@ class ExpertWeights:
         matrix = self.weights.linear(name, outputs, self.hidden_size, biased)
         return matrix.widened("float32") if matrix.scaling else matrix
 
-    def _module(self, module: str, expert: int, outputs: int, inputs: int) -> Matrix:
+    def _module(self, module: str, expert: int, outputs: Share, inputs: Share) -> Matrix:
         name = module.format(expert)
         return self.weights.layer_matrix(
             self.layer, name, outputs, inputs, self.experts.bias, wide_inputs=True
         )
 
-    def _slice(self, module: str, expert: int, outputs: int, inputs: int) -> Matrix:
-        shape = self.experts.count, outputs, inputs
-        return self.weights.fused_expert(self.layer, module, expert, shape, self.experts.bias)
+    def _slice(self, module: str, expert: int, outputs: Share, inputs: Share) -> Matrix:
+        shape = self.experts.count, outputs.whole, inputs.whole
+        stored = self.weights.fused_expert(self.layer, module, expert, shape, self.experts.bias)
+        return self.weights.share_of(stored, outputs, inputs)
+
+
+def _in_input_order(matrix: Matrix, sources: Array) -> Matrix:
+    """Floats with a column for each input. Only a share that cuts through groups at odd places needs this."""
+    plain = matrix.widened("float32")
+    columns = np.argsort(sources)[np.count_nonzero(sources == 0) :]
+    return replace(plain, values=plain.values[:, columns], sources=None)

@@ -117,7 +117,7 @@ class Weights:
     def fused_expert(
         self, layer: int, module: str, expert: int, shape: tuple[int, int, int], biased: bool
     ) -> Matrix:
-        """As `layer_matrix`, for one expert of a tensor whose `shape` is [experts, outputs, inputs]."""
+        """One expert of a tensor whose `shape` is [experts, outputs, inputs], as stored: see `share_of`."""
         name, transposed = self.name_in_layer(layer, module), self.names.experts.transposed
         count, outputs, inputs = shape
         if self._packed and self._packed.holds(name):
@@ -131,7 +131,7 @@ class Weights:
         if biased:
             bias = self._tensors.read_floats(f"{name}_bias", (count, outputs), expert)
             matrix = replace(matrix, bias=bias.astype(np.float32))
-        return self._quantizer.layer(matrix) if self._quantizer else matrix
+        return matrix
 
     def layer_vector(self, layer: int, tensor: str, length: Axis) -> Array:
         return self.vector(self.name_in_layer(layer, tensor), length)

@@ -20,14 +20,20 @@ class ExpertsEmitter(Emitter[Experts]):
 
     def _with_own_norms(self, weights: ExpertWeights, x: str, norm: Norm | None, residual: str | None) -> str:
         op, target, names = self._writer.op, self._target, self._weights.names.experts
+
+        def added(term: str, after_norm: str, to: str | None) -> str:
+            whole = target.all_reduce(term) if weights.experts.sums_over_ranks else term
+            normalised = target.normalise(whole, weights.norm(after_norm))
+            return op("Add", to, normalised) if to else normalised
+
         if mlp := weights.experts.shared:
-            shared = self._shared(weights, mlp, x, norm, None)
-            shared = target.normalise(shared, weights.norm(names.after_shared_norm))
-            residual = op("Add", residual, shared) if residual else shared
+            residual = added(self._shared(weights, mlp, x, norm, None), names.after_shared_norm, residual)
+            if weights.experts.sums_over_ranks:
+                # Ranks must meet in the same order, which only a dependency between the all-reduces ensures.
+                x = op("Add", x, op("Mul", residual, target.scalar(0)))
         expert_ids, gains = target.route(x, weights.router(), weights.router_norm())
         routed = target.experts(x, expert_ids, gains, weights, weights.norm(names.routed_norm))
-        routed = target.normalise(routed, weights.norm(names.after_routed_norm))
-        return op("Add", residual, routed) if residual else routed
+        return added(routed, names.after_routed_norm, residual)
 
     def _shared(
         self, weights: ExpertWeights, mlp: Mlp, x: str, norm: Norm | None, residual: str | None

@@ -56,7 +56,7 @@ class OnnxWriter:
         self._nodes.append(helper.make_node(op_type, names, [name], name=name, domain=domain, **attributes))
         return name
 
-    def op_with_outputs(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+    def op_with_outputs(self, count: int, op_type: str, *inputs: str | None, **attributes: Any) -> list[str]:
         first = self.op(op_type, *inputs, **attributes)
         outputs = self._nodes[-1].output
         outputs.extend(f"{first}_{index}" for index in range(1, count))
@@ -82,9 +82,9 @@ class OnnxWriter:
         return self.weight_in_pieces(name, element_type(values.dtype), values.shape, [values])
 
     def weight_in_pieces(
-        self, name: str, data_type: int, shape: Sequence[int], pieces: Iterable[Array]
+        self, name: str, data_type: int, shape: Sequence[int] | None, pieces: Iterable[Array]
     ) -> str:
-        """A name that is already stored is not written again."""
+        """With no shape, it is a vector of bytes. A name that is already stored is not written again."""
         if name in self:
             return name
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
@@ -92,7 +92,8 @@ class OnnxWriter:
         for piece in pieces:
             self._file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
 
-        tensor = TensorProto(name=name, data_type=data_type, dims=shape, data_location=TensorProto.EXTERNAL)
+        dims = [self._file.tell() - offset] if shape is None else shape
+        tensor = TensorProto(name=name, data_type=data_type, dims=dims, data_location=TensorProto.EXTERNAL)
         for key, value in (
             ("location", Path(self._file.name).name),
             ("offset", offset),

@@ -216,6 +216,17 @@ class Experts(FeedForward):
     own_norms: bool = False
     """As in Gemma 4, the layer's norm serves only the shared expert. The router and the routed experts each have
     their own, and the shared and the routed outputs are each normalised before they are added."""
+    share: Share | None = None
+    """In a rank's part, which of each expert's hidden values these are. Every rank has the whole router."""
+
+    def shard(self, rank: Rank) -> Self:
+        share = rank.width(self.size, "experts' width")
+        shared = self.shared.shard(rank) if self.shared else None
+        return replace(self, size=share.size, share=share, shared=shared)
+
+    @property
+    def sums_over_ranks(self) -> bool:
+        return self.own_norms and self.share is not None
 
     @property
     def active_size(self) -> int:

@@ -71,6 +71,18 @@ SETTINGS = {
     "mpt": {"d_model": 72, "n_layers": 2, "n_heads": 6, "max_seq_len": 256},
 }
 
+_FEW_EXPERTS = _LLAMA | {"intermediate_size": 40, "num_local_experts": 6, "num_experts_per_tok": 2}
+_NARROW_EXPERTS = _LLAMA | {"moe_intermediate_size": 40, "num_experts_per_tok": 3}
+MIXTURES = {
+    "mixtral": _FEW_EXPERTS | {"sliding_window": 20},
+    "qwen3_moe": _NARROW_EXPERTS | {"num_experts": 6, "mlp_only_layers": [1]},
+    "granitemoe": _FEW_EXPERTS | GRANITE_MULTIPLIERS,
+    "glm4_moe": _NARROW_EXPERTS
+    | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+    | {"use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": _FEW_EXPERTS | {"sliding_window": 20, "swiglu_limit": 1.0, "max_position_embeddings": 131072},
+}
+
 
 @functools.cache
 def tiny_tokenizer():
@@ -96,12 +108,17 @@ def randomised(model):
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(parameter + noise / 4 if parameter.ndim == 1 else noise / 7)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(torch.randn(buffer.shape, generator=generator) / 4)
     return model.eval()
 
 
 def tiny_model(model_type="llama", **changes):
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
-    config = transformers.AutoConfig.for_model(model_type, **(ids | SETTINGS[model_type] | changes))
+    config = transformers.AutoConfig.for_model(
+        model_type, **(ids | (SETTINGS | MIXTURES)[model_type] | changes)
+    )
     return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 

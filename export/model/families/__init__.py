@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import alibi, gemma, gpt, granite, llama
+from . import alibi, gemma, gpt, granite, llama, mixtures
 from .common import Model
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
@@ -13,19 +13,24 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "glm4_moe": mixtures.glm4_moe,
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,
+    "gpt_oss": mixtures.gpt_oss,
     "granite": granite.granite,
+    "granitemoe": mixtures.granitemoe,
     "llama": llama.llama,
     "ministral": llama.mistral,
     "ministral3": llama.ministral3,
     "mistral": llama.mistral,
     "mistral3": llama.mistral3,
+    "mixtral": mixtures.mixtral,
     "mpt": alibi.mpt,
     "opt": gpt.opt,
     "phi3": llama.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_moe": mixtures.qwen3_moe,
     "smollm3": llama.smollm3,
 }
 

@@ -2,6 +2,7 @@
 //
 //   common/      SIMD, rounding to integers, the thread pool, and ONNX Runtime's C API
 //   matmul/      Linear and Embedding
+//   experts/     Route and Experts
 //   attention/   PagedAttention
 #include "common/ort.h"
 #include "common/thread_pool.h"
@@ -9,8 +10,10 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 const ort::CustomOp* embedding_op();
+const ort::CustomOp* experts_op();
 const ort::CustomOp* linear_op();
 const ort::CustomOp* paged_attention_op();
+const ort::CustomOp* route_op();
 
 // ONNX Runtime calls this by name.
 EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBase* base) {
@@ -20,7 +23,7 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
     static void* const domain = [] {
       void* created;
       ort::call(ort::kCreateCustomOpDomain, +"enginebox", &created);
-      for (const ort::CustomOp* op : {embedding_op(), linear_op(), paged_attention_op()}) {
+      for (const ort::CustomOp* op : {embedding_op(), experts_op(), linear_op(), paged_attention_op(), route_op()}) {
         ort::call(ort::kCustomOpDomainAdd, created, op);
       }
       return created;

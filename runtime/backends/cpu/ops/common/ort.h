@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <stdexcept>
 #include <string>
 
@@ -159,13 +160,14 @@ class Context {
     return Tensor::of(value);
   }
 
-  float* output(int64_t rows, int64_t columns) const {
+  template <class T = float>
+  T* output(int64_t rows, int64_t columns, size_t index = 0) const {
     const int64_t shape[] = {rows, columns};
     void* value;
     void* data;
-    call(kGetOutput, context_, size_t{0}, +shape, size_t{2}, &value);
+    call(kGetOutput, context_, index, +shape, size_t{2}, &value);
     call(kGetTensorMutableData, value, &data);
-    return static_cast<float*>(data);
+    return static_cast<T*>(data);
   }
 
  private:
@@ -199,7 +201,17 @@ struct CustomOp {
   AnyFunction opset_range[2] = {};
 };
 
-// Kernel has kName, kInputs, a constructor from a Node, and compute(Context). It makes one float matrix.
+// A kernel makes one float matrix, unless it lists other types in kOutputs.
+template <class Kernel, class = void>
+struct OutputsOf {
+  static constexpr ElementType kOutputs[] = {kFloat32};
+};
+template <class Kernel>
+struct OutputsOf<Kernel, decltype(void(Kernel::kOutputs))> {
+  static constexpr const auto& kOutputs = Kernel::kOutputs;
+};
+
+// Kernel has kName, kInputs, a constructor from a Node, and compute(Context).
 template <class Kernel>
 const CustomOp* describe() {
   static const CustomOp described = [] {
@@ -208,8 +220,8 @@ const CustomOp* describe() {
     op.execution_provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
     op.input_type = [](const CustomOp*, size_t i) { return Kernel::kInputs[i].type; };
     op.input_count = [](const CustomOp*) { return sizeof Kernel::kInputs / sizeof(Input); };
-    op.output_type = [](const CustomOp*, size_t) { return kFloat32; };
-    op.output_count = [](const CustomOp*) { return size_t{1}; };
+    op.output_type = [](const CustomOp*, size_t i) { return OutputsOf<Kernel>::kOutputs[i]; };
+    op.output_count = [](const CustomOp*) { return std::size(OutputsOf<Kernel>::kOutputs); };
     op.destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
     op.input_is_optional = [](const CustomOp*, size_t i) { return int{Kernel::kInputs[i].optional}; };
     op.output_is_optional = [](const CustomOp*, size_t) { return 0; };

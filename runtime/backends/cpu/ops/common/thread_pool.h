@@ -16,6 +16,8 @@
 
 class ThreadPool {
  public:
+  static constexpr int kNoMatrix = -1;
+
   // The kernels that this thread makes from now on share a new pool of this size. The thread that runs a loop takes
   // part in it as worker 0, so a pool of one starts no thread.
   static void set_next_size(int workers);
@@ -38,8 +40,6 @@ class ThreadPool {
   }
 
  private:
-  static constexpr int kNoMatrix = -1;
-
   struct Loop {
     void (*call)(const void* task, int64_t index);
     const void* task;

@@ -34,13 +34,21 @@ ALWAYS_INLINE Floats activate(Activation activation, Floats x) {
   }
 }
 
+struct Gating {
+  bool gated = false;
+  Activation activation = Activation::kNone;
+  // With a limit, gpt-oss's clamped SwiGLU takes the place of activation(gate) * up.
+  float clamp_limit = 0, clamp_alpha = 0;
+
+  ALWAYS_INLINE Floats clamped(Floats gate, Floats up) const {
+    const Floats limit = splat(clamp_limit), capped = min(limit, gate);
+    return capped * sigmoid(clamp_alpha * capped) * (max(-limit, min(limit, up)) + 1.0f);
+  }
+};
+
 class Epilogue {
  public:
-  explicit Epilogue(const ort::Node& node)
-      : width_(node.integer("width")),
-        gated_(node.integer("gated")),
-        activation_(parse_activation(node.text("activation"))) {
-    const ort::Tensor bias = node.constant(5);
+  Epilogue(int64_t width, const Gating& gating, const ort::Tensor& bias) : width_(width), gating_(gating) {
     ort::require(!bias.present() || bias.is_vector(panels() * kPanelWidth), "the bias is misshapen");
     bias_ = bias.as<float>();
   }
@@ -77,10 +85,13 @@ class Epilogue {
     if (bias_) {
       update(kPanelWidth, [&](int at, int j) { return load(sums + at) + load(bias_ + panel * kPanelWidth + j); });
     }
-    if (gated_ || activation_ != Activation::kNone) {
+    const Gating gating = gating_;
+    if (gating.clamp_limit > 0) {
+      update(outputs, [&](int at, int) { return gating.clamped(load(sums + at), load(sums + at + kHalfPanel)); });
+    } else if (gating.gated || gating.activation != Activation::kNone) {
       update(outputs, [&](int at, int) {
-        const Floats activated = activate(activation_, load(sums + at));
-        return gated_ ? activated * load(sums + at + kHalfPanel) : activated;
+        const Floats activated = activate(gating.activation, load(sums + at));
+        return gating.gated ? activated * load(sums + at + kHalfPanel) : activated;
       });
     }
 
@@ -98,11 +109,10 @@ class Epilogue {
   }
 
  private:
-  int outputs_per_panel() const { return gated_ ? kHalfPanel : kPanelWidth; }
+  int outputs_per_panel() const { return gating_.gated ? kHalfPanel : kPanelWidth; }
 
   int64_t width_;
-  bool gated_;
-  Activation activation_;
+  Gating gating_;
   const float *bias_, *residual_ = nullptr;
   float* output_ = nullptr;
 };

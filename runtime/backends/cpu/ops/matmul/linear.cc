@@ -1,23 +1,15 @@
 // Linear(x, weight, scales?, zeros?, input_order?, bias?, norm_weight?, norm_bias?, residual?)
 //     = residual + activation(norm(x)[:, input_order] W' + bias)
 //
-// A question mark stands for an optional input. To follow a call, read prologue.h, tiles.h, one of the two kernels and
-// epilogue.h.
+// A question mark stands for an optional input. To follow a call, read product.h, prologue.h, tiles.h, one of the two
+// kernels and epilogue.h.
 #include "common/scratch.h"
-#include "matmul/epilogue.h"
-#include "matmul/float_kernel.h"
-#include "matmul/integer_kernel.h"
-#include "matmul/prologue.h"
+#include "common/thread_pool.h"
+#include "matmul/product.h"
 
 namespace {
 
-thread_local Scratch all_rows, one_row;
-
-// The form that the activations take for each weight format. It selects the kernel.
-template <class Format>
-using RowsFor = std::conditional_t<
-    std::is_same_v<Format, QuadFormat>, matmul::RoundedRows<matmul::Int8Inputs>,
-    std::conditional_t<kHasIntegerProducts<Format>, matmul::RoundedRows<matmul::Int16Inputs>, matmul::PackedRows>>;
+thread_local Scratch prepared_rows;
 
 class Linear {
  public:
@@ -28,7 +20,12 @@ class Linear {
   };
 
   explicit Linear(const ort::Node& node)
-      : panels_(node), prologue_(node, panels_.inputs()), epilogue_(node), has_residual_(node.has_input(8)) {
+      : panels_(node),
+        prologue_({matmul::parse_norm(node.text("norm")), node.real("epsilon"), node.constant(6), node.constant(7)},
+                  panels_.inputs(), node.constant(4)),
+        epilogue_(node.integer("width"),
+                  {node.integer("gated") != 0, matmul::parse_activation(node.text("activation"))}, node.constant(5)),
+        has_residual_(node.has_input(8)) {
     ort::require(panels_.count() == epilogue_.panels(), "the weight is misshapen");
   }
 
@@ -40,27 +37,15 @@ class Linear {
     ort::require(!has_residual_ || residual.is_matrix(rows, epilogue_.width()), "the residual is misshapen");
     const auto outputs = epilogue_.writing_to(context.output(rows, epilogue_.width()), residual.as<float>());
     if (rows == 0) return;
-    panels_.with_format([&](auto format) {
-      using Format = decltype(format);
-      matmul::multiply<Format>(*threads_, matrix_, prepared<RowsFor<Format>>(x), panels_, outputs);
-    });
+    matmul::Product product(panels_, rows, outputs);
+    product.use_scratch(prepared_rows.floats(product.scratch_floats()));
+    threads_->for_each(product.tiling().tiles, [&](int64_t tile) { product.prepare(tile, prologue_, x.as<float>()); });
+    const int64_t panels = panels_.count();
+    const auto multiply = [=](int64_t task) { product.multiply(task / panels, task % panels); };
+    threads_->for_each(product.bands() * panels, multiply, matrix_);
   }
 
  private:
-  // Normalises the rows of x, and stores them tile by tile in the form that the kernel reads.
-  template <class Rows>
-  Rows prepared(const ort::Tensor& x) const {
-    Rows rows(x.shape[0], panels_);
-    rows.memory = all_rows.floats(rows.rows * rows.row_bytes() / sizeof(float));
-    threads_->for_each(rows.tiles, [=](int64_t tile) {
-      float* buffer = one_row.floats(simd::round_up(x.shape[1], kChunk));
-      for (int r = 0; r < rows.height(tile); ++r) {
-        rows.put(tile, r, prologue_.apply(x.as<float>() + (rows.first_row(tile) + r) * x.shape[1], buffer));
-      }
-    });
-    return rows;
-  }
-
   Panels panels_;
   matmul::Prologue prologue_;
   matmul::Epilogue epilogue_;

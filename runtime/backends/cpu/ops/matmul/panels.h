@@ -41,22 +41,25 @@ inline Code parse_code(const std::string& name) {
   throw std::invalid_argument("unknown weight code: " + name);
 }
 
-// A node's weight matrix, from its inputs 1 to 3: the weight, and optionally scales and zero points, which are shaped
-// [panels, groups, 32]. A group is `group_size` consecutive inputs.
+// A weight matrix: the weight, and optionally scales and zero points, which are shaped [panels, groups, 32]. A group
+// is `group_size` consecutive inputs.
 class Panels {
  public:
+  // From a node's inputs 1 to 3.
   explicit Panels(const ort::Node& node)
-      : code_(parse_code(node.text("code"))),
-        global_scale_(node.real("global_scale")),
-        group_size_(node.integer("group_size")) {
-    const ort::Tensor weight = node.constant(1);
+      : Panels(parse_code(node.text("code")), node.real("global_scale"), node.integer("group_size"), node.constant(1),
+               node.constant(2), node.constant(3)) {}
+
+  Panels(Code code, float global_scale, int64_t group_size, const ort::Tensor& weight, const ort::Tensor& scales,
+         const ort::Tensor& zeros)
+      : code_(code), global_scale_(global_scale), group_size_(group_size) {
     ort::require(weight.rank == 3 || weight.rank == 4, "the weight is not packed in panels");
     weight_ = weight.as<char>();
     weight_type_ = weight.type;
     count_ = weight.shape[weight.rank - 3];
     inputs_ = weight.shape[weight.rank - 2];
     with_format([&](auto format) { check_layout(format, weight); });
-    if (code_ != Code::kNone) take_scaling(node.constant(2), node.constant(3));
+    if (code_ != Code::kNone) take_scaling(scales, zeros);
   }
 
   int64_t count() const { return count_; }

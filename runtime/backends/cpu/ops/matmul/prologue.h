@@ -33,11 +33,17 @@ float mean_of(const float* row, int64_t length, Term term) {
   return total / length;
 }
 
+struct Normalisation {
+  Norm kind = Norm::kNone;
+  float epsilon = 0;
+  ort::Tensor weight, bias;
+};
+
 class Prologue {
  public:
-  Prologue(const ort::Node& node, int64_t inputs)
-      : norm_(parse_norm(node.text("norm"))), epsilon_(node.real("epsilon")), inputs_(inputs) {
-    const ort::Tensor order = node.constant(4), weight = node.constant(6), bias = node.constant(7);
+  Prologue(const Normalisation& norm, int64_t inputs, const ort::Tensor& order)
+      : norm_(norm.kind), epsilon_(norm.epsilon), inputs_(inputs) {
+    const ort::Tensor &weight = norm.weight, &bias = norm.bias;
     ort::require(norm_ == Norm::kNone || weight.is_vector(inputs), "the norm's weight is misshapen");
     ort::require(!bias.present() || (norm_ != Norm::kNone && bias.is_vector(inputs)), "the norm's bias is wrong");
     order_ = order.as<int32_t>();

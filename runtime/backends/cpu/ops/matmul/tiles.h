@@ -1,4 +1,4 @@
-// The loops around a matmul kernel: register blocking, cache blocking and the split over threads.
+// The loops around a matmul kernel: register blocking and cache blocking.
 //
 // A row is one token's activations. From the smallest piece of work to the largest:
 //
@@ -11,7 +11,6 @@
 // batch.
 #pragma once
 
-#include "common/thread_pool.h"
 #include "matmul/panels.h"
 
 namespace matmul {
@@ -109,20 +108,5 @@ class Band {
   int64_t first_rows_[kMaxBandTiles + 1];
   alignas(64) float sums_[kMaxBandTiles * kTileRows * kPanelWidth];
 };
-
-// Calls sweep(band, x, panels, panel), for every band and panel. The type of Rows selects the kernel's `sweep`.
-template <class Format, class Rows, class Outputs>
-void multiply(ThreadPool& threads, int matrix, const Rows& x, const Panels& panels, const Outputs& outputs) {
-  const int64_t tile_bytes = kTileRows * x.row_bytes();
-  const int64_t bands = ceil_div(x.tiles, std::clamp(kBandBytes / tile_bytes, kMinBandTiles, kMaxBandTiles));
-
-  // Captured by value: with references, the other cores would take a cache miss for each pointer that they follow.
-  const auto sweep_band = [=](int64_t task) {
-    const int64_t index = task / panels.count(), panel = task % panels.count();
-    Band band(x, index * x.tiles / bands, (index + 1) * x.tiles / bands, panels.inputs(), outputs);
-    sweep(Format{}, band, x, panels, panel);
-  };
-  threads.for_each(bands * panels.count(), sweep_band, matrix);
-}
 
 }  // namespace matmul
