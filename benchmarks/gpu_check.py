@@ -4,7 +4,8 @@
 
 It runs from a checkout that is not installed, given NumPy, torch, Triton and cuda-bindings. With msgspec it also
 times a whole model through our engine, and with the libraries for export and testing it checks tiny models against
-transformers. --dry-run takes the same steps on the test doubles, at toy sizes, and its timings mean nothing.
+transformers. With NCCL it checks several ranks, even on one GPU. --dry-run takes the same steps on the test doubles,
+at toy sizes, and its timings mean nothing.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
-_PARTS = ("kernels", "products", "model-timings", "attention-timings", "product-timings", "models")
+_PARTS = ("kernels", "products", "model-timings", "attention-timings", "product-timings", "ranks", "models")
 _FOR_WHOLE_MODELS = (
     "pytest",
     "onnx",
@@ -34,6 +35,7 @@ _MODEL_TESTS = (
     "tests/runtime/backends/test_contract.py",
     "tests/runtime/backends/tensorrt/test_generation.py",
 )
+_RANK_TESTS = "tests/runtime/backends/parallel/test_gpus.py"
 
 
 class Outcomes:
@@ -93,7 +95,19 @@ def time_whole_model(gpu, scratch, dry_run):
     print_model_timings(gpu, scratch / "model", dry_run)
 
 
-def check_models(scratch, dry_run):
+def check_several_ranks(scratch, dry_run, outcomes):
+    """Returns whether they can run here."""
+    from gpu_ranks import check_ranks, why_not
+
+    if reason := why_not():
+        print(f"Ranks: NOT RUN. {reason}")
+        return False
+    with outcomes.of("ranks"):
+        check_ranks(scratch, dry_run)
+    return True
+
+
+def check_models(scratch, dry_run, with_ranks):
     missing = [name for name in _FOR_WHOLE_MODELS if not importlib.util.find_spec(name)]
     if missing:
         print(f"Whole models: NOT RUN, for lack of {', '.join(missing)}")
@@ -102,6 +116,7 @@ def check_models(scratch, dry_run):
     selection = ["-m", "gpu", "--collect-only"] if dry_run else ["-m", "gpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(scratch), os.getenv("PYTHONPATH", "")])}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, *_MODEL_TESTS]
+    command += [_RANK_TESTS] if with_ranks else []
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
@@ -151,12 +166,15 @@ def main():
         if dry_run:
             import doubles
 
-            on_doubles = doubles.installed(scratch, card={"arch": "sm89", "memory_bytes": 16 << 30})
+            on_doubles = doubles.installed(
+                scratch, card={"arch": "sm89", "memory_bytes": 16 << 30, "names": ["Test double"] * 2}
+            )
         with on_doubles:
             run_on_device(arguments.only, scratch, dry_run, outcomes)
+            with_ranks = "ranks" in arguments.only and check_several_ranks(scratch, dry_run, outcomes)
         if "models" in arguments.only:
             with outcomes.of("models", "done"):
-                check_models(scratch, dry_run)
+                check_models(scratch, dry_run, with_ranks)
 
     print(f"Took {time.monotonic() - began:.0f} s.", "A dry run: nothing was measured." if dry_run else "")
     if outcomes.failed:

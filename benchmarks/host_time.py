@@ -51,7 +51,7 @@ class SleepingBackend:
     description = "no device"
     runs_ahead = True
 
-    def __init__(self, bundle, options):
+    def __init__(self, bundle, options, on_failure):
         self._settings = argparse.Namespace(**json.loads(os.environ[_SETTINGS]))
         length, count = options.context_length(bundle.manifest.geometry), options.max_num_seqs
         self.capacity = Capacity(length, count, 16384, count * blocks_for(length))

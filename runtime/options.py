@@ -68,6 +68,11 @@ class EngineSettings:
     speculative_tokens: int = setting(0, "guess up to this many tokens a step by prompt lookup; 0 is off")
     threads: Optional[int] = setting(None, "CPU threads (default: the physical cores available)")
     seed: Optional[int] = setting(None, "seeds the requests that bring no seed")
+    step_timeout: float = setting(
+        60,
+        "seconds that a step may take before /health fails, or several ranks are stopped",
+        listed_after="client_timeout",
+    )
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,14 @@ class EngineOptions(EngineSettings):
             )
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise EngineboxError("--seed must fit in 64 bits.")
+        if not self.step_timeout > 0:
+            raise EngineboxError(f"--step-timeout must be above 0, not {self.step_timeout}.")
+
+    def step_timeout_message(self) -> str:
+        return (
+            f"A step took longer than the --step-timeout of {self.step_timeout:g} seconds, so a rank seems to "
+            "hang, and all were stopped. If steps are only slow, raise it or lower --max-num-batched-tokens."
+        )
 
     def context_length(self, geometry: Geometry) -> int:
         longest = geometry.max_positions

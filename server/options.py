@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import List, Optional
 
 from ..runtime.errors import EngineboxError
-from ..runtime.options import flag, setting
+from ..runtime.options import EngineSettings, flag, setting
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
@@ -35,7 +35,6 @@ class ServerSettings:
     allowed_origins: Optional[List[str]] = setting(None, "web origins whose pages may call the API, or *")
     max_queued_requests: int = setting(1024, "requests that may wait for the batch; more get a 429")
     client_timeout: float = setting(30, "seconds that a client may stall in sending or reading")
-    step_timeout: float = setting(60, "seconds that a step may take before /health fails")
     drain_timeout: float = setting(60, "seconds that requests get to finish after SIGTERM")
 
 
@@ -45,14 +44,15 @@ class ServerOptions(ServerSettings):
 
     names: List[str] = field(default_factory=list)
     """The names that the model answers to: `served_model_name`, or else those that follow from MODEL."""
+    step_timeout: float = EngineSettings.step_timeout
+    """The engine's setting, which /health also goes by."""
 
     def __post_init__(self) -> None:
         for name in ("max_queued_requests", "drain_timeout"):
             if getattr(self, name) < 0:
                 raise EngineboxError(f"{flag(name)} must be 0 or more, not {getattr(self, name)}.")
-        for name in ("client_timeout", "step_timeout"):
-            if getattr(self, name) <= 0:
-                raise EngineboxError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
+        if self.client_timeout <= 0:
+            raise EngineboxError(f"--client-timeout must be above 0, not {self.client_timeout}.")
         if self.api_key is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", self.api_key):
             raise EngineboxError(
                 "--api-key must be printable ASCII, or clients could not send it in a header."

@@ -39,11 +39,11 @@ def launch(
 
 
 class Device:
-    """The first GPU and one stream on it. `close` frees all that was made through it."""
+    """A GPU and one stream on it. `close` frees all that was made through it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         call(cuda.cuInit, 0)
-        self._device = call(cuda.cuDeviceGet, 0)
+        self._device = call(cuda.cuDeviceGet, ordinal)
         count = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors: int = call(cuda.cuDeviceGetAttribute, count, self._device)
         with contextlib.ExitStack() as self._cleanup:

@@ -64,6 +64,11 @@ class LayerAttributes:
 
 
 @dataclass(frozen=True)
+class AllReduceAttributes:
+    """An AllReduce node has none: the ranks are those of the communicator that the backend lends it."""
+
+
+@dataclass(frozen=True)
 class ProductAttributes:
     """The attributes of one PackedProduct node. packed_weights.py describes the layout that follows from them."""
 

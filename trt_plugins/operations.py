@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 from .host import EngineRun
-from .interface import PLUGIN_NAME, PRODUCT_PLUGIN_NAME, LayerAttributes, ProductAttributes
+from .interface import (
+    ALL_REDUCE_PLUGIN_NAME,
+    PLUGIN_NAME,
+    PRODUCT_PLUGIN_NAME,
+    AllReduceAttributes,
+    LayerAttributes,
+    ProductAttributes,
+)
 from .packed_products import Operands
 from .paged_attention import Batch
 
@@ -62,7 +69,19 @@ def _multiply(
     return True
 
 
+def _all_reduce(
+    run: EngineRun, _: AllReduceAttributes, described: Any, inputs: list[int], output: int, stream: int
+) -> bool:
+    communicator = run.launchers.get(ALL_REDUCE_PLUGIN_NAME)
+    if communicator is None:
+        return False
+    x = described[0]
+    communicator.all_reduce(inputs[0], output, x.dims[0] * x.dims[1], x.type.name == "BF16", stream)
+    return True
+
+
 OPERATIONS = (
+    Operation(ALL_REDUCE_PLUGIN_NAME, AllReduceAttributes, (), None, _all_reduce),
     Operation(
         PLUGIN_NAME,
         LayerAttributes,

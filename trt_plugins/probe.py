@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from dataclasses import dataclass
 
 from .errors import GpuError
@@ -30,8 +31,8 @@ class GpuInfo:
         return self.cuda_version // 1000
 
 
-def find_gpu() -> GpuInfo | None:
-    """The first visible GPU; CUDA_VISIBLE_DEVICES chooses which that is."""
+def find_gpu(ordinal: int = 0) -> GpuInfo | None:
+    """One of the visible GPUs, which CUDA_VISIBLE_DEVICES chooses and orders."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -46,7 +47,7 @@ def find_gpu() -> GpuInfo | None:
     status = (
         status
         or driver.cuDriverGetVersion(ctypes.byref(version))
-        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGet(ctypes.byref(device), ordinal)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_VERSION, device)
@@ -74,6 +75,32 @@ def require_gpu(purpose: str, way_out: str) -> GpuInfo:
         raise GpuError(f"{purpose} needs an NVIDIA GPU, and none was found. {way_out}")
     check_usable(gpu)
     return gpu
+
+
+def count_gpus() -> int:
+    count = ctypes.c_int()
+    if find_gpu():
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def require_gpus(ranks: int) -> list[int]:
+    """The ordinal of each rank's GPU."""
+    count = count_gpus()
+    may_share = count > 0 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    if count < ranks and not may_share:
+        raise GpuError(
+            f"--tensor-parallel-size {ranks} needs {ranks} GPUs, and this process sees {count}. "
+            "Check CUDA_VISIBLE_DEVICES and the container's GPUs, or export with a smaller size."
+        )
+    gpus = list(filter(None, map(find_gpu, range(min(ranks, count)))))
+    if len({(gpu.name, gpu.arch) for gpu in gpus}) > 1:
+        listed = ", ".join(f"{ordinal}: {gpu.name} ({gpu.arch})" for ordinal, gpu in enumerate(gpus))
+        raise GpuError(
+            f"The ranks need GPUs of one model, but these are mixed. {listed}. "
+            f"Choose {ranks} that are alike with CUDA_VISIBLE_DEVICES."
+        )
+    return [rank % count for rank in range(ranks)]
 
 
 def check_usable(gpu: GpuInfo) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 from .interface import Backend, Logits
 
@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 __all__ = ["Backend", "Logits", "open_backend"]
 
 
-def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
+def open_backend(
+    bundle: Bundle, options: EngineOptions, on_failure: Callable[[str], None] | None = None
+) -> Backend:
+    """If one of several ranks fails, `on_failure` hears why at once, on any thread. Calls then raise DeviceError."""
     from .kv_layout import kv_layout
 
     # Refuses a kind of cache that we lack by name. Loading the graph would fail on it less clearly.
@@ -21,10 +24,20 @@ def open_backend(bundle: Bundle, options: EngineOptions) -> Backend:
 
     # Imported here, so that each backend's libraries load only where it is used.
     if bundle.manifest.target == "cpu":
-        from .cpu.backend import CpuBackend
+        return _open_ranks(bundle, options, on_failure)
 
-        return CpuBackend(bundle, options)
+    from .tensorrt.loading import open_checked
 
-    from .tensorrt.loading import open_tensorrt
+    return open_checked(bundle, options, lambda: _open_ranks(bundle, options, on_failure))
 
-    return open_tensorrt(bundle, options)
+
+def _open_ranks(bundle: Bundle, options: EngineOptions, on_failure: Callable[[str], None] | None) -> Backend:
+    if bundle.manifest.tensor_parallel_size > 1:
+        from .parallel.lockstep import LockstepBackend
+
+        return LockstepBackend(bundle, options, on_failure)
+
+    from .parallel.opening import open_rank
+    from .parallel.ranks import ALONE
+
+    return open_rank(bundle, options, ALONE)

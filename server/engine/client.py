@@ -15,6 +15,9 @@ from ..monitoring.request_log import RequestRecord, log_fault
 from .process import EngineProcess
 from .wire import FrameReader, Notice, Report, frame
 
+# At ten a second. Rank 0 gets the time to name the cause itself, or to report after all have been suspended.
+_OVERDUE_CHECKS = 20
+
 
 @dataclass
 class _Listener:
@@ -38,6 +41,7 @@ class EngineClient(asyncio.Protocol):
         self._reader = FrameReader(Notice)
         self._listeners: dict[int, _Listener] = {}
         self._report_due_since: float | None = None
+        self._overdue_checks = 0
         self._closing = False
 
     async def connect(self) -> None:
@@ -61,6 +65,14 @@ class EngineClient(asyncio.Protocol):
     def silent_seconds(self) -> float:
         """How long the engine has had work without reporting a step."""
         return 0 if self._report_due_since is None else time.monotonic() - self._report_due_since
+
+    def check_for_hang(self) -> None:
+        """Rank 0 watches the other ranks, and this watches rank 0. An engine of one rank is left to /health."""
+        options = self._process.options
+        is_overdue = self._process.has_ranks and self.silent_seconds > options.step_timeout
+        self._overdue_checks = self._overdue_checks + 1 if is_overdue else 0
+        if self._overdue_checks > _OVERDUE_CHECKS:
+            self._die(options.step_timeout_message())
 
     def start(
         self, output: OutputCollector, request: RequestRecord, on_update: Callable[[OutputCollector], None]

@@ -32,6 +32,8 @@ class EngineProcess:
                 command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment
             )
         self.pid = self._process.pid
+        self.options = options
+        self.has_ranks = bundle.manifest.tensor_parallel_size > 1
 
     def wait_until_ready(self) -> Ready:
         reader = FrameReader(Notice)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
+import os
 import selectors
 import socket
+import threading
 import time
 from collections import deque
+from functools import partial
 from typing import Any, Iterator
 
 import msgspec
@@ -40,14 +43,18 @@ class Link:
         self._reader = FrameReader(Command)
         self._commands: deque[Command] = deque()
         self._unsent = bytearray()
+        self._sending = threading.RLock()
 
     def send(self, message: Any) -> None:
-        self._unsent += frame(message)
-        self._flush()
+        with self._sending:
+            self._unsent += frame(message)
+            self._flush()
 
     def send_last(self, message: Any) -> None:
-        self._connection.setblocking(True)
-        self._connection.sendall(self._unsent + frame(message))
+        """From any thread."""
+        with self._sending:
+            self._connection.setblocking(True)
+            self.send(message)
 
     def receive(self, wait: bool, seconds: float) -> Iterator[Command]:
         """The commands that have come, until `seconds` have gone on reading and handling them."""
@@ -65,7 +72,7 @@ class Link:
                 return
 
     def _flush(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with self._sending, contextlib.suppress(BlockingIOError):
             while self._unsent:
                 del self._unsent[: self._connection.send(self._unsent)]
 
@@ -88,7 +95,7 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
         try:
             bundle = Bundle.read(bundle_path)  # the server has checked its files
             _ = bundle.tokenizer_json  # read now, for the first grammar
-            run(link, open_backend(bundle, options), bundle, options)
+            run(link, open_backend(bundle, options, partial(_give_up, link)), bundle, options)
         except ConnectionError:
             raise
         except EngineboxError as error:
@@ -116,6 +123,13 @@ def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) ->
         events += engine.step()
         step_seconds = time.monotonic() - began
         link.send(Report(events, engine.load(), step_seconds))
+
+
+def _give_up(link: Link, message: str) -> None:
+    """A rank has failed. The main thread may be waiting for a request, or be stuck in a driver."""
+    with contextlib.suppress(ConnectionError):
+        link.send_last(Fatal(message))
+    os._exit(1)
 
 
 def _add(engine: Engine, job: Job) -> list[Event]:

@@ -45,6 +45,7 @@ class DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
+        self._engine.check_for_hang()
         if self._engine.failure:
             return True
         if not self._backpressure.draining:

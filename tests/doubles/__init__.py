@@ -1,4 +1,4 @@
-"""Doubles of the CUDA driver and of TensorRT. All else that a GPU bundle needs runs for real on top of them."""
+"""Doubles of the CUDA driver, NCCL and TensorRT. All else that a GPU bundle needs runs for real on top of them."""
 
 import contextlib
 import json
@@ -43,6 +43,12 @@ def _install(undo, folder, card, tensorrt, version):
         libcuda.load(folder)
         cubin_sources.watch_compiler(folder)
         undo.enter_context(mock.patch.object(libcuda, "plugged_in", driver))
+        if len(driver.names) > 1:
+            from . import nccl
+
+            wheels = nccl.load(folder)
+            sys.path.insert(0, wheels)
+            undo.callback(sys.path.remove, wheels)
 
     for name in _TENSORRTS:
         undo.callback(_restore, name, sys.modules.get(name, _ABSENT))

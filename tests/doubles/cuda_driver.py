@@ -1,9 +1,11 @@
-"""A CUDA driver with one card and one stream's worth of ordering, stricter than the real one where it can be.
+"""A CUDA driver with one stream's worth of ordering, stricter than the real one where it can be.
 
 Work runs only when the stream is waited for, so a buffer that is reused or read too early gives wrong results.
+It can show several cards, of which a process may use one.
 """
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import threading
@@ -16,7 +18,7 @@ from .memory import Memory
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 3, 200, 201
 NO_BINARY_FOR_GPU, INVALID_HANDLE, ILLEGAL_STATE, NOT_FOUND, ILLEGAL_ADDRESS = 209, 400, 401, 500, 700
-NO_DEVICE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 100, 900, 901
+NO_DEVICE, INVALID_DEVICE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 100, 101, 900, 901
 
 # From the CUDA programming guide's table of compute capabilities. Not the product's table, which this checks.
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99}
@@ -72,8 +74,21 @@ class _Function:
 
 class Driver:
     def __init__(
-        self, arch="sm89", memory_bytes=1 << 30, cuda_version=13000, multiprocessors=2, has_card=True
+        self,
+        arch="sm89",
+        memory_bytes=1 << 30,
+        cuda_version=13000,
+        multiprocessors=2,
+        has_card=True,
+        names=("Test double",),
+        nccl_fault=None,
     ):
+        self.names = names
+        """One for each card."""
+        self.ordinal = None
+        """Of the card in use."""
+        self.nccl_fault = nccl_fault
+        self.lock = threading.RLock()
         self.has_card = has_card
         self.arch = arch
         self.memory_bytes = memory_bytes
@@ -114,9 +129,23 @@ class Driver:
     @property
     def free_bytes(self):
         """Older drivers keep device memory for each launch in a graph."""
-        launches = sum(len(work) for (kind, _), work in self.handles.items() if kind == "executable")
+        launches = len(self.work_in_graphs())
         in_graphs = launches * _OLD_LAUNCH_BYTES if self.cuda_version < _LEAN_GRAPHS_CUDA else 0
         return self.memory_bytes - self.device_memory.used - in_graphs
+
+    @property
+    def has_context(self):
+        return getattr(self._thread, "context", None) == _CONTEXT and self._retained
+
+    def work_in_graphs(self):
+        graphs = [work for (kind, _), work in self.handles.copy().items() if kind == "executable"]
+        return list(itertools.chain(*graphs))
+
+    def work_until(self, is_done):
+        """As a GPU would while nothing in this process waits for it."""
+        self._thread.context = _CONTEXT
+        with self.lock, contextlib.suppress(Refusal):
+            self._drain(until=is_done)
 
     def admit(self, name):
         self.calls[name] += 1
@@ -124,7 +153,7 @@ class Driver:
             raise Refusal(self.failing.pop(name))
         _require(self._initialised or name in ("cuInit", "cuDriverGetVersion"), NOT_INITIALIZED)
         if not name.startswith(_NEED_NO_CONTEXT):
-            _require(getattr(self._thread, "context", None) == _CONTEXT and self._retained, INVALID_CONTEXT)
+            _require(self.has_context, INVALID_CONTEXT)
             _require(self.fault is None, ILLEGAL_ADDRESS)
         if self.is_capturing and name.startswith(_NOT_DURING_CAPTURE):
             self._capture_is_spoilt = True
@@ -137,11 +166,16 @@ class Driver:
     def cuDriverGetVersion(self, out):
         _put(out, self.cuda_version, c_int)
 
+    def cuDeviceGetCount(self, out):
+        _put(out, len(self.names), c_int)
+
     def cuDeviceGet(self, out, ordinal: c_int):
+        _require(0 <= ordinal < len(self.names), INVALID_DEVICE)
         _put(out, ordinal, c_int)
 
     def cuDeviceGetName(self, out, room: c_int, device: c_int):
-        ctypes.memmove(out, b"Test double\0", min(room, 12))
+        name = self.names[device].encode() + b"\0"
+        ctypes.memmove(out, name, min(room, len(name)))
 
     def cuDeviceTotalMem(self, out, device: c_int):
         _put(out, self.memory_bytes)
@@ -152,6 +186,8 @@ class Driver:
         _put(out, values[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device: c_int):
+        _require(not self._retained or device == self.ordinal, INVALID_DEVICE)
+        self.ordinal = device
         self._retained += 1
         _put(out, _CONTEXT)
 
@@ -187,11 +223,11 @@ class Driver:
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         _require(self.device_memory.holds(to, size) and self.pinned_memory.holds(source, size))
-        self._submit(stream, lambda: ctypes.memmove(to, source, size))
+        self.submit(stream, lambda: ctypes.memmove(to, source, size))
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
         _require(self.pinned_memory.holds(to, size) and self.device_memory.holds(source, size))
-        self._submit(stream, lambda: ctypes.memmove(to, source, size))
+        self.submit(stream, lambda: ctypes.memmove(to, source, size))
 
     def cuMemcpy2DAsync(self, description, stream):
         copy = _Copy2D.from_address(description)
@@ -205,7 +241,7 @@ class Driver:
 
     def cuMemsetD8Async(self, to, value: c_ubyte, size, stream):
         _require(self.device_memory.holds(to, size))
-        self._submit(stream, lambda: ctypes.memset(to, value, size))
+        self.submit(stream, lambda: ctypes.memset(to, value, size))
 
     def cuStreamCreate(self, out, flags: c_uint):
         _put(out, self._new("stream", None))
@@ -226,14 +262,14 @@ class Driver:
     def cuEventRecord(self, event, stream):
         waited_for = self._find("event", event)
         waited_for[:] = [mark := object()]
-        self._submit(stream, lambda: mark in waited_for and waited_for.clear())
+        self.submit(stream, lambda: mark in waited_for and waited_for.clear())
 
     def cuEventSynchronize(self, event):
         waited_for = self._find("event", event)
         self._drain(until=lambda: not waited_for)
 
     def cuLaunchHostFunc(self, stream, function, data):
-        self._submit(stream, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
+        self.submit(stream, lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
 
     def cuModuleLoadData(self, out, image):
         source = cubin_sources.source_of(image)
@@ -281,7 +317,7 @@ class Driver:
             self.launched[source.symbol] += 1
             interpret(source, grid, arguments, self.device_memory)
 
-        self._submit(stream, run)
+        self.submit(stream, run)
 
     def cuStreamBeginCapture(self, stream, mode: c_int):
         self._find("stream", stream)
@@ -312,9 +348,9 @@ class Driver:
 
     def cuGraphLaunch(self, executable, stream):
         for work in self._find("executable", executable):
-            self._submit(stream, work)
+            self.submit(stream, work)
 
-    def _submit(self, stream, work):
+    def submit(self, stream, work):
         self._find("stream", stream)
         (self._captured if self.is_capturing else self._queue).append(work)
 

@@ -20,6 +20,7 @@ int cuGetProcAddress_v2(const char *name, Function *found, int version, uint64_t
 EXPORT(cuInit, cuInit)
 EXPORT(cuDriverGetVersion, cuDriverGetVersion)
 EXPORT(cuDeviceGet, cuDeviceGet)
+EXPORT(cuDeviceGetCount, cuDeviceGetCount)
 EXPORT(cuDeviceGetName, cuDeviceGetName)
 EXPORT(cuDeviceGetAttribute, cuDeviceGetAttribute)
 EXPORT(cuDeviceTotalMem_v2, cuDeviceTotalMem)

@@ -54,8 +54,9 @@ def _entry_point(name):
         if plugged_in is None:
             return NO_DEVICE
         try:
-            plugged_in.admit(name)
-            getattr(plugged_in, name)(*arguments)
+            with plugged_in.lock:
+                plugged_in.admit(name)
+                getattr(plugged_in, name)(*arguments)
         except Refusal as refusal:
             return refusal.status
         except BaseException:  # ctypes would print it and report success

@@ -21,13 +21,15 @@ class Machine:
     driver: object = None
     """The driver's double, if that is what runs."""
 
-    def model(self, variant="llama", dtype="float16"):
+    def model(self, variant="llama", dtype="float16", ranks=1):
         """A checkpoint, its transformers model and its bundle, made once for all tests. Not to be changed."""
-        return _exported(self.folder / f"{self.kind}-{self.target}-{self.arch}", self.target, variant, dtype)
+        return _exported(
+            self.folder / f"{self.kind}-{self.target}-{self.arch}", self.target, variant, dtype, ranks
+        )
 
 
 @functools.cache
-def _exported(folder, target, variant, dtype):
+def _exported(folder, target, variant, dtype, ranks):
     import torch
 
     from enginebox.export import export
@@ -35,10 +37,10 @@ def _exported(folder, target, variant, dtype):
     from .checkpoints import save_checkpoint
     from .variants import VARIANTS
 
-    folder = folder / f"{variant}-{dtype}"
+    folder = folder / f"{variant}-{dtype}-{ranks}"
     model_type, changes = VARIANTS[variant]
     model = save_checkpoint(folder / "checkpoint", model_type, getattr(torch, dtype), **changes)
-    bundle = export(folder / "checkpoint", folder / "bundle", target=target)
+    bundle = export(folder / "checkpoint", folder / "bundle", target=target, tensor_parallel_size=ranks)
     return SimpleNamespace(checkpoint=folder / "checkpoint", model=model, bundle=bundle)
 
 

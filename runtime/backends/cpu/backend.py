@@ -15,11 +15,14 @@ from ...sampling.draws import Drawn, Draws
 from ...sampling.host_draws import HostDraws
 from ...util.machine import usable_cores
 from ..kv_layout import kv_layout
+from ..parallel.ranks import ALONE, Ranks
 from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
 from .cache_precision import TRIAL_TOKENS, safe_cache_dtype
 from .library import chosen_instruction_set
 from .pool import Pools, pool_capacity, pool_dtype
 from .session import Session
+from .shared_memory import join_ranks
+from .weights import copy_fits
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -41,7 +44,7 @@ class HostLogits:
 class CpuBackend:
     runs_ahead = False
 
-    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+    def __init__(self, bundle: Bundle, options: EngineOptions, ranks: Ranks = ALONE) -> None:
         manifest = bundle.manifest
         dtype = pool_dtype(manifest.dtype, options.kv_cache_dtype)
         threads = options.threads or usable_cores()
@@ -49,7 +52,13 @@ class CpuBackend:
         self.description = (
             f"the CPU (ONNX Runtime {onnxruntime.__version__}, {instruction_set}, {threads} threads)"
         )
-        self._session = Session(bundle.path / GRAPH, bundle.path / WEIGHTS, instruction_set, threads)
+        # The ranks share the machine's memory, so rank 0 looks at it before any of them takes its part.
+        weight_bytes = sum(bundle.for_rank(rank).record(WEIGHTS).size for rank in range(ranks.size))
+        may_copy = ranks.first(copy_fits(weight_bytes))
+        self._shared_memory = join_ranks(ranks, instruction_set)
+        self._session = Session(
+            bundle.file(GRAPH), bundle.file(WEIGHTS), instruction_set, threads, may_copy=may_copy
+        )
         self._token_count = manifest.vocabulary.token_count
         self._vision_session = None
         if manifest.vision:
@@ -62,8 +71,8 @@ class CpuBackend:
         self._layout = kv_layout(geometry, options.context_length(geometry))
         self._input_names = (*INPUT_NAMES, STATE_SLOTS_NAME) if geometry.state_sizes else INPUT_NAMES
         if options.kv_cache_dtype == "auto" and dtype == "int16":
-            dtype = safe_cache_dtype(manifest, partial(self._run_trial, geometry))
-        self.capacity = capacity = pool_capacity(geometry, dtype, options, manifest.files[WEIGHTS].size)
+            dtype = ranks.led(partial(safe_cache_dtype, bundle), partial(self._run_trial, geometry))
+        self.capacity = capacity = pool_capacity(geometry, dtype, options, weight_bytes, ranks.size)
         self.pools = Pools(geometry, self._layout, dtype, capacity.num_blocks, capacity.num_state_slots)
 
     def run(self, step: Step) -> HostLogits:
@@ -91,4 +100,4 @@ class CpuBackend:
         return self._vision_session.run(inputs)
 
     def close(self) -> None:
-        del self._session, self._vision_session, self.pools
+        del self._session, self._shared_memory, self._vision_session, self.pools

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 
-from ...bundle.bundle import GRAPH, WEIGHTS
+from ...bundle.bundle import GRAPH, WEIGHTS, Bundle
 from ...bundle.disk_cache import recall, remember
 from ...bundle.manifest import Manifest
 from ...sampling.host_draws import log_total
@@ -29,9 +29,10 @@ _TOLERANCE = 0.01
 _INT4_TOLERANCE = 0.3
 
 
-def safe_cache_dtype(manifest: Manifest, run: Callable[[Step, str], NDArray[np.float32]]) -> str:
+def safe_cache_dtype(bundle: Bundle, run: Callable[[Step, str], NDArray[np.float32]]) -> str:
     """`run` gives a step's logits with a fresh cache of the type named. The answer is remembered for the bundle."""
-    name = f"kv-cache-dtypes/{manifest.files[GRAPH].sha256[:32]}{manifest.files[WEIGHTS].sha256[:32]}"
+    manifest = bundle.manifest
+    name = f"kv-cache-dtypes/{bundle.record(GRAPH).sha256[:32]}{bundle.record(WEIGHTS).sha256[:32]}"
     dtype = recall(name).decode(errors="replace")
     if dtype not in ("int16", "float32"):
         tolerance = _INT4_TOLERANCE if manifest.quantization == "int4" else _TOLERANCE

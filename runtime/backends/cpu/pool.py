@@ -59,16 +59,18 @@ def block_bytes(layout: KVLayout, dtype: str) -> int:
     return len(layout.windows) * layout.num_planes * _places(layout, dtype)[1]
 
 
-def pool_capacity(geometry: Geometry, dtype: str, options: EngineOptions, weight_bytes: int) -> Capacity:
+def pool_capacity(
+    geometry: Geometry, dtype: str, options: EngineOptions, weight_bytes: int, ranks: int = 1
+) -> Capacity:
     """Unless --kv-cache-tokens says otherwise, the KV pool gets 2 GiB, or one full context if that is more.
 
     That is never more than a full batch could fill, nor more than half of the memory that the weights leave.
-    Recurrent state may take half of what remains.
+    Recurrent state may take half of what remains. These sizes, and `weight_bytes`, are totals over the ranks.
     """
     context_length = options.context_length(geometry)
     step_tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
     layout = kv_layout(geometry, context_length)
-    size = block_bytes(layout, dtype)
+    size = ranks * block_bytes(layout, dtype)
     memory = usable_memory()
     room = max(memory - weight_bytes, memory // 8)
     if options.kv_cache_tokens is None:
@@ -84,7 +86,9 @@ def pool_capacity(geometry: Geometry, dtype: str, options: EngineOptions, weight
                 f"and there are {memory / 2**30:.1f} GiB of memory. Lower it."
             )
     kv_bytes = blocks * size
-    slots = state_slots(geometry, options.max_num_seqs, (room - kv_bytes) // 2, memory - kv_bytes)
+    slots = state_slots(
+        geometry, options.max_num_seqs, (room - kv_bytes) // 2 // ranks, (memory - kv_bytes) // ranks
+    )
     return Capacity(context_length, options.max_num_seqs, step_tokens, blocks, layout.windows, slots)
 
 

@@ -23,7 +23,13 @@ _BORROWS_MEMORY = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1,
 
 class Session:
     def __init__(
-        self, graph: Path, weights: Path, instruction_set: str, threads: int, rare: bool = False
+        self,
+        graph: Path,
+        weights: Path,
+        instruction_set: str,
+        threads: int,
+        rare: bool = False,
+        may_copy: bool = True,
     ) -> None:
         """A session that runs rarely holds on to no memory between its runs."""
         onnxruntime.disable_telemetry_events()
@@ -39,7 +45,7 @@ class Session:
         options.enable_cpu_mem_arena = not rare
         options.log_severity_level = 3
         file = WeightsFile(weights)
-        is_copied = _TAKES_MEMORY and file.has_room_for_copy()
+        is_copied = _TAKES_MEMORY and may_copy and file.has_room_for_copy()
         memory = None
         # Left to map the file for itself, ONNX Runtime refuses to follow a link out of the graph's folder.
         if file.size and _TAKES_MEMORY and (_BORROWS_MEMORY or is_copied or weights.is_symlink()):

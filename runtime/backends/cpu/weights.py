@@ -15,6 +15,11 @@ from ...util.machine import available_memory
 _PIECE_BYTES = 32 << 20
 
 
+def copy_fits(size: int) -> bool:
+    """The other half is for the KV cache. The kernel can evict a mapping, but not a copy."""
+    return size <= available_memory() // 2
+
+
 class WeightsFile:
     """Holds the file open, so it may be deleted or renamed over."""
 
@@ -29,8 +34,7 @@ class WeightsFile:
         self.size, _ = self._version
 
     def has_room_for_copy(self) -> bool:
-        """The other half is for the KV cache. The kernel can evict a mapping, but not a copy."""
-        return self.size <= available_memory() // 2
+        return copy_fits(self.size)
 
     def copied(self, threads: int) -> mmap.mmap:
         memory = _in_huge_pages(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))

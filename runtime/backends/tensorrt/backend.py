@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 
+from ....trt_plugins import probe
+from ....trt_plugins.communicator import Communicator
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
+from ....trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME
 from ....trt_plugins.profiles import PROFILES, profile_for
 from ...bundle.bundle import KERNELS, Bundle
 from ...options import Capacity, EngineOptions
 from ...sampling.draws import DRAW, Draw, Draws
+from ..parallel.ranks import ALONE, Ranks
 from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, STATE_SLOTS_NAME, Step, input_shapes
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
 from .graphs import GraphKey, GraphKeys
+from .joining import join_ranks
 from .logits import DeviceLogits
 from .plan import LoadedPlan
 from .pools import Pools
@@ -37,13 +42,17 @@ class TensorRtBackend:
     runs_ahead = True
 
     @translated()
-    def __init__(self, bundle: Bundle, options: EngineOptions, platform: Platform) -> None:
+    def __init__(
+        self, bundle: Bundle, options: EngineOptions, platform: Platform, ranks: Ranks = ALONE
+    ) -> None:
         self.capacity = sizing.batch_limits(bundle.manifest, engine_info(bundle), options)
         self.cache_dtype = sizing.cache_dtype(
             bundle.manifest.dtype, platform.gpu.arch, options.kv_cache_dtype
         )
         self.description = f"{platform.gpu.name} ({bundle.manifest.target} {platform.trt.__version__})"
-        self.device = Device()
+        self._ranks = ranks
+        self._communicator: Communicator | None = None
+        self.device = Device(probe.require_gpus(ranks.size)[ranks.rank])
         try:
             self._load(bundle, options, platform)
         except BaseException:
@@ -62,6 +71,8 @@ class TensorRtBackend:
             return self._vision.encode(inputs)
 
     def close(self) -> None:
+        if self._communicator:
+            self._communicator.abandon()  # or a step that is still queued could wait for ever
         self.device.close()
 
     def _enqueue(self, step: Step) -> None:
@@ -96,6 +107,8 @@ class TensorRtBackend:
         device, manifest, max_sequences = self.device, bundle.manifest, self.capacity.max_num_seqs
         step_tokens = self.capacity.max_num_batched_tokens
         free_at_start, _ = device.free_and_total_bytes()
+        if self._ranks.size > 1:
+            self._communicator = join_ranks(device, self._ranks)
         cubins = Cubins(device, bundle.path / KERNELS)
         self._has_state = bool(manifest.geometry.state_sizes)
         self._staging = InputStaging(device, self.capacity, self._has_state)
@@ -111,6 +124,8 @@ class TensorRtBackend:
             self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
             addresses[IMAGE_ROWS_NAME] = self._vision.step_rows.address
         self._plan = self._load_plan(bundle, platform, addresses)
+        if self._communicator:
+            self._plan.launchers[ALL_REDUCE_PLUGIN_NAME] = self._communicator
 
         # TensorRT allocates on a context's first run, so each runs once before free memory is measured.
         self._staging.upload_empty()
@@ -182,7 +197,7 @@ class TensorRtBackend:
         self._logits.draw(Draws(np.array([Draw()], DRAW)))()
 
     def _capture(self, contexts: dict[int, int], pools: Pools) -> dict[GraphKey, int]:
-        """Every graph, or none at all."""
+        """Every graph on every rank, or none at all: NCCL cannot pair a replay with a plain launch."""
         graphs = {}
         try:
             for key in self._graph_keys.all():
@@ -192,5 +207,5 @@ class TensorRtBackend:
             if not self.device.is_sound():
                 raise
             logger.warning("CUDA graphs cannot be used, so short steps will be slower. %s", error)
-            return {}
-        return graphs
+            graphs = {}
+        return graphs if all(self._ranks.exchange(bool(graphs))) else {}

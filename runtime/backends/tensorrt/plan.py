@@ -31,7 +31,7 @@ class LoadedPlan:
         self._contexts: list[Any] = []
         self._configs: list[Any] = []
         self._jit_cache: Any = None
-        self._jit_cache_name = f"jit/{bundle.manifest.files[name].sha256}"
+        self._jit_cache_name = f"jit/{bundle.record(name).sha256}"
         self._is_decoder = name == PLAN
         cubins = Cubins(device, bundle.path / KERNELS)
         self.launchers: dict[str, Any] = {}
@@ -41,12 +41,12 @@ class LoadedPlan:
 
         self._runtime = check(trt.Runtime(check.logger), "start")
         device.on_close(self._release)
-        with (bundle.path / name).open("rb") as file, mmap.mmap(
+        with bundle.file(name).open("rb") as file, mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_READ
         ) as plan:
             engine = self._runtime.deserialize_cuda_engine(plan)
         self._engine = check(
-            engine, f"load {bundle.path / name} (`enginebox inspect` shows the memory it needs)"
+            engine, f"load {bundle.file(name)} (`enginebox inspect` shows the memory it needs)"
         )
         self._activation_bytes = self._engine.device_memory_size_v2
         self._activations = device.allocate(self._activation_bytes)

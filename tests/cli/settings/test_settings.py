@@ -234,11 +234,11 @@ def test_every_setting_is_documented():
 
 def test_each_package_gets_its_own_settings_and_checks_them():
     settings = parsed("serve a --dtype float16 --api-key s3cret --seed 3 --step-timeout 0")
-    assert settings.engine_options() == EngineOptions(seed=3)
+    assert settings.options(EngineOptions, step_timeout=5) == EngineOptions(seed=3, step_timeout=5)
     resolved = {"target": "cpu", "tensor_parallel_size": 1}
     assert settings.options(ExportOptions, **resolved) == ExportOptions(dtype="float16")
     with pytest.raises(EngineboxError, match="--step-timeout must be above 0"):
-        settings.options(ServerOptions, names=["a"])
+        settings.engine_options()
     server = settings.options(ServerOptions, names=["a"], step_timeout=5)
     assert server == ServerOptions(names=["a"], api_key="s3cret", step_timeout=5)
     assert "s3cret" not in repr(server)

@@ -4,11 +4,14 @@
 //   matmul/      Linear and Embedding
 //   experts/     Route and Experts
 //   attention/   PagedAttention
+//   ranks/       AllReduce
 #include "common/ort.h"
 #include "common/thread_pool.h"
+#include "ranks/all_reduce.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
+const ort::CustomOp* all_reduce_op();
 const ort::CustomOp* embedding_op();
 const ort::CustomOp* experts_op();
 const ort::CustomOp* linear_op();
@@ -23,7 +26,8 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
     static void* const domain = [] {
       void* created;
       ort::call(ort::kCreateCustomOpDomain, +"enginebox", &created);
-      for (const ort::CustomOp* op : {embedding_op(), experts_op(), linear_op(), paged_attention_op(), route_op()}) {
+      for (const ort::CustomOp* op :
+           {all_reduce_op(), embedding_op(), experts_op(), linear_op(), paged_attention_op(), route_op()}) {
         ort::call(ort::kCustomOpDomainAdd, created, op);
       }
       return created;
@@ -34,6 +38,12 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
 
 // To be called before each session is made, from the same thread.
 EXPORTED void enginebox_use_threads(int threads) { ThreadPool::set_next_size(threads); }
+
+// Likewise, for a session that is one rank of several.
+EXPORTED void enginebox_use_ranks(void* memory, int rank, int size) {
+  ranks::set_next_membership({memory, rank, size});
+}
+EXPORTED int64_t enginebox_shared_bytes(int size) { return ranks::shared_bytes(size); }
 
 // Which builds this processor can run, fastest first. Ask the baseline build: it runs anywhere.
 EXPORTED const char* enginebox_instruction_sets() {

@@ -66,10 +66,12 @@ void ThreadPool::run(const Loop& loop, int64_t count) {
   // A worker that is just falling asleep misses this loop, and the others do its share.
   if (has_sleepers_.load(std::memory_order_relaxed)) wake();
   work(0, callers_prefetcher_);
-  for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
-    if (!callers_prefetcher_.advance()) pause(spins = std::min(spins + 1, kSpinsBeforeYielding));
-  }
+  for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) idle(spins);
   if (out_of_memory_.load(std::memory_order_relaxed) && out_of_memory_.exchange(false)) throw std::bad_alloc();
+}
+
+void ThreadPool::idle(int& spins) {
+  if (!callers_prefetcher_.advance()) pause(spins = std::min(spins + 1, kSpinsBeforeYielding));
 }
 
 void ThreadPool::work(int worker, WeightPrefetcher& prefetcher) {

@@ -39,6 +39,9 @@ class ThreadPool {
     run({[](const void* self, int64_t index) { (*static_cast<const Task*>(self))(index); }, &task, matrix}, count);
   }
 
+  // One short pause of the thread that runs the loops, while it waits for something else. `spins` starts at 0.
+  void idle(int& spins);
+
  private:
   struct Loop {
     void (*call)(const void* task, int64_t index);

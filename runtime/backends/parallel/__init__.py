@@ -1,0 +1,1 @@
+"""Tensor parallelism: a process for each rank, all running the same steps. See docs/parallelism.md."""
