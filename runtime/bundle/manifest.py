@@ -16,6 +16,7 @@ IMAGE_TOKEN = "[IMG]"
 
 Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
 Dtype = Literal["float32", "float16", "bfloat16"]
+Task = Literal["generate", "embed", "score"]
 
 FULL_CACHE = "full"
 WINDOW_CACHE = "window"
@@ -153,6 +154,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     dtype: Dtype
     quantization: Optional[str] = None
     source: Source
+    task: Task = "generate"
     tensor_parallel_size: int = 1
     geometry: Geometry
     vocabulary: Vocabulary
