@@ -52,8 +52,8 @@ class ModelOpt(PackedFormat):
         }
     )
 
-    layer_schemes: Mapping[str, str | None] = field(default_factory=dict)
-    """With mixed precision, each layer's activation scheme. A layer may hold input scales that it is not to use."""
+    mixed_layers: Mapping[str, _Algorithm] = field(default_factory=dict)
+    """With mixed precision, each layer's algorithm. A layer may hold input scales that it is not to use."""
 
     @classmethod
     def parse(cls, config: Config) -> ModelOpt:
@@ -66,17 +66,16 @@ class ModelOpt(PackedFormat):
             for section, algorithm in zip(sections.values(), algorithms.values(), strict=True)
             if algorithm.group_size
         )
-        layer_schemes = {plain_name(name): algorithm.inputs for name, algorithm in algorithms.items()}
+        schemes = frozenset(algorithm.inputs for algorithm in used if algorithm.inputs)
         return cls(
-            # The mixes that NVIDIA publishes keep their MLPs or experts, and so most weights, in 4 bits.
-            bits=min(4 if algorithm.code == "fp4" else 8 for algorithm in used),
+            bits=max(4 if algorithm.code == "fp4" else 8 for algorithm in used),
             group_sizes=group_sizes,
             block_heights=group_sizes,
-            rounds_activations=any(layer_schemes.values()),
+            rounds_activations=bool(schemes),
             rounds_kv_cache=any(map(config.get, _KV_CACHE_KEYS)),
             is_float=any(algorithm.code != "int8" for algorithm in used),
-            activation_schemes=frozenset(filter(None, layer_schemes.values())),
-            layer_schemes=layer_schemes if is_mixed else {},
+            activation_schemes=schemes,
+            mixed_layers={plain_name(name): each for name, each in algorithms.items() if is_mixed},
         )
 
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
@@ -88,16 +87,29 @@ class ModelOpt(PackedFormat):
             return layer.mxfp4("weight", "weight_scale")
         return layer.byte_codes(next(filter(layer.has, self.marks)))
 
+    def storage_of(self, name: str) -> tuple[str, int | None] | None:
+        if not self.mixed_layers:
+            return super().storage_of(name)
+        algorithm = self._algorithm_of(name)
+        return (algorithm.code, algorithm.group_size) if algorithm else None
+
     def schemes_of(self, name: str) -> frozenset[str]:
-        if not self.layer_schemes:
+        if not self.mixed_layers:
             return self.activation_schemes
-        return frozenset(filter(None, [self.layer_schemes.get(name)]))
+        algorithm = self._algorithm_of(name)
+        return frozenset([algorithm.inputs] if algorithm and algorithm.inputs else [])
 
     @classmethod
     def unknown_keys(cls, config: Config) -> list[str]:
         layers = (config.get("quantized_layers") or {}).values()
         in_layers = {key for layer in layers for key in keys_outside(layer, _LAYER_KEYS, "quantized_layers.")}
         return super().unknown_keys(config) + sorted(in_layers)
+
+    def _algorithm_of(self, name: str) -> _Algorithm | None:
+        """One entry may stand for all that a module holds, such as a layer's experts."""
+        while name and name not in self.mixed_layers:
+            name = name.rpartition(".")[0]
+        return self.mixed_layers.get(name)
 
 
 def is_modelopt(config: Config) -> bool:

@@ -23,3 +23,6 @@ class Mxfp4(PackedFormat):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         shape = layer.outputs, layer.inputs // MX_GROUP_SIZE, MX_GROUP_SIZE // 2
         return layer.mxfp4("blocks", "scales", shape)
+
+    def storage_of(self, name: str) -> tuple[str, int | None] | None:
+        return super().storage_of(name) if ".experts." in name else None

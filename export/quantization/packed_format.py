@@ -59,6 +59,10 @@ class PackedFormat(ABC):
     def read(self, layer: StoredLayer) -> tuple[Array, Scaling]:
         """The layer's codes, as [outputs, inputs], and what turns them into weights."""
 
+    def storage_of(self, name: str) -> tuple[str, int | None] | None:
+        """For forecasts: a module's likely code and group size, or None if the format leaves it unquantised."""
+        return self.code, min(self.group_sizes, default=None)
+
     def schemes_of(self, name: str) -> frozenset[str]:
         """The activation schemes that the layer `name` may use."""
         return self.activation_schemes

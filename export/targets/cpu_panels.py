@@ -22,6 +22,7 @@ _HALF_PANEL = PANEL_WIDTH // 2
 _PANELS_AT_ONCE = 16
 _GROUP_MULTIPLE = 16
 _PAIRED_ROW_BYTES = 8
+_PAIRED_FP4_EXCESS = 512  # Fp4Format unpacks to integers that are this many times the weights
 
 # The order of lanes for bfloat16: lane j beside lane j + 16, so that the two share a 32-bit word.
 _PAIRED = np.arange(PANEL_WIDTH).reshape(2, _HALF_PANEL).T.ravel()
@@ -101,14 +102,14 @@ class PanelPacker:
 
     def _quantised(self, matrix: Matrix, scaling: Scaling, rows: Array) -> PackedMatrix:
         is_nibbles = matrix.code in ("int4", "fp4")
-        is_paired = matrix.code in ("int4", "int8") and self._suits_integer_kernel(matrix)
+        is_paired = matrix.code != "fp8" and self._suits_integer_kernel(matrix)
 
         def pieces() -> Iterator[Array]:
             for panels in _some_panels_at_a_time(matrix.values.view(np.uint8), rows):
                 if scaling.rounds_inputs:
                     yield _in_quads(panels)
                 elif is_paired:
-                    yield _in_pairs(panels, is_nibbles)
+                    yield _in_pairs(panels, matrix.code)
                 elif is_nibbles:
                     yield (panels[:, :_HALF_PANEL] & 15 | panels[:, _HALF_PANEL:] << 4).swapaxes(1, 2)
                 else:
@@ -119,6 +120,8 @@ class PanelPacker:
             shape = [shape[2] // _PAIRED_ROW_BYTES, *shape[:2], _PAIRED_ROW_BYTES]
         stored = _plane_by_plane(pieces()) if is_paired else pieces()
         scales, factor = _narrowest_exact(scaling.scales)
+        if is_paired and matrix.code == "fp4":
+            factor /= _PAIRED_FP4_EXCESS
         layout = "-quads" if scaling.rounds_inputs else "-pairs" if is_paired else ""
         return PackedMatrix(
             StoredTensor(np.uint8, shape, stored),
@@ -166,17 +169,17 @@ def _plane_by_plane(pieces: Iterable[Array]) -> Iterator[Array]:
         yield from (piece[plane] for piece in kept)
 
 
-def _biased_nibbles(panels: Array) -> Array:
-    """Each code with 8 added, and outputs j and j + 16 in one byte."""
-    biased = panels & 15 ^ 8
-    return biased[:, :_HALF_PANEL] | biased[:, _HALF_PANEL:] << 4
+def _nibbles(panels: Array, code: str | None) -> Array:
+    """Outputs j and j + 16 in one byte. Each INT4 code has 8 added."""
+    nibbles = panels & 15 ^ 8 if code == "int4" else panels
+    return nibbles[:, :_HALF_PANEL] | nibbles[:, _HALF_PANEL:] << 4
 
 
-def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
-    """From [panels, 32, inputs] to the units of BiasedFormat, as [planes, panels, chunks, two units]."""
+def _in_pairs(panels: Array, code: str | None) -> Array:
+    """From [panels, 32, inputs] to the units of BiasedFormat or Fp4Format, as [planes, panels, chunks, two units]."""
     count, _, inputs = panels.shape
-    if is_nibbles:
-        units = _biased_nibbles(panels).reshape(count, _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
+    if code != "int8":
+        units = _nibbles(panels, code).reshape(count, _HALF_PANEL, -1, 2, 2).transpose(0, 2, 1, 4, 3)
     else:
         units = (panels ^ 128).reshape(count, 2, _HALF_PANEL, -1, 2).transpose(0, 3, 2, 4, 1)
     return units.reshape(count, inputs // _GROUP_MULTIPLE, -1, 128).transpose(2, 0, 1, 3)
@@ -185,7 +188,7 @@ def _in_pairs(panels: Array, is_nibbles: bool) -> Array:
 def _in_quads(panels: Array) -> Array:
     """Like `_in_pairs`, but for QuadFormat, which keeps the codes of four neighbouring inputs together."""
     count, _, inputs = panels.shape
-    words = _biased_nibbles(panels).view(np.uint32)
+    words = _nibbles(panels, "int4").view(np.uint32)
     return words.swapaxes(1, 2).reshape(count, inputs // _GROUP_MULTIPLE, 2, -1).transpose(2, 0, 1, 3)
 
 

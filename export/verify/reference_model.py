@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import re
 from typing import Any
 
 import numpy as np
@@ -20,25 +19,11 @@ from ..quantization.awq import SCALED_ACTIVATIONS
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
 from ..tensors import Array, Tensors, plain_name
+from .plain_state import plain_state, transformers_path
 from .reference_products import rounded_activations
 
-# Pieces of a quantised layer, other than its bias.
-_PACKED_SUFFIXES = ("weight", "qweight", "weight_packed")
-_MISTRAL_MODULES = {
-    "tok_embeddings": "embed_tokens",
-    "output": "lm_head",
-    "attention_norm": "input_layernorm",
-    "attention": "self_attn",
-    "wq": "q_proj",
-    "wk": "k_proj",
-    "wv": "v_proj",
-    "wo": "o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "feed_forward": "mlp",
-    "w1": "gate_proj",
-    "w2": "down_proj",
-    "w3": "up_proj",
-}
+# Routers and the gate of a shared expert, as transformers names them. --quantize leaves them alone.
+_GATING_MODULES = frozenset({"router", "gate", "shared_expert_gate"})
 
 
 class ReferenceModel:
@@ -47,7 +32,12 @@ class ReferenceModel:
     ) -> None:
         self._names = config.names
         settings = copy.deepcopy(config.transformers_config)
-        options = {"config": settings, "dtype": torch.float32, "attn_implementation": "eager"}
+        options = {
+            "config": settings,
+            "dtype": torch.float32,
+            "attn_implementation": "eager",
+            "experts_implementation": "eager",
+        }
         has_vision = settings.get_text_config() is not settings
         auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         model_class = auto._model_mapping[type(settings)]
@@ -56,9 +46,7 @@ class ReferenceModel:
             # transformers cannot read Mistral's layout. For packed weights it needs each format's own library,
             # and some of those need a GPU.
             if packed or config.names is mistral_params.NAMES:
-                state = self._plain_state(tensors, packed)
-                if config.names is mistral_params.NAMES:
-                    state = _from_mistral_layout(state, config.spec.attentions[0].head_dim)
+                state = plain_state(config, tensors, packed)
                 self._model = model_class.from_pretrained(None, state_dict=state, **options)
             else:
                 self._model = model_class.from_pretrained(checkpoint.folder, **options)
@@ -94,6 +82,9 @@ class ReferenceModel:
         for module in self._layers():
             weight = module.weight.data.T if self._names.transposed else module.weight.data
             weight.copy_(_rounded(weight, quantizer.layer))
+        for fused in self._fused_experts():
+            for weight in fused.data.mT if self._names.experts.transposed else fused.data:
+                weight.copy_(_rounded(weight, quantizer.layer))
 
     def round_inputs(self, group_size: int) -> None:
         """Each layer rounds its inputs to 8 bits, with a scale for each group."""
@@ -116,7 +107,7 @@ class ReferenceModel:
     def _quantise_activations(self, layers: dict[str, tuple[str, Activations]]) -> None:
         """In just those layers where the bundle does."""
         if self._names is mistral_params.NAMES:
-            layers = {_transformers_path(name): scheme for name, scheme in layers.items()}
+            layers = {transformers_path(name): scheme for name, scheme in layers.items()}
         for name, module in self._model.named_modules():
             if scheme := layers.get(plain_name(name)):
                 module.register_forward_pre_hook(functools.partial(_with_rounded_inputs, *scheme))
@@ -135,40 +126,17 @@ class ReferenceModel:
             module
             for name, module in self._model.named_modules()
             if any(part.isdigit() for part in name.split("."))
+            and _GATING_MODULES.isdisjoint(name.split("."))
             and getattr(getattr(module, "weight", None), "ndim", 0) == 2
         ]
 
-    def _plain_state(self, tensors: Tensors, packed: PackedReader | None) -> dict[str, Any]:
-        state = {}
-        shapes = packed.shapes if packed else {}
-        for name, stored_name in tensors.stored_names().items():
-            module, _, suffix = name.rpartition(".")
-            if packed and module in shapes and suffix in _PACKED_SUFFIXES:
-                values = packed.read(module, *shapes[module]).widened("float32").values
-                is_transposed = self._names.transposed and module not in self._names.lm_head
-                state[stored_name.removesuffix(suffix) + "weight"] = torch.from_numpy(
-                    values.T if is_transposed else values
-                )
-            elif module not in shapes or suffix == "bias":
-                state[stored_name] = torch.from_numpy(tensors.read(name).astype(np.float32))
-        return state
-
-
-def _from_mistral_layout(state: dict[str, Any], head_dim: int) -> dict[str, Any]:
-    renamed = {}
-    for name, tensor in state.items():
-        if re.fullmatch(mistral_params.NAMES.vision, name):
-            continue
-        if name.endswith(("wq.weight", "wk.weight")):
-            heads = tensor.unflatten(0, (-1, head_dim))
-            tensor = torch.cat([heads[:, 0::2], heads[:, 1::2]], dim=1).flatten(0, 1)
-        path = _transformers_path(name)
-        renamed[path if path.startswith("lm_head") else f"model.{path}"] = tensor
-    return renamed
-
-
-def _transformers_path(mistral_name: str) -> str:
-    return ".".join(_MISTRAL_MODULES.get(part, part) for part in mistral_name.split("."))
+    def _fused_experts(self) -> list[Any]:
+        """transformers fuses a layer's experts as it loads them, however they were stored."""
+        return [
+            parameter
+            for name, parameter in self._model.named_parameters()
+            if parameter.ndim == 3 and "experts" in name.split(".")
+        ]
 
 
 def _with_rounded_inputs(code: str, activations: Activations, module: Any, arguments: tuple[Any, ...]) -> Any:

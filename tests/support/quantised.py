@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from .checkpoints import save_checkpoint
+from .checkpoints import edit_json, edit_tensors, save_checkpoint
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
 _USUALLY_PLAIN = ("embed", "lm_head", "model.vision", "model.multi")
@@ -21,7 +21,10 @@ def pack_fields(fields, bits):
 
 
 def random_layer(random, outputs, inputs, bits, group_size, act_order=False, symmetric=False):
-    """Codes [outputs, inputs], zeros and scales [outputs, groups], each input's group, and their weights."""
+    """Codes [outputs, inputs], zeros and scales [outputs, groups], each input's group, and their weights.
+
+    With an `act_order` of "by-width", layers that read the same inputs have the same order, as in real checkpoints.
+    """
     group_of = np.arange(inputs) // (inputs if group_size == -1 else group_size)
     shape = (outputs, group_of[-1] + 1)
     middle = 2 ** (bits - 1)
@@ -29,7 +32,8 @@ def random_layer(random, outputs, inputs, bits, group_size, act_order=False, sym
     zeros = np.full(shape, middle) if symmetric else random.integers(middle - 2, middle + 2, shape)
     scales = (random.uniform(0.2, 0.4, shape) / 2**bits).astype(np.float16)
     if act_order:
-        group_of = random.permutation(group_of)
+        shuffler = np.random.default_rng(inputs) if act_order == "by-width" else random
+        group_of = shuffler.permutation(group_of)
     weights = (codes - zeros[:, group_of]) * scales[:, group_of].astype(np.float64)
     return codes, zeros, scales, group_of, torch.from_numpy(weights).float()
 
@@ -66,13 +70,28 @@ def _save(folder, quantization_config, quantise_layer, model_type="llama", model
             )
             del state[f"{name}.weight"]
             state |= {f"{name}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
+        elif name.endswith(".experts"):
+            del state[f"{name}.gate_up_proj"], state[f"{name}.down_proj"]
+            state |= _experts_one_by_one(name, module, quantise_layer)
     save_file(state, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
     return model
 
 
-def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, symmetric=False):
+def _experts_one_by_one(name, experts, quantise_layer):
+    state = {}
+    for index, (gate_up, down) in enumerate(
+        zip(experts.gate_up_proj.data, experts.down_proj.data, strict=True)
+    ):
+        for projection, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+            tensors, weight[:] = quantise_layer(weight.clone())
+            for suffix, tensor in tensors.items():
+                state[f"{name}.{index}.{projection}_proj.{suffix}"] = tensor.contiguous()
+    return state
+
+
+def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, symmetric=False, model=None):
     random = np.random.default_rng(0)
 
     def quantise(weight):
@@ -80,7 +99,7 @@ def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, sy
         return gptq_tensors(*parts, bits, version) | {"bias": torch.zeros(len(weight))}, weights
 
     config = {"bits": bits, "group_size": group_size, "desc_act": act_order, "checkpoint_format": version}
-    return _save(folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise)
+    return _save(folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise, model=model)
 
 
 def save_awq(folder, model=None):
@@ -163,7 +182,7 @@ def quantising_activations(model):
         yield model
 
 
-def save_fp8_blocks(folder):
+def save_fp8_blocks(folder, model=None):
     """As Qwen3's FP8 checkpoints are."""
 
     def quantise(weight):
@@ -174,7 +193,28 @@ def save_fp8_blocks(folder):
         return tensors, (codes.float() * scales).reshape(weight.shape)
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
-    return _save(folder, config, quantise, "qwen3")
+    return _save(folder, config, quantise, "qwen3", model)
+
+
+def save_modelopt(folder, algorithm, model=None, fused=True):
+    """The numbers that compressed-tensors gives, under ModelOpt's names and with its hf_quant_config.json."""
+    preset = {"FP8_PER_CHANNEL_PER_TOKEN": "FP8_DYNAMIC"}.get(algorithm, algorithm)
+    model = save_compressed(folder, preset, model, fused)
+
+    def renamed(name, tensor):
+        if not name.endswith(("_scale", "_packed")):
+            return name, tensor
+        if name.endswith("_global_scale"):
+            name = name.replace("weight_global_scale", "weight_scale_2").replace("_global", "")
+            return name, 1 / tensor.squeeze()
+        return name.replace("weight_packed", "weight"), tensor.squeeze()
+
+    edit_tensors(folder, lambda tensors: dict(renamed(*item) for item in tensors.items()))
+    edit_json(folder / "config.json", quantization_config=None)
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]}
+    content = {"producer": {"name": "modelopt", "version": "0.49.0"}, "quantization": settings}
+    (folder / "hf_quant_config.json").write_text(json.dumps(content))
+    return model
 
 
 def save_fp8_dividing(folder, method="row"):

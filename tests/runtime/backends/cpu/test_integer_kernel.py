@@ -88,6 +88,19 @@ def test_the_largest_int8_codes_do_not_overflow_in_any_group(compiled, group_siz
     np.testing.assert_array_equal(linear(x[:1]), linear(x)[:1])
 
 
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_fp4_weights_are_exact_and_alike_in_any_batch(compiled, group_size):
+    codes = random.integers(0, 16, (75, 608), np.uint8).view(ml_dtypes.float4_e2m1fn)
+    scales = np.float32(2) ** random.integers(-12, 3, (75, 608 // group_size), np.int8)
+    matrix = Matrix("w", codes, scaling=Scaling(scales, group_size))
+    weights = matrix.widened("float32").values
+    np.testing.assert_array_equal(compiled("embedding", matrix, "fp4-pairs")(range(75)), weights)
+    linear = compiled("linear", matrix, "fp4-pairs")
+    x = random.normal(size=(30, 608)).astype(np.float32)
+    np.testing.assert_allclose(linear(x), x @ weights.T, rtol=0, atol=0.05)
+    np.testing.assert_array_equal(linear(x[:1]), linear(x)[:1])
+
+
 def in_quads(codes, zeros):
     scales = random.uniform(1, 2, zeros.shape).astype(np.float32)
     scaling = Scaling(scales, 32, zeros.astype(np.int8), rounds_inputs=True)

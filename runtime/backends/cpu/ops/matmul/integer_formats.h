@@ -43,6 +43,36 @@ struct BiasedFormat : IntegerFormat<Bits / 2, 2, 1 << (Bits - 1)> {
   }
 };
 
+// FP4 codes, in the places where BiasedFormat<4> has its own. Twice an FP4 number is a whole one, which `unpack` puts
+// in the upper byte, where its sign needs no extending. So it gives 512 times the number, and global_scale makes up.
+struct Fp4Format : IntegerFormat<2, 2, 0> {
+  static ALWAYS_INLINE IntegerSlice unpack(const char* chunk, int64_t plane_bytes, int pair, int slice) {
+    const simd::Halves halves = unit(chunk, plane_bytes, pair / 2, slice);
+    const auto weights = [&](simd::Halves codes) {
+      const simd::Halves both_pairs = doubled(codes & 0x0F0F);
+      return simd::Ints(pair % 2 ? both_pairs & 0xFF00 : both_pairs << 8);
+    };
+    return {weights(halves), weights(halves >> 4)};
+  }
+
+  // From a code in each byte to twice its number.
+  static ALWAYS_INLINE simd::Halves doubled(simd::Halves codes) {
+#if defined(__AVX2__)
+    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+#endif
+#if defined(__AVX512F__)
+    return simd::Halves(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, table), __m512i(codes)));
+#elif defined(__AVX2__)
+    return simd::Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(codes)));
+#else
+    using Bytes = int8_t __attribute__((vector_size(sizeof codes)));
+    const Bytes steps = Bytes(codes) & 7;
+    const Bytes magnitude = steps + ((steps > 4) & (steps - 4)) + ((steps == 7) & 2);
+    return simd::Halves(Bytes(codes) > 7 ? -magnitude : magnitude);
+#endif
+  }
+};
+
 // bfloat16 weights, as 15-bit integers. Like bfloat16 these have only eight significant bits, so each fits in twelve
 // bits: a byte of magnitude, and a nibble that holds the sign and a left shift of 0 to 6.
 //

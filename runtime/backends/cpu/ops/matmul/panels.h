@@ -25,7 +25,19 @@ struct GroupScaling {
 };
 
 // A node's `code` attribute, which names the format of its weights. With kNone they are plain floats.
-enum class Code { kNone, kBf12Pairs, kInt8, kFp8, kInt4, kFp4, kInt16Pairs, kInt8Pairs, kInt4Pairs, kInt4Quads };
+enum class Code {
+  kNone,
+  kBf12Pairs,
+  kInt8,
+  kFp8,
+  kInt4,
+  kFp4,
+  kInt16Pairs,
+  kInt8Pairs,
+  kInt4Pairs,
+  kInt4Quads,
+  kFp4Pairs
+};
 
 inline Code parse_code(const std::string& name) {
   if (name == "none") return Code::kNone;
@@ -35,6 +47,7 @@ inline Code parse_code(const std::string& name) {
   if (name == "int8-pairs") return Code::kInt8Pairs;
   if (name == "int4-pairs") return Code::kInt4Pairs;
   if (name == "int4-quads") return Code::kInt4Quads;
+  if (name == "fp4-pairs") return Code::kFp4Pairs;
   if (name == "fp8") return Code::kFp8;
   if (name == "int4") return Code::kInt4;
   if (name == "fp4") return Code::kFp4;
@@ -64,7 +77,9 @@ class Panels {
 
   int64_t count() const { return count_; }
   int64_t inputs() const { return inputs_; }
-  bool has_offsets() const { return code_ != Code::kBf12Pairs && code_ != Code::kInt16Pairs; }
+  bool has_offsets() const {
+    return code_ != Code::kBf12Pairs && code_ != Code::kInt16Pairs && code_ != Code::kFp4Pairs;
+  }
 
   template <class Format>
   int64_t plane_bytes() const {
@@ -135,6 +150,7 @@ class Panels {
       case Code::kInt8Pairs: return body(BiasedFormat<8>{});
       case Code::kInt4Pairs: return body(BiasedFormat<4>{});
       case Code::kInt4Quads: return body(QuadFormat{});
+      case Code::kFp4Pairs: return body(Fp4Format{});
       case Code::kFp8: return body(ByteFormat<true>{});
       case Code::kInt4: return body(NibbleFormat<false>{});
       case Code::kFp4: return body(NibbleFormat<true>{});
