@@ -109,6 +109,19 @@ class Tensors:
             )
         return tensor
 
+    def read_columns(self, name: str, shape: tuple[int, int], start: int, stop: int) -> Array:
+        """Some columns of a matrix of floats, without ever holding the rest."""
+        columns = np.empty((shape[0], stop - start), self.read_floats(name, shape, index=0).dtype)
+        file, stored_name = self._place(name)
+        height = max(1, _MAPPED_BYTES_LIMIT // (shape[1] * columns.itemsize))
+        for first in range(0, shape[0], height):
+            band = slice(first, first + height)
+            if file.suffix == ".safetensors":
+                columns[band] = _mapped_safetensor(file, stored_name, *self._header(file))[band, start:stop]
+            else:
+                columns[band] = self._read_bin(file, stored_name, band)[:, start:stop]
+        return columns
+
     def check_all_used(self, ignored: str) -> None:
         unused = [
             stored_name
@@ -131,7 +144,7 @@ class Tensors:
             )
         return self._places[name]
 
-    def _read_bin(self, file: Path, stored_name: str, index: int | None) -> Array:
+    def _read_bin(self, file: Path, stored_name: str, index: int | slice | None) -> Array:
         if self._mapped_bytes > _MAPPED_BYTES_LIMIT:
             self._load_bin.cache_clear()
             self._mapped_bytes = 0
@@ -173,6 +186,13 @@ def _read_safetensor(
         count, *shape = shape
         offset += range(count)[index] * math.prod(shape) * kind.itemsize
     return np.fromfile(file, kind, math.prod(shape), offset=offset).reshape(shape)
+
+
+def _mapped_safetensor(file: Path, name: str, header: dict[str, Any], data_start: int) -> Array:
+    """The pages that are read count as this process's memory until the array is dropped."""
+    entry = header[name]
+    offset = data_start + entry["data_offsets"][0]
+    return np.memmap(file, _SAFETENSORS_TYPES[entry["dtype"]], "r", offset, tuple(entry["shape"]))
 
 
 def _load_bin(file: Path) -> dict[str, Any]:

@@ -19,6 +19,7 @@ KERNEL_INTERFACE_VERSION = "2"
 
 _KERNEL_INDEX = "index.json"
 MAX_SPLITS = 64
+MAX_HEAD_DIM = 512
 
 PRODUCT_CODES = ("int4", "int8", "fp4", "fp8")
 """What a packed weight may be. Graphs store a place in this list, so only add to its end."""

@@ -12,11 +12,13 @@ import transformers
 from ...runtime.bundle.manifest import GenerationDefaults
 from ...runtime.errors import EngineboxError, RequestError
 from ...runtime.sampling.params import SamplingParams
+from ...trt_plugins.interface import MAX_HEAD_DIM
 from ..model.families import FAMILIES, RESPELLINGS
 from ..model.spec import DecoderSpec, WeightNames
 from . import mistral_params
 from .files import config_file, read_json
 from .quantization_config import take_quantization
+from .unsupported import check_architecture
 
 logger = logging.getLogger(__name__)
 
@@ -75,12 +77,8 @@ def read_config_file(file: Path) -> ModelConfig:
         stored = mistral_params.read_params(file) if is_mistral_layout else read_json(file)
     except (AttributeError, TypeError, ValueError) as error:
         raise EngineboxError(f"{file} has a value of the wrong type ({error}). Mend it.") from None
-    model_type = stored.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise EngineboxError(
-            f"{file} has model_type {model_type!r} (architectures {stored.get('architectures')}), which is "
-            f"not supported. These are: {', '.join(FAMILIES)}."
-        )
+    check_architecture(stored, file)
+    model_type = stored["model_type"]
     quantization = take_quantization(stored, file)
     try:
         respell = RESPELLINGS.get(model_type, dict)
@@ -102,6 +100,8 @@ def read_config_file(file: Path) -> ModelConfig:
         )
     if any(attention.num_heads % attention.num_kv_heads for attention in spec.attentions):
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
+    if any(attention.head_dim > MAX_HEAD_DIM for attention in spec.attentions):
+        raise EngineboxError(f"In {file}, heads are larger than {MAX_HEAD_DIM}, which is the most supported.")
     return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
 
 

@@ -29,7 +29,9 @@ class AttentionWeights:
         if attention.output_gate:
             queries = queries.times(2)
         sizes = (queries.times(3),) if names.qkv_by_head else (queries, keys, keys)
-        parts = self.weights.input_projections(self.layer, names.qkv, sizes, attention.qkv_bias)
+        count = len(attention.projection_sizes)
+        modules = names.qkv[:count]
+        parts = self.weights.input_projections(self.layer, modules, sizes[:count], attention.qkv_bias)
         if attention.output_gate:
             fused = parts[0]
             by_head = np.arange(fused.outputs).reshape(attention.num_heads, 2, -1)
@@ -42,7 +44,7 @@ class AttentionWeights:
             for index in (0, 1):
                 pairs = np.arange(parts[index].outputs).reshape(-1, attention.head_dim // 2, 2)
                 parts[index] = parts[index].rows(pairs.swapaxes(1, 2).ravel())
-        return stacked(self.weights.name_in_layer(self.layer, "+".join(names.qkv)), parts)
+        return stacked(self.weights.name_in_layer(self.layer, "+".join(modules)), parts)
 
     def query_norm(self) -> Norm:
         return self.weights.norm(self.weights.names.query_norm, self.layer, self.attention.head_dim)
@@ -50,9 +52,15 @@ class AttentionWeights:
     def key_norm(self) -> Norm:
         return self.weights.norm(self.weights.names.key_norm, self.layer, self.attention.head_dim)
 
+    def norm_of_all_heads(self) -> Norm:
+        """With a row of weights for each head of the queries, keys and values."""
+        attention, query, key = self.attention, self.query_norm(), self.key_norm()
+        counts = attention.num_heads, attention.num_kv_heads, attention.num_kv_heads
+        weight = np.repeat([query.weight, key.weight, np.ones_like(key.weight)], counts, axis=0)
+        return replace(query, weight=weight)
+
     def sinks(self) -> Array:
-        name = self.weights.name_in_layer(self.layer, self.weights.names.attention_sinks)
-        return self.weights.vector(name, self.attention.heads)
+        return self.weights.layer_vector(self.layer, self.weights.names.attention_sinks, self.attention.heads)
 
     def output(self) -> Matrix:
         weights, attention = self.weights, self.attention

@@ -64,6 +64,8 @@ def read_params(file: Path) -> dict[str, Any]:
         "dtype": "bfloat16",
         "max_position_embeddings": _positions_beside(file),
     }
+    if "kv_lora_rank" in params:
+        raise EngineboxError(f"{file} describes a model with latent attention, which is not supported.")
     missing = [key for key in _REQUIRED if key not in params]
     if missing:
         raise EngineboxError(
@@ -78,6 +80,8 @@ def read_params(file: Path) -> dict[str, Any]:
     # Only the first Mistral 7B, which has a window, was trained with the lower base.
     theta = params.pop("rope_theta", 1e4 if config["sliding_window"] else 1e6)
     config["rope_parameters"] = {"rope_theta": theta, **_scaling(params.pop("yarn", None), file)}
+    if "llama_4_scaling" in params:
+        config |= _ministral3(config, params.pop("llama_4_scaling"), file)
 
     for key, value in params.items():
         if key not in _NO_EFFECT_ON_TEXT and value != _NEUTRAL_VALUES.get(key):
@@ -116,6 +120,18 @@ def _scaling(yarn: dict[str, Any] | None, file: Path) -> dict[str, Any]:
         elif not value:
             scaling["attention_factor"] = 1.0
     return scaling
+
+
+def _ministral3(config: dict[str, Any], scaling: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Its config.json has one length for both YaRN and the queries' scaling."""
+    length = "original_max_position_embeddings"
+    if scaling.keys() != {"beta", length}:
+        raise EngineboxError(f"In {file}, llama_4_scaling must have just beta and {length}.")
+    rope = {length: scaling[length], "llama_4_scaling_beta": scaling["beta"]} | config["rope_parameters"]
+    if rope[length] != scaling[length]:
+        raise EngineboxError(f"In {file}, llama_4_scaling and yarn must have the same {length}.")
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return {"model_type": "ministral3", "head_dim": head_dim, "rope_parameters": rope}
 
 
 def _unsupported(file: Path, key: str) -> EngineboxError:

@@ -64,6 +64,10 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
+    if own := spec.layer_embeddings:
+        width = len(spec.layers) * own.size
+        tables += own.vocab_size * width
+        layers += spec.hidden_size * width * _width(dtype)  # their projection, which --quantize leaves alone
     return int(layers + tables * table_width)
 
 
@@ -87,6 +91,9 @@ def _weights_by_row_length(spec: DecoderSpec) -> Counter[int]:
         for sublayer in (layer.mixer, layer.feed_forward):
             for outputs, inputs in sublayer.matrix_shapes(spec.hidden_size):
                 counts[inputs] += outputs * inputs
+        if own := spec.layer_embeddings:
+            for inputs in (spec.hidden_size, own.size):  # its gate and its output
+                counts[inputs] += spec.hidden_size * own.size
     return counts
 
 

@@ -6,6 +6,7 @@ for each kind of sublayer.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,6 +71,16 @@ class Weights:
             self.names.position_embedding, self._spec.max_positions + unused, self._spec.hidden_size
         )
         return table.rows(slice(unused, None))
+
+    def table_columns(self, name: str, shape: tuple[int, int], width: int) -> Iterator[Matrix]:
+        """A table that may be larger than the memory, as tables of `width` columns."""
+        packed = self._packed.read(name, *shape) if self._packed and self._packed.holds(name) else None
+        for start in range(0, shape[1], width):
+            if packed:
+                part = take_columns(packed, np.arange(start, start + width))
+            else:
+                part = Matrix(name, self._tensors.read_columns(f"{name}.weight", shape, start, start + width))
+            yield self._quantised_table(replace(part, name=f"{name}.{start // width}"))
 
     def project_in(self) -> Matrix:
         return self._matrix(self.names.project_in, self._spec.hidden_size, self._embedding_size)

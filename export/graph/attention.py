@@ -25,6 +25,9 @@ class AttentionEmitter(Emitter[Attention]):
         projected, qkv_width = qkv, sum(attention.qkv_sizes)
         if attention.output_gate:
             qkv = self._writer.columns(projected, 0, qkv_width)
+        if attention.values_from_keys:
+            keys = self._writer.columns(qkv, attention.qkv_sizes[0], sum(attention.qkv_sizes[:2]))
+            qkv = op("Concat", qkv, keys, axis=1)
         if attention.qkv_clip:
             qkv = op("Clip", qkv, target.scalar(-attention.qkv_clip), target.scalar(attention.qkv_clip))
         if attention.qk_norm:
@@ -43,7 +46,7 @@ class AttentionEmitter(Emitter[Attention]):
         return self._target.attention(
             [qkv, "slots", "query_starts", "context_lens", "block_tables", self._position_terms(attention)],
             {
-                "layer": layer,
+                "layer": layer if attention.kv_source is None else attention.kv_source,
                 "num_heads": attention.num_heads,
                 "num_kv_heads": attention.num_kv_heads,
                 "head_dim": attention.head_dim,
@@ -58,16 +61,21 @@ class AttentionEmitter(Emitter[Attention]):
         )
 
     def _normalise_heads(self, attention: Attention, weights: AttentionWeights, qkv: str) -> str:
-        """Normalises each head of the queries and the keys. The values pass through."""
-        writer = self._writer
+        """Normalises each head of the queries and the keys, and of the values if the spec says so."""
+        writer, width = self._writer, sum(attention.qkv_sizes)
+        if attention.kv_source is not None or attention.value_norm:  # every head, so all in one go
+            norm = weights.norm_of_all_heads() if attention.kv_source is None else weights.query_norm()
+            heads = writer.reshape(qkv, -1, width // attention.head_dim, attention.head_dim)
+            return writer.reshape(self._target.normalise(heads, norm), -1, width)
+
         norms = weights.query_norm(), weights.key_norm(), None
         parts = []
         start = 0
-        for size, norm in zip(attention.qkv_sizes, norms, strict=True):
+        for size, part_norm in zip(attention.qkv_sizes, norms, strict=True):
             part = writer.columns(qkv, start, start + size)
-            if norm:
+            if part_norm:
                 heads = writer.reshape(part, -1, attention.head_dim)
-                part = writer.reshape(self._target.normalise(heads, norm), -1, size)
+                part = writer.reshape(self._target.normalise(heads, part_norm), -1, size)
             parts.append(part)
             start += size
         return writer.op("Concat", *parts, axis=1)
@@ -75,12 +83,11 @@ class AttentionEmitter(Emitter[Attention]):
     def _factors_by_position(self, scaling: QueryScaling, qkv_sizes: tuple[int, ...]) -> str:
         """[tokens, qkv], with ones for the keys and values. The layers share it, so each needs only one node."""
         if (scaling, qkv_sizes) not in self._query_factors:
-            writer, op, constant = self._writer, self._writer.op, self._writer.constant
+            op, constant = self._writer.op, self._writer.constant
             periods = op("Div", op("Abs", "positions"), constant([scaling.period], np.int32))
-            one = constant([[1]], np.float32)
-            growth = op("Log", op("Add", writer.reshape(writer.cast(periods, np.float32), -1, 1), one))
-            strengths = np.where(np.arange(sum(qkv_sizes)) < qkv_sizes[0], scaling.strength, 0)
-            factors = op("Add", op("Mul", growth, constant([strengths], np.float32)), one)
+            table = constant(np.reshape(scaling.factors, (-1, 1)), np.float32)
+            is_query = constant([np.arange(sum(qkv_sizes)) < qkv_sizes[0]], np.bool_)
+            factors = op("Where", is_query, op("Gather", table, periods, axis=0), constant([[1]], np.float32))
             self._query_factors[scaling, qkv_sizes] = self._target.from_float32(factors)
         return self._query_factors[scaling, qkv_sizes]
 

@@ -13,6 +13,7 @@ from ..model.spec import Attention, DecoderSpec, Experts, Layer, Mlp, Sublayer
 from .attention import AttentionEmitter
 from .emitter import Emitter
 from .experts import ExpertsEmitter
+from .layer_embeddings import LayerEmbeddingsEmitter
 from .mlp import MlpEmitter
 from .ranks import RankLinks
 from .target import Target
@@ -49,21 +50,46 @@ class DecoderGraph:
         self._op = target.writer.op
         self._links = RankLinks(spec.rank, target)
         self._emitters = {kind: emitter(weights, target) for kind, emitter in _EMITTERS.items()}
+        self._layer_embeddings = spec.layer_embeddings and LayerEmbeddingsEmitter(
+            spec.layer_embeddings, len(spec.layers), weights, target
+        )
 
     def emit(self) -> Iterator[None]:
         """Pauses after the embedding, each layer and the LM head, so that ranks can be written side by side."""
         for name, shape in _INPUT_SHAPES.items():
             self._writer.input(name, np.int32, shape)
-        x = self._links.broadcast(self._embed, self._spec.hidden_size)  # [tokens, hidden]
+        x, layer_inputs = self._first_inputs()
         yield
         for index, layer in enumerate(self._spec.layers):
             x = self._layer(layer, index, x)
+            if self._layer_embeddings:
+                x = self._layer_embeddings.emit(index, x, self._needed_rows(index, layer_inputs))
+            if self._spec.layer_scalars:
+                scalar = self._weights.layer_vector(index, self._names.layer_scalar, 1)
+                x = self._op("Mul", x, self._target.scalar(scalar.item()))
             yield
         if self._spec.rank.index == 0:
             self._logits(x)
         else:
             self._links.end(x)
         yield
+
+    def _first_inputs(self) -> tuple[str, str]:
+        """[tokens, hidden], and the inputs of the layers' own embeddings if there are any."""
+        hidden_size, embeddings = self._spec.hidden_size, self._layer_embeddings
+        if not embeddings:
+            return self._links.broadcast(self._embed, hidden_size), ""
+        if self._spec.rank.count == 1:
+            x = self._embed()
+            return x, embeddings.inputs(x)
+
+        def joined() -> str:
+            x = self._embed()
+            return self._op("Concat", x, embeddings.inputs(x), axis=1)
+
+        width = hidden_size + embeddings.width
+        both = self._links.broadcast(joined, width)
+        return self._writer.columns(both, 0, hidden_size), self._writer.columns(both, hidden_size, width)
 
     def _embed(self) -> str:
         spec, weights, target = self._spec, self._weights, self._target

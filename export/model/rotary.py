@@ -45,7 +45,7 @@ def rotary_from(parameters: Parameters, head_dim: int, max_positions: int) -> Ro
             f"the rotary setting {', '.join(unknown)} is not supported, and could change the output. "
             "Use a checkpoint without it."
         )
-    dim = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    dim = head_dim if kind == "proportional" else int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     # float32 from the start, as the model was trained: at position 100,000 the last bit shows.
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     periods = (float(parameters["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
@@ -71,6 +71,13 @@ def _unscaled(frequencies: Array, parameters: Parameters, max_positions: int) ->
 
 def _linear(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
     return Rotary(_floats(frequencies / parameters["factor"]))
+
+
+def _proportional(frequencies: Array, parameters: Parameters, max_positions: int) -> Rotary:
+    """The frequencies and pairs are those of a whole head, but only the fastest pairs turn."""
+    turning = int(len(frequencies) * parameters.get("partial_rotary_factor", 1.0))
+    slowed = frequencies / parameters.get("factor", 1.0)
+    return Rotary(_floats(np.where(np.arange(len(frequencies)) < turning, slowed, 0)))
 
 
 def _blend(frequencies: Array, factor: float, slowed: Array) -> tuple[float, ...]:
@@ -144,4 +151,5 @@ _SCALINGS: dict[str, Callable[[Array, Parameters, int], Rotary]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from ...runtime.bundle.manifest import FULL_CACHE, WINDOW_CACHE, CacheSpec
+from ...runtime.bundle.manifest import FULL_CACHE, SHARED_CACHE, WINDOW_CACHE, CacheSpec
 from .ranks import IndivisibleError, Rank, Share
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -31,10 +31,10 @@ class Rotary:
 
 @dataclass(frozen=True)
 class QueryScaling:
-    """A query is multiplied by 1 + strength * ln(1 + position // period), to keep attention sharp far in."""
+    """A query is multiplied by factors[position // period], to keep attention sharp far into a sequence."""
 
-    strength: float
     period: int
+    factors: tuple[float, ...]
 
 
 class Sublayer(ABC):
@@ -94,6 +94,12 @@ class Attention(Mixer):
     output_bias: bool = False
     qk_norm: bool = False
     """Each head of the queries and keys is normalised before it is rotated."""
+    value_norm: bool = False
+    """With `qk_norm`: each head of the values is normalised too, with no weight."""
+    values_from_keys: bool = False
+    """The key projection gives the values too."""
+    kv_source: int | None = None
+    """It projects only queries, and reads the keys and values that this earlier layer has cached."""
     qkv_clip: float | None = None
     """Queries, keys and values are clamped to plus or minus this."""
     query_scaling: QueryScaling | None = None
@@ -126,20 +132,23 @@ class Attention(Mixer):
         )
 
     @property
-    def qkv_sizes(self) -> tuple[int, int, int]:
-        kv_size = self.num_kv_heads * self.head_dim
-        return self.num_heads * self.head_dim, kv_size, kv_size
+    def qkv_sizes(self) -> tuple[int, ...]:
+        """The widths of the queries, and of the keys and values if it has its own."""
+        queries, kv_size = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        return (queries, kv_size, kv_size) if self.kv_source is None else (queries,)
 
     @property
     def projection_sizes(self) -> tuple[int, ...]:
-        """The outputs of the query, key and value projections, as they are stored."""
-        queries, keys, values = self.qkv_sizes
-        return queries * (2 if self.output_gate else 1), keys, values
+        """The outputs of the query, key and value projections that it has, as they are stored."""
+        queries, *others = self.qkv_sizes
+        return queries * (2 if self.output_gate else 1), *(others[:1] if self.values_from_keys else others)
 
     def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
         return [(sum(self.projection_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
 
     def cache_spec(self) -> CacheSpec:
+        if self.kv_source is not None:
+            return CacheSpec(SHARED_CACHE, source=self.kv_source)
         if self.window:
             return CacheSpec(WINDOW_CACHE, self.num_kv_heads, self.head_dim, self.window)
         return CacheSpec(FULL_CACHE, self.num_kv_heads, self.head_dim)
@@ -239,6 +248,15 @@ class Experts(FeedForward):
 
 
 @dataclass(frozen=True)
+class LayerEmbeddings:
+    """Each layer has a small embedding of its own for each token, and adds it to the residual through a gate."""
+
+    size: int
+    vocab_size: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
@@ -268,6 +286,9 @@ class DecoderSpec:
     """Set where embeddings are projected to and from the hidden size."""
     embedding_scale: float | None = None
     embedding_norm: bool = False
+    layer_embeddings: LayerEmbeddings | None = None
+    layer_scalars: bool = False
+    """Each layer's result, residual included, is multiplied by a learned number."""
     final_norm: bool = True
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
@@ -315,6 +336,19 @@ class ExpertNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerEmbeddingNames:
+    table: str = "embed_tokens_per_layer"
+    """A row holds a token's embeddings for all the layers."""
+    projection: str = "per_layer_model_projection"
+    projection_norm: str = "per_layer_projection_norm"
+
+    # In each layer.
+    gate: str = "per_layer_input_gate"
+    output: str = "per_layer_projection"
+    after_norm: str = "post_per_layer_input_norm"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightNames:
     """The name of each module in a family's checkpoints, without `.weight` or `.bias`, and how it is stored."""
 
@@ -343,7 +377,10 @@ class WeightNames:
     """A tensor's whole name, since it is no module."""
     after_attention_norm: str = ""
     after_mlp_norm: str = ""
+    layer_scalar: str = ""
+    """A tensor's whole name."""
     experts: ExpertNames = ExpertNames()
+    layer_embeddings: LayerEmbeddingNames = LayerEmbeddingNames()
 
     transposed: bool = False
     """The layers' matrices are stored as [inputs, outputs], as GPT-2's are."""

@@ -31,6 +31,7 @@ class ReferenceModel:
         self, checkpoint: Checkpoint, config: ModelConfig, tensors: Tensors, packed: PackedReader | None
     ) -> None:
         self._names = config.names
+        self._layer_embeddings = config.spec.layer_embeddings
         settings = copy.deepcopy(config.transformers_config)
         options = {
             "config": settings,
@@ -79,6 +80,10 @@ class ReferenceModel:
         }
         for module in tables.values():
             module.weight.data = _rounded(module.weight.data, quantizer.table)
+        if self._layer_embeddings:
+            table = getattr(self._model.get_decoder(), self._names.layer_embeddings.table).weight.data
+            for columns in table.split(self._layer_embeddings.size, dim=1):
+                columns.copy_(_rounded(columns, quantizer.table))
         for module in self._layers():
             weight = module.weight.data.T if self._names.transposed else module.weight.data
             weight.copy_(_rounded(weight, quantizer.layer))

@@ -64,6 +64,10 @@ SETTINGS = {
     "phi3": {name: value for name, value in _LLAMA.items() if name != "head_dim"},
     "gemma2": _LLAMA | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3_text": _LLAMA | {"sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 10},
+    "gemma4_text": _LLAMA
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 20}
+    | {"global_head_dim": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCAB_SIZE},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 256},
     "gpt_neox": _GPT | {"hidden_size": 96, "intermediate_size": 104},
     "opt": _GPT | {"ffn_dim": 104},
@@ -82,6 +86,13 @@ MIXTURES = {
     | {"use_qk_norm": True, "attention_bias": True},
     "gpt_oss": _FEW_EXPERTS | {"sliding_window": 20, "swiglu_limit": 1.0, "max_position_embeddings": 131072},
 }
+# What turns gemma4_text's settings into those of the 26B-A4B.
+GEMMA4_EXPERTS = (
+    {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "hidden_size": 96}
+    | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+)
 
 
 @functools.cache
@@ -111,6 +122,8 @@ def randomised(model):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(torch.randn(buffer.shape, generator=generator) / 4)
+            if name.endswith("layer_scalar"):
+                buffer.copy_(torch.randint(4, 12, (1,), generator=generator) / 8)
     return model.eval()
 
 

@@ -39,10 +39,11 @@ _MISTRAL_NAMES = {
 }
 
 
-def save_mistral3(folder, merge_size=2, version="v11", bias=False):
+def save_mistral3(folder, merge_size=2, version="v11", bias=False, **text_changes):
     text = _TEXT | {"num_key_value_heads": 1, "head_dim": 32, "vocab_size": 2900, "rms_norm_eps": 1e-5}
+    text |= {"model_type": "mistral", "sliding_window": None, "max_position_embeddings": 512}
     config = transformers.Mistral3Config(
-        text_config=text | {"model_type": "mistral", "sliding_window": None, "max_position_embeddings": 512},
+        text_config=text | text_changes,
         vision_config=_TOWER | {"model_type": "pixtral", "patch_size": PATCH_SIZE, "hidden_act": "silu"},
         spatial_merge_size=merge_size,
         multimodal_projector_bias=bias,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import alibi, gemma, gpt, granite, llama, mixtures
+from . import alibi, gemma, gemma4, gpt, granite, llama, mixtures
 from .common import Model
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
@@ -13,6 +13,10 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "gemma4_unified_text": gemma4.gemma4_text,
     "glm4_moe": mixtures.glm4_moe,
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,

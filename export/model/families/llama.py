@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -88,22 +89,25 @@ def respell_mistral(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def mistral(config: Any) -> Model:
+    require(config, "llama_4_scaling", None)  # which vLLM would apply
     return llama_like(config, config.sliding_window), NAMES
 
 
 def ministral3(config: Any) -> Model:
+    require(config, "layer_types", None)
     config = copy.deepcopy(config)
     rope = config.rope_parameters
     rope.pop("max_position_embeddings", None)  # a copy of the config's own, which nothing reads
-    strength = rope.pop("llama_4_scaling_beta", None)
-    require(config, "layer_types", None)
-    spec, names = mistral(config)
-    if strength:
-        period = rope.get("original_max_position_embeddings")
-        if not isinstance(period, int) or period < 1:
-            raise EngineboxError("llama_4_scaling_beta needs a positive original_max_position_embeddings.")
-        spec = with_attention(spec, query_scaling=QueryScaling(strength, period))
-    return spec, names
+    beta, period = rope.pop("llama_4_scaling_beta", None), rope.get("original_max_position_embeddings")
+    # vLLM's spelling of the same, which some configs have too.
+    require(config, "llama_4_scaling", None, {"beta": beta, "original_max_position_embeddings": period})
+    spec = llama_like(config, config.sliding_window)
+    if not beta:
+        return spec, NAMES
+    if not isinstance(period, int) or period < 1:
+        raise EngineboxError("llama_4_scaling_beta needs a positive original_max_position_embeddings.")
+    factors = tuple(1 + beta * math.log1p(count) for count in range(spec.max_positions // period + 1))
+    return with_attention(spec, query_scaling=QueryScaling(period, factors)), NAMES
 
 
 mistral3 = wrapped(

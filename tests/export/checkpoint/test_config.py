@@ -47,6 +47,8 @@ def test_rotary_scaling_lengthens_the_context(tmp_path, model_type, stated, scal
         ("gemma2", "use_bidirectional_attention", True),
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
+        ("mistral", "llama_4_scaling", {"beta": 0.1}),
+        ("ministral3", "llama_4_scaling", {"beta": 0.7}),
         ("gpt2", "add_cross_attention", True),
         ("opt", "layer_norm_elementwise_affine", False),
         ("bloom", "apply_residual_connection_post_layernorm", True),
