@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 PLUGIN_NAME = "PagedAttention"
@@ -62,6 +62,11 @@ class LayerAttributes:
     scale: float
     rotary_gain: float
     soft_cap: float
+
+    @property
+    def sinks_input(self) -> int:
+        """Which input holds the heads' sinks, if the node has that many."""
+        return 6 if self.rotary_dim or self.alibi else 5
 
 
 @dataclass(frozen=True)
@@ -136,6 +141,22 @@ class KernelShape:
     alibi: bool = False
     windowed: bool = False
     soft_capped: bool = False
+    sinks: bool = False
+
+    @classmethod
+    def of(cls, layer: LayerAttributes, has_sinks: bool, dtype: str, block_size: int) -> KernelShape:
+        sizes = layer.num_heads, layer.num_kv_heads, layer.head_dim, layer.rotary_dim
+        return cls(
+            dtype, block_size, *sizes, bool(layer.alibi), layer.window > 0, layer.soft_cap > 0, has_sinks
+        )
+
+    def serves(self, other: KernelShape) -> bool:
+        """Kernels for a window also serve layers without one."""
+        return other in (self, replace(self, windowed=False))
+
+
+def attention_kernel_name(name: str, shape_number: int) -> str:
+    return f"{name}.{shape_number}" if shape_number else name
 
 
 @dataclass(frozen=True)
@@ -156,6 +177,8 @@ class KernelIndex:
     shape: KernelShape
     kernels: dict[str, KernelRecord]
     """Each is stored as NAME.cubin. Those that touch the pool are named KERNEL.CACHE_DTYPE."""
+    other_shapes: tuple[KernelShape, ...] = ()
+    """For a model whose layers differ. Each has attention kernels of its own."""
 
     def write(self, folder: Path) -> None:
         (folder / _KERNEL_INDEX).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -164,4 +187,5 @@ class KernelIndex:
     def read(cls, folder: Path) -> KernelIndex:
         stored = json.loads((folder / _KERNEL_INDEX).read_bytes())
         kernels = {name: KernelRecord(**record) for name, record in stored["kernels"].items()}
-        return cls(stored["gpu_arch"], KernelShape(**stored["shape"]), kernels)
+        other_shapes = tuple(KernelShape(**shape) for shape in stored.get("other_shapes", ()))
+        return cls(stored["gpu_arch"], KernelShape(**stored["shape"]), kernels, other_shapes)

@@ -16,7 +16,7 @@ from .interface import (
 from .packed_products import Operands
 from .paged_attention import Batch
 
-_CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS = 3, 4, 5
+_CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS, _SINKS = 3, 4, 5, 6
 _ROW_SCALES = 3
 
 
@@ -39,18 +39,19 @@ def _attend(
 ) -> bool:
     if run.attention is None:
         return False
-    qkv, slots, query_starts, context_lens, block_tables, *position_terms = inputs
+    qkv, slots, query_starts, context_lens, block_tables = inputs[:_POSITION_TERMS]
     batch = Batch(
         qkv=qkv,
         slots=slots,
         query_starts=query_starts,
         context_lens=context_lens,
         block_tables=block_tables,
-        position_terms=position_terms[0] if position_terms else 0,
+        position_terms=inputs[_POSITION_TERMS] if layer.sinks_input > _POSITION_TERMS else 0,
         output=output,
         tokens=described[0].dims[0],
         sequences=described[_CONTEXT_LENS].dims[0],
         table_width=described[_BLOCK_TABLES].dims[1],
+        sinks=inputs[-1] if len(inputs) > layer.sinks_input else 0,
         writes=described[0].dims[1] > layer.num_heads * layer.head_dim,
     )
     run.attention.enqueue(layer, batch, stream)
@@ -85,7 +86,7 @@ OPERATIONS = (
     Operation(
         PLUGIN_NAME,
         LayerAttributes,
-        (_POSITION_TERMS,),
+        (_POSITION_TERMS, _SINKS),
         lambda layer: layer.num_heads * layer.head_dim,
         _attend,
     ),

@@ -28,7 +28,9 @@ class LayerEmbeddingsEmitter:
     def inputs(self, embedded: str) -> str:
         """[tokens, width]: the inputs of all the layers, side by side."""
         op, target, size = self._writer.op, self._target, self._embeddings.size
-        tables = self._weights.table_columns(self._names.table, (self._embeddings.vocab_size, self.width), size)
+        tables = self._weights.table_columns(
+            self._names.table, (self._embeddings.vocab_size, self.width), size
+        )
         rows = op("Concat", *(target.embedding("token_ids", table) for table in tables), axis=1)
         scaled = op("Mul", target.to_float32(rows), self._writer.constant((size / 2) ** 0.5, np.float32))
         return op("Add", self._projected(embedded), target.from_float32(scaled))
@@ -51,5 +53,7 @@ class LayerEmbeddingsEmitter:
         gate = weights.layer_matrix(layer, names.gate, size, hidden_size, biased=False)
         layer_input = self._writer.columns(inputs, layer * size, (layer + 1) * size)
         gated = op("Mul", target.linear(x, gate, activation=self._embeddings.activation), layer_input)
-        output = target.linear(gated, weights.layer_matrix(layer, names.output, hidden_size, size, biased=False))
+        output = target.linear(
+            gated, weights.layer_matrix(layer, names.output, hidden_size, size, biased=False)
+        )
         return op("Add", x, target.normalise(output, weights.norm(names.after_norm, layer)))

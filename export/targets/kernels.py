@@ -37,8 +37,9 @@ def write_engine_kernels(order: BuildOrder) -> None:
     for graph in graphs:
         _check_weight_types(graph, order)
         products += _plugin_attributes(graph, PRODUCT_PLUGIN_NAME, ProductAttributes)
-    shape, arch = _kernel_shape(graphs[0], order.manifest.dtype), order.gpu_arch
-    write_kernels(shape, arch, Path(order.folder) / KERNELS, others=compile_products(products, arch))
+    (shape, *other_shapes), arch = _kernel_shapes(graphs[0], order.manifest.dtype), order.gpu_arch
+    others = compile_products(products, arch)
+    write_kernels(shape, arch, Path(order.folder) / KERNELS, others=others, other_shapes=tuple(other_shapes))
 
 
 def _plugin_attributes(graph: onnx.GraphProto, name: str, kind: type[Attributes]) -> list[Attributes]:
@@ -63,24 +64,14 @@ def _check_weight_types(graph: onnx.GraphProto, order: BuildOrder) -> None:
             )
 
 
-def _kernel_shape(graph: onnx.GraphProto, dtype: str) -> KernelShape:
+def _kernel_shapes(graph: onnx.GraphProto, dtype: str) -> list[KernelShape]:
     """Read off the graph, so that a bundle alone is enough to rebuild its engine."""
     layers = _plugin_attributes(graph, PLUGIN_NAME, LayerAttributes)
-    if len({(layer.rotary_dim, layer.soft_cap > 0) for layer in layers}) > 1:
-        raise GpuError(
-            "The GPU kernels need the same rotary size and use of a soft cap in every layer. Use --target cpu."
-        )
     if any(layer.scale <= 0 for layer in layers):
         raise GpuError("The GPU kernels need a positive attention scale. Use --target cpu.")
-    first = layers[0]
-    return KernelShape(
-        dtype=dtype,
-        block_size=BLOCK_SIZE,
-        num_heads=first.num_heads,
-        num_kv_heads=first.num_kv_heads,
-        head_dim=first.head_dim,
-        rotary_dim=first.rotary_dim,
-        alibi=bool(first.alibi),
-        windowed=any(layer.window for layer in layers),
-        soft_capped=first.soft_cap > 0,
+    input_counts = [len(node.input) for node in graph.node if node.op_type == PLUGIN_NAME]
+    needed = dict.fromkeys(
+        KernelShape.of(layer, count > layer.sinks_input, dtype, BLOCK_SIZE)
+        for layer, count in zip(layers, input_counts, strict=True)
     )
+    return [shape for shape in needed if not any(other != shape and other.serves(shape) for other in needed)]

@@ -55,7 +55,7 @@ class TensorRtTarget(Target):
         # The KV pool is not an input of the graph, because TensorRT may copy a tensor that a node updates in
         # place. The backend gives its address straight to the plugin.
         if sinks:  # a plugin's inputs can have no gap
-            inputs, attributes = [*filter(None, inputs), sinks], attributes | {"sinks": 1}
+            inputs = [*filter(None, inputs), sinks]
         return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
 
     def all_reduce(self, x: str) -> str:

@@ -78,7 +78,8 @@ class PagedAttention(OpRun):
         scores = np.where(
             (distances >= 0) & (distances < (attributes["window"] or len(qkv))), scores, -np.inf
         )
-        sinks = inputs[-1][:, None, None] if attributes.get("sinks") else np.float32(-np.inf)
+        has_sinks = len(inputs) > _POSITION_TERMS + bool(attributes["rotary_dim"] or attributes["alibi"])
+        sinks = inputs[-1][:, None, None] if has_sinks else np.float32(-np.inf)
         peaks = np.maximum(scores.max(-1, keepdims=True), sinks)
         weights = np.exp(scores - peaks)
         mixed = weights / (weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)) @ values

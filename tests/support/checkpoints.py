@@ -65,7 +65,11 @@ SETTINGS = {
     "gemma2": _LLAMA | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3_text": _LLAMA | {"sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 10},
     "gemma4_text": _LLAMA
-    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 20}
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 20,
+    }
     | {"global_head_dim": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCAB_SIZE},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 256},

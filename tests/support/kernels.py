@@ -33,6 +33,7 @@ class Case:
     window: int = 0
     soft_cap: float = 0.0
     fp8: bool = False
+    sinks: bool = False
 
     @property
     def cache_dtype(self):
@@ -40,7 +41,7 @@ class Case:
 
     @property
     def shape(self):
-        switches = self.alibi, self.window > 0, self.soft_cap > 0
+        switches = self.alibi, self.window > 0, self.soft_cap > 0, self.sinks
         return KernelShape(
             self.dtype, BLOCK_SIZE, self.heads, self.kv_heads, self.head_dim, self.rotary_dim, *switches
         )
@@ -60,6 +61,7 @@ CASES = {
     "128-fp8": Case("bfloat16", 8, 2, 128, rotary_dim=128, fp8=True),
     "128-plain": Case("float16", 4, 1, 128, rotary_dim=128),
     "256-window-soft-cap": Case("bfloat16", 2, 1, 256, rotary_dim=256, window=70, soft_cap=1.5),
+    "512-sinks": Case("float16", 3, 1, 512, rotary_dim=512, sinks=True),
     "64-fp8-71-heads": Case("float16", 71, 1, 64, fp8=True),
 }
 
@@ -118,6 +120,7 @@ class Problem:
         # Angles as large as those at the end of a long context.
         self.angles = (self.positions[:, None] + 100_000) * torch.rand(case.rotary_dim // 2, generator=random)
         self.slopes = 0.5 ** torch.arange(2.0, case.heads + 2)
+        self.sinks = torch.linspace(-2, 8, case.heads) if case.sinks else torch.full((case.heads,), -math.inf)
         self.pool = torch.full((self.num_blocks, case.kv_heads, 2, BLOCK_SIZE, case.head_dim), math.nan)
         for table, (cached, _) in zip(self.tables, step, strict=True):
             earlier = torch.randn(cached, case.kv_heads, 2, case.head_dim, generator=random)
@@ -141,6 +144,7 @@ class Problem:
             "context_lens": torch.tensor([cached + new for cached, new in self.step]).int(),
             "block_tables": tables.int(),
             "position_terms": self.angles if self.case.rotary_dim else self.slopes,
+            **({"sinks": self.sinks} if self.case.sinks else {}),
         }
 
     def check(self, output, pool):
@@ -183,7 +187,9 @@ class Problem:
         if case.alibi:
             scores -= self.slopes[:, None, None] * distances
         hidden = (distances < 0) | (distances >= (case.window or math.inf))
-        return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), values)
+        sinks = self.sinks.double()[:, None, None].expand(-1, len(queries), 1)
+        weights = torch.cat([scores.masked_fill(hidden, -math.inf), sinks], -1).softmax(-1)[..., :-1]
+        return torch.einsum("hqk,khd->qhd", weights, values)
 
 
 def batch_for(device, inputs, case):

@@ -83,7 +83,7 @@ def test_the_widest_heads_with_an_fp8_cache(plug_in, monkeypatch, tmp_path, arch
     assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) == 0
 
 
-@pytest.mark.parametrize("head_dim", [512, 33])
+@pytest.mark.parametrize("head_dim", [514, 33])
 def test_other_head_sizes_are_refused(head_dim):
     with pytest.raises(GpuError, match=f"not {head_dim}. Use --target cpu"):
         compile_kernels(KernelShape("float16", 16, 4, 4, head_dim), "sm89", ["float16"])

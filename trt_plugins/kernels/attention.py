@@ -84,9 +84,17 @@ def _fold_keys(
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tuple:
-    weighted = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    return weighted, tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), LOWEST, tl.float32)
+def _first_state(
+    sinks: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, PADDED_DIM: tl.constexpr, SINKS: tl.constexpr
+) -> tl.tuple:
+    """A sink is a first score, which has no value: it only adds to the total."""
+    weighted = tl.zeros((heads.shape[0], PADDED_DIM), tl.float32)
+    total = tl.zeros(heads.shape, tl.float32)
+    peak = tl.full(heads.shape, LOWEST, tl.float32)
+    if SINKS:
+        total = tl.where(has_sink, 1.0, total)
+        peak = tl.maximum(tl.load(sinks + heads, mask=has_sink, other=LOWEST) * LOG2_E, peak)
+    return weighted, total, peak
 
 
 @triton.jit
@@ -144,6 +152,7 @@ def prefill(
     context_lens: tl.tensor,
     block_tables: tl.tensor,
     position_terms: tl.tensor,
+    sinks: tl.tensor,
     sequences: tl.tensor,
     table_width: tl.tensor,
     pool_width: tl.tensor,
@@ -160,6 +169,7 @@ def prefill(
     ALIBI: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFT_CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
 ) -> None:
     """Grid: (tiles * KV heads). Serves the sequences that have several queries."""
     TOKENS: tl.constexpr = ROWS // GROUP
@@ -192,7 +202,7 @@ def prefill(
     start = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE * BLOCK_SIZE
     diagonal = start + (first_position - start) // KEYS * KEYS
 
-    state = _empty_state(ROWS, PADDED_DIM)
+    state = _first_state(sinks, heads, in_use, PADDED_DIM, SINKS)
     # Tiles before the diagonal need no causal mask, so they get a loop of their own.
     for part in tl.static_range(2):
         state = _fold_keys(
@@ -223,6 +233,7 @@ def decode(
     context_lens: tl.tensor,
     block_tables: tl.tensor,
     position_terms: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
     splits: tl.tensor,
@@ -241,6 +252,7 @@ def decode(
     ALIBI: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFT_CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, splits, sequences). Serves the sequences that have one query.
 
@@ -264,9 +276,10 @@ def decode(
     here = output + ((token.to(tl.int64) * GROUP * KV_HEADS + heads) * HEAD_DIM)[:, None] + dims
     mask = in_use[:, None] & (dims < HEAD_DIM)
     positions = tl.zeros((ROWS,), tl.int32) + (length - 1)
+    has_sink = members < tl.where(split == 0, GROUP, 0)  # only one split counts it
 
     weighted, total, peak = _fold_keys(
-        _empty_state(ROWS, PADDED_DIM),
+        _first_state(sinks, heads, has_sink, PADDED_DIM, SINKS),
         (tl.load(here, mask=mask, other=0.0), positions, _slopes(position_terms, heads, in_use, ALIBI)),
         (pool + kv_head * HEAD_STRIDE, pool_width, block_tables + sequence * table_width),
         (scale, soft_cap, window),

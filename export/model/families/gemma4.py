@@ -54,7 +54,9 @@ def gemma4_text(config: Any) -> Model:
 
 
 gemma4 = wrapped({"gemma4_text": gemma4_text}, "vision_tower", "audio_tower", "embed_vision", "embed_audio")
-gemma4_unified = wrapped({"gemma4_unified_text": gemma4_text}, "vision_embedder", "embed_vision", "embed_audio")
+gemma4_unified = wrapped(
+    {"gemma4_unified_text": gemma4_text}, "vision_embedder", "embed_vision", "embed_audio"
+)
 
 
 def _attentions(config: Any) -> list[Attention]:

@@ -19,7 +19,11 @@ REMOTE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
         ({"model_type": "nemotron_h", "mamba_num_heads": 64}, r"lacks: Mamba layers\. "),
         ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder with cross-attention"),
         (
-            {"model_type": "qwen3_vl", "vision_config": {"depth": 2}, "text_config": {"model_type": "qwen3_vl_text"}},
+            {
+                "model_type": "qwen3_vl",
+                "vision_config": {"depth": 2},
+                "text_config": {"model_type": "qwen3_vl_text"},
+            },
             "'qwen3_vl' around a 'qwen3_vl_text'.*its vision tower",
         ),
         (

@@ -38,13 +38,17 @@ def test_googles_layout_gives_its_text_and_refuses_an_image(tmp_path, monkeypatc
     tiny_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(stored)
     unused = [f"language_model.layers.3.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
-    unused += ["vision_tower.std_scale", "audio_tower.output_proj.bias", "embed_audio.embedding_projection.weight"]
+    unused += [
+        "vision_tower.std_scale",
+        "audio_tower.output_proj.bias",
+        "embed_audio.embedding_projection.weight",
+    ]
     edit_tensors(tmp_path, lambda kept: kept | {f"model.{name}": torch.ones(2) for name in unused})
     monkeypatch.setattr(tensors, "_MAPPED_BYTES_LIMIT", 10_000)  # so that the table is read in several bands
 
     with LLM(export(tmp_path, tmp_path / "bundle", verify=True), threads=1) as llm:
         assert_generates_as(llm, model, [random_ids(50)], tolerance=2e-3)
-        with pytest.raises(EngineboxError, match="is an image.*vision tower of a gemma4"):
+        with pytest.raises(EngineboxError, match=r"is an image.*vision tower of a gemma4"):
             llm.chat([user(noise(9, 9))])
 
 
