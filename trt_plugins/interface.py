@@ -10,6 +10,7 @@ from pathlib import Path
 PLUGIN_NAME = "PagedAttention"
 PRODUCT_PLUGIN_NAME = "PackedProduct"
 ALL_REDUCE_PLUGIN_NAME = "AllReduce"
+EXPERTS_PLUGIN_NAME = "Experts"
 PLUGIN_NAMESPACE = "enginebox"
 PLUGIN_VERSION = "1"
 """As ONNX graphs name the operations. Stored graphs ask for this version, so it must stay registered."""
@@ -126,6 +127,14 @@ class ProductAttributes:
     def kernel_family(self) -> str:
         """Products with the same name here run on the same kernels."""
         return f"packed_product.{self.code_name}.{self.plane_inputs}x{self.planes_per_scale}"
+
+
+@dataclass(frozen=True)
+class ExpertsAttributes:
+    """The attributes of one Experts node. All else is in the file that expert_weights.py describes."""
+
+    layer: int
+    """Its place among the layers that have experts."""
 
 
 @dataclass(frozen=True)

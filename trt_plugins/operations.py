@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
+from .experts import Routed
 from .host import EngineRun
 from .interface import (
     ALL_REDUCE_PLUGIN_NAME,
+    EXPERTS_PLUGIN_NAME,
     PLUGIN_NAME,
     PRODUCT_PLUGIN_NAME,
     AllReduceAttributes,
+    ExpertsAttributes,
     LayerAttributes,
     ProductAttributes,
 )
@@ -18,6 +21,7 @@ from .paged_attention import Batch
 
 _CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS, _SINKS = 3, 4, 5, 6
 _ROW_SCALES = 3
+_GAINS = 2
 
 
 class Operation(NamedTuple):
@@ -81,8 +85,20 @@ def _all_reduce(
     return True
 
 
+def _mix_experts(
+    run: EngineRun, node: ExpertsAttributes, described: Any, inputs: list[int], output: int, stream: int
+) -> bool:
+    experts = run.launchers.get(EXPERTS_PLUGIN_NAME)
+    if experts is None:
+        return False
+    x, expert_ids, gains = inputs
+    experts.enqueue(node.layer, Routed(x, expert_ids, gains, output, described[0].dims[0]), stream)
+    return True
+
+
 OPERATIONS = (
     Operation(ALL_REDUCE_PLUGIN_NAME, AllReduceAttributes, (), None, _all_reduce),
+    Operation(EXPERTS_PLUGIN_NAME, ExpertsAttributes, (_GAINS,), None, _mix_experts),
     Operation(
         PLUGIN_NAME,
         LayerAttributes,

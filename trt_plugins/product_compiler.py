@@ -33,16 +33,19 @@ def compile_products(
 
 
 def compile_product(product: ProductAttributes, rows: int, gpu_arch: str) -> Compiled:
-    constants = {
+    constants = {**packed_constants(product), "ROWS": rows}
+    return compile_fitting(
+        products.packed_product, _types(product.dtype), constants, packed_tilings(rows), gpu_arch
+    )
+
+
+def packed_constants(product: ProductAttributes) -> dict[str, int]:
+    return {
         "CODE": product.code,
         "PLANES": product.planes,
         "PLANE_INPUTS": product.plane_inputs,
         "PLANES_PER_SCALE": product.planes_per_scale,
-        "ROWS": rows,
     }
-    return compile_fitting(
-        products.packed_product, _types(product.dtype), constants, _tilings(rows), gpu_arch
-    )
 
 
 def _types(dtype: str) -> dict[str, str]:
@@ -51,7 +54,7 @@ def _types(dtype: str) -> dict[str, str]:
     return types
 
 
-def _tilings(rows: int) -> list[Tiling]:
+def packed_tilings(rows: int) -> list[Tiling]:
     """Best first. Each warp takes 32 outputs, so that it uses each activation that it reads twice."""
     if rows <= 32:
         # With two warps Triton keeps to the small tensor instructions, which have no latency to hide.

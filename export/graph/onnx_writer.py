@@ -36,6 +36,10 @@ class OnnxWriter:
         self._initializers: dict[str, TensorProto] = {}
         self._opset, self._ir_version = _OPSET_AND_IR
 
+    @property
+    def weights_path(self) -> Path:
+        return Path(self._file.name)
+
     def allow_fp4(self) -> None:
         self._opset, self._ir_version = _OPSET_AND_IR_WITH_FP4
 
@@ -95,7 +99,7 @@ class OnnxWriter:
         dims = [self._file.tell() - offset] if shape is None else shape
         tensor = TensorProto(name=name, data_type=data_type, dims=dims, data_location=TensorProto.EXTERNAL)
         for key, value in (
-            ("location", Path(self._file.name).name),
+            ("location", self.weights_path.name),
             ("offset", offset),
             ("length", self._file.tell() - offset),
         ):

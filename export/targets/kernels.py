@@ -8,9 +8,10 @@ from typing import TypeVar
 import msgspec
 import onnx
 
-from ...runtime.bundle.bundle import GRAPH, KERNELS, VISION_GRAPH, rank_paths
+from ...runtime.bundle.bundle import GRAPH, KERNELS, VISION_GRAPH, experts_beside, rank_paths
 from ...runtime.bundle.manifest import BLOCK_SIZE
 from ...trt_plugins.errors import GpuError
+from ...trt_plugins.expert_weights import read_index
 from ...trt_plugins.interface import (
     PLUGIN_NAME,
     PRODUCT_PLUGIN_NAME,
@@ -27,6 +28,7 @@ Attributes = TypeVar("Attributes")
 
 def write_engine_kernels(order: BuildOrder) -> None:
     from ...trt_plugins.compiler import write_kernels
+    from ...trt_plugins.expert_compiler import compile_experts
     from ...trt_plugins.product_compiler import compile_products
 
     files = rank_paths(Path(order.graph).parent, GRAPH, order.manifest.tensor_parallel_size)
@@ -38,7 +40,8 @@ def write_engine_kernels(order: BuildOrder) -> None:
         _check_weight_types(graph, order)
         products += _plugin_attributes(graph, PRODUCT_PLUGIN_NAME, ProductAttributes)
     (shape, *other_shapes), arch = _kernel_shapes(graphs[0], order.manifest.dtype), order.gpu_arch
-    others = compile_products(products, arch)
+    experts = [layer for file in map(experts_beside, files) if file.exists() for layer in read_index(file)]
+    others = compile_products(products, arch) | compile_experts(experts, arch)
     write_kernels(shape, arch, Path(order.folder) / KERNELS, others=others, other_shapes=tuple(other_shapes))
 
 

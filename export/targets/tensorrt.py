@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, PLUGIN_NAME
+from ...runtime.bundle.bundle import experts_beside
+from ...trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, EXPERTS_PLUGIN_NAME, PLUGIN_NAME
+from ..checkpoint.expert_weights import ExpertWeights
 from ..checkpoint.weights import Norm
 from ..graph.onnx_writer import OnnxWriter
 from ..graph.target import Target
 from ..model.matrix import Matrix
 from ..model.spec import Activation
 from ..tensors import NUMPY_TYPES
+from .tensorrt_experts import ExpertFile
 from .tensorrt_products import Products, plugin_node
 
 
@@ -19,6 +22,7 @@ class TensorRtTarget(Target):
         super().__init__(writer, NUMPY_TYPES[dtype])
         self._dtype = dtype
         self._products = Products(writer, dtype, is_rtx, gpu_arch)
+        self._expert_file = ExpertFile(experts_beside(writer.weights_path), dtype, self.widen)
 
     def embedding(self, ids: str, table: Matrix) -> str:
         if table.scaling:
@@ -60,6 +64,20 @@ class TensorRtTarget(Target):
 
     def all_reduce(self, x: str) -> str:
         return plugin_node(self.writer, ALL_REDUCE_PLUGIN_NAME, [x], {})
+
+    def experts(
+        self,
+        x: str,
+        expert_ids: str,
+        gains: str,
+        weights: ExpertWeights,
+        norm: Norm | None = None,
+        residual: str | None = None,
+    ) -> str:
+        # The weights are not in the graph, so the builder never holds them. The backend gives the plugin their address.
+        inputs: list[str | None] = [self.normalise(x, norm) if norm else x, expert_ids, gains]
+        y = plugin_node(self.writer, EXPERTS_PLUGIN_NAME, inputs, {"layer": self._expert_file.add(weights)})
+        return self.writer.op("Add", residual, y) if residual else y
 
     def _activate(self, x: str, activation: Activation) -> str:
         op = self.writer.op

@@ -20,10 +20,14 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
+from ...runtime.bundle.bundle import experts_beside
 from ...runtime.util.progress import progress_bar
+from ...trt_plugins.expert_weights import read_index
 from ..tensors import Array
 from .lazy_weights import DerivedWeight, LazyWeight, StoredWeight
-from .reference_operators import OPERATORS, AllReduce
+from .near_ties import top_three_ways
+from .reference_operators import OPERATORS, AllReduce, Experts
+from .stored_experts import stored_mixture
 
 
 def evaluate(graph: Path, step: Step, other_ranks: Sequence[Path] = ()) -> Array:
@@ -36,6 +40,11 @@ def evaluate_both_ways(graph: Path, step: Step, other_ranks: Sequence[Path] = ()
     """What `evaluate` gives, and the logits with float32 in place of 16-bit types. The weights are read once."""
     rounded, unrounded = _evaluate([graph, *other_ranks], step, in_float32=[False, True])
     return rounded, unrounded
+
+
+def evaluate_three_ways(graph: Path, step: Step, other_ranks: Sequence[Path] = ()) -> list[Array]:
+    """For a model with experts: both ways with the same routing, and in float32 with each near tie reversed."""
+    return _evaluate([graph, *other_ranks], step, in_float32=[False, True, True])
 
 
 class _Run:
@@ -78,6 +87,7 @@ class _Rank:
         given = _inputs(model, step) | _initializers(model, graph.parent)
         del model.graph.initializer[:]  # or ONNX's evaluator would load them all
         self.operations = ReferenceEvaluator(model, new_ops=OPERATORS).rt_nodes_
+        self._experts_file = experts_beside(graph)
         self.output_name = model.graph.output[0].name
         self.runs = [_Run(each) for each in in_float32]
         readers = Counter(each.layer for each in self.operations if each.op_type == "PagedAttention")
@@ -90,7 +100,7 @@ class _Rank:
         operations, runs = self.operations, self.runs
         last_reader = {name: operation for operation in operations for name in operation.input if name}
         for operation in operations:
-            for run, results in zip(runs, _results(operation, runs), strict=True):
+            for run, results in zip(runs, _results(operation, runs, self._experts_file), strict=True):
                 run.values.update(zip(operation.output, results, strict=False))  # some outputs are optional
                 for name in set(operation.input):
                     if last_reader.get(name) is operation:
@@ -139,7 +149,7 @@ def _initializers(model: onnx.ModelProto, folder: Path) -> dict[str, Any]:
     }
 
 
-def _results(operation: OpRun, runs: list[_Run]) -> list[tuple[Any, ...]]:
+def _results(operation: OpRun, runs: list[_Run], experts_file: Path) -> list[tuple[Any, ...]]:
     """The operation's outputs in each run. Weights are the same in all of them."""
     inputs = runs[0].inputs(operation)
     if DerivedWeight.can_defer(operation, inputs):
@@ -149,7 +159,21 @@ def _results(operation: OpRun, runs: list[_Run]) -> list[tuple[Any, ...]]:
     if operation.op_type == "Gather" and isinstance(inputs[0], LazyWeight):  # an embedding
         table, ids = inputs
         return [(np.concatenate([table.rows(row, row + 1) for row in ids.tolist()]),)] * len(runs)
+    if isinstance(operation, Experts):
+        return [(mixed,) for mixed in _mixtures(operation, experts_file, runs)]
+    if operation.op_type == "TopK" and len(runs) == 3:
+        rounded, exact, contrary = (run.inputs(operation)[0] for run in runs)
+        return list(top_three_ways(rounded, exact, contrary, inputs[1].item()))
     return [run.apply(operation, run.inputs(operation)) for run in runs]
+
+
+def _mixtures(operation: Any, file: Path, runs: list[_Run]) -> list[Array]:
+    """The rows of all runs go together, so that each expert is read and unpacked once."""
+    xs, expert_ids, gains = zip(*(run.inputs(operation) for run in runs), strict=True)
+    x = np.concatenate([each.astype(xs[-1].dtype) for each in xs])
+    layer = read_index(file)[operation.layer]
+    mixed = stored_mixture(file, layer, x, np.concatenate(expert_ids), np.concatenate(gains))
+    return [rows.astype(each.dtype) for rows, each in zip(np.split(mixed, len(xs)), xs, strict=True)]
 
 
 def _products(gemm: OpRun, weight: LazyWeight, runs: list[_Run]) -> list[Array]:

@@ -53,6 +53,15 @@ class AllReduce(OpRun):
         return (x,)
 
 
+class Experts(OpRun):
+    """Its weights are in a file beside the graph, so the evaluator works it out with `stored_mixture`."""
+
+    op_domain = DOMAIN
+
+    def _run(self, *inputs: Array, **attributes: Any) -> tuple[Array]:
+        raise NotImplementedError
+
+
 class PagedAttention(OpRun):
     """Dense attention over a whole sequence, which needs no cache."""
 
@@ -92,4 +101,11 @@ def _rotated(heads: Array, angles: Array, gain: float) -> Array:
     return np.concatenate([first * cosines - second * sines, second * cosines + first * sines, rest], axis=-1)
 
 
-OPERATORS: list[type[OpRun]] = [Gemm, AllReduce, TRT_FP4DynamicQuantize, PackedProduct, PagedAttention]
+OPERATORS: list[type[OpRun]] = [
+    Gemm,
+    AllReduce,
+    TRT_FP4DynamicQuantize,
+    PackedProduct,
+    Experts,
+    PagedAttention,
+]

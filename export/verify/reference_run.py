@@ -11,11 +11,11 @@ import onnx
 import tokenizers
 
 from ...runtime.backends.step import step_over
-from ...runtime.bundle.bundle import GRAPH, TOKENIZER, rank_paths
+from ...runtime.bundle.bundle import GRAPH, TOKENIZER, experts_beside, rank_paths
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.bundle.reference_logits import ReferenceLogits, centred, relative_error
 from ...runtime.errors import EngineboxError
-from .graph_evaluator import evaluate_both_ways
+from .graph_evaluator import evaluate_both_ways, evaluate_three_ways
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,9 @@ def compute_reference(folder: Path, manifest: Manifest) -> ReferenceLogits:
     """From the TensorRT graph and the tokenizer in `folder`."""
     token_ids = _probe_token_ids(folder / TOKENIZER, manifest)
     first, *others = rank_paths(folder, GRAPH, manifest.tensor_parallel_size)
-    results = evaluate_both_ways(first, step_over(token_ids, 0, len(token_ids)), others)
-    rounded, unrounded = (logits[:, : manifest.vocabulary.token_count] for logits in results)
+    evaluate = evaluate_three_ways if experts_beside(first).exists() else evaluate_both_ways
+    results = evaluate(first, step_over(token_ids, 0, len(token_ids)), others)
+    rounded, unrounded, *rerouted = (logits[:, : manifest.vocabulary.token_count] for logits in results)
     if not np.isfinite(unrounded).all():
         raise EngineboxError(
             f"{manifest.source.name} gives NaN or infinite logits even in float32, so its weights are damaged. "
@@ -61,7 +62,8 @@ def compute_reference(folder: Path, manifest: Manifest) -> ReferenceLogits:
             other_dtype,
         )
     logits = np.stack([centred(row).astype(np.float16) for row in unrounded])
-    return ReferenceLogits(token_ids, logits, activations, error)
+    routing_errors = list(map(relative_error, unrounded, rerouted[0])) if rerouted else None
+    return ReferenceLogits(token_ids, logits, activations, error, routing_errors)
 
 
 def _probe_token_ids(tokenizer_file: Path, manifest: Manifest) -> list[int]:

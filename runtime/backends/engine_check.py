@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Iterator, NamedTuple
 import numpy as np
 
 from ..bundle.manifest import BLOCK_SIZE, blocks_for
-from ..bundle.reference_logits import ReferenceLogits, relative_error
+from ..bundle.reference_logits import ReferenceLogits
 from ..options import Capacity
 from .step import NO_STATE, Step
 
@@ -100,7 +100,7 @@ def worst_row(backend: Backend, reference: ReferenceLogits, allowed: float) -> C
                     continue  # many models park huge activations on it, and rounding moves it several times as far
                 expected = reference.logits[position]
                 row = logits.row(index)[: len(expected)]
-                error = relative_error(expected, row)
+                error = reference.error_of(position, row)
                 if worst is None or error > worst.error:
                     worst = Comparison(error, is_decode, len(chunks), position, row.copy())
             if worst and worst.error > allowed:

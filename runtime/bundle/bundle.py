@@ -19,13 +19,14 @@ WEIGHTS = "model.weights"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PLAN = "model.plan"
+EXPERTS = "model.experts"
 KERNELS = "kernels"
 REFERENCE_LOGITS = "reference_logits.npz"
 VISION_GRAPH = "vision.onnx"
 VISION_WEIGHTS = "vision.weights"
 VISION_PLAN = "vision.plan"
 
-_RANK_FILES = (GRAPH, WEIGHTS, PLAN)
+_RANK_FILES = (GRAPH, WEIGHTS, PLAN, EXPERTS)
 _WAY_OUT = "Copy the bundle again, or make a new one with `enginebox export`."
 
 
@@ -45,6 +46,11 @@ def rank_file(name: str, rank: int, ranks: int) -> str:
 
 def rank_paths(folder: Path, name: str, ranks: int) -> list[Path]:
     return [folder / rank_file(name, rank, ranks) for rank in range(ranks)]
+
+
+def experts_beside(file: Path) -> Path:
+    """The experts that go with a rank's graph or weights."""
+    return file.with_suffix(Path(EXPERTS).suffix)
 
 
 def is_bundle(folder: Path) -> bool:

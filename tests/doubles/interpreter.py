@@ -50,6 +50,7 @@ def _interpreting(memory):
     def checked(access):
         def within_bounds(pointers, *arguments):
             mask = arguments[0] if access is load else arguments[1]
+            mask.data = mask.data.astype(bool)  # a compared scalar, once broadcast, has its operands' type
             touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             if touched.size:
                 first, width = int(touched.min()), pointers.get_element_ty().primitive_bitwidth // 8

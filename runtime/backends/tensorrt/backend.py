@@ -14,9 +14,9 @@ from ....trt_plugins.communicator import Communicator
 from ....trt_plugins.cubins import Cubins
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME
+from ....trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, EXPERTS_PLUGIN_NAME
 from ....trt_plugins.profiles import PROFILES, profile_for
-from ...bundle.bundle import KERNELS, Bundle
+from ...bundle.bundle import EXPERTS, KERNELS, Bundle
 from ...options import Capacity, EngineOptions
 from ...sampling.draws import DRAW, Draw, Draws
 from ..parallel.ranks import ALONE, Ranks
@@ -24,6 +24,7 @@ from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, STATE_SLOTS_
 from . import sizing
 from .compatibility import Platform, engine_info
 from .errors import translated
+from .experts import load_experts
 from .graphs import GraphKey, GraphKeys
 from .joining import join_ranks
 from .logits import DeviceLogits
@@ -168,7 +169,11 @@ class TensorRtBackend:
         return max(0, self.device.free_and_total_bytes()[0] - free_beside_graphs)
 
     def _load_plan(self, bundle: Bundle, platform: Platform, addresses: dict[str, int]) -> LoadedPlan:
-        return LoadedPlan(platform.trt, self.device, bundle, addresses)
+        plan = LoadedPlan(platform.trt, self.device, bundle, addresses)
+        if bundle.has(EXPERTS):
+            step_tokens = self.capacity.max_num_batched_tokens
+            plan.launchers[EXPERTS_PLUGIN_NAME] = load_experts(self.device, bundle, step_tokens)
+        return plan
 
     def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)

@@ -36,6 +36,8 @@ def check_on_first_load(backend: Backend, bundle: Bundle, options: EngineOptions
         return
 
     allowed = tolerance(reference.activations, reference.rounding_error, options.kv_cache_dtype)
+    if options.kv_cache_dtype == "fp8":
+        reference = reference.with_ties_anywhere()
     worst = worst_row(backend, reference, allowed)
     if worst is None:
         return

@@ -49,7 +49,8 @@ def assert_builds(build, graph, gpu_arch):
     plan = graph.parent / "model.plan"
     assert all(name.encode() in plan.read_bytes() for name in received[0])
     assert not rtx.weight_rewrites(plan) and not widening_names(plan)
-    assert rtx.product_types(plan) <= {"half summed in float32", "bf16", "fp8_e4m3", "fp4_e2m1"}
+    routers = {"float"} if any(node.op_type == "Experts" for node in nodes) else set()
+    assert rtx.product_types(plan) - routers <= {"half summed in float32", "bf16", "fp8_e4m3", "fp4_e2m1"}
     return plan
 
 
@@ -62,6 +63,12 @@ def test_every_family(build, tmp_path, variant):
     model_type, changes = VARIANTS[variant]
     dtype = torch.bfloat16 if "-" in variant else torch.float16
     save_checkpoint(tmp_path, model_type, dtype, with_tokenizer=False, **changes)
+    assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86"), "sm86")
+
+
+@pytest.mark.parametrize("model_type", ["glm4_moe"])
+def test_every_kind_of_routing(build, tmp_path, model_type):
+    save_checkpoint(tmp_path, model_type, torch.float16, with_tokenizer=False)
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86"), "sm86")
 
 
