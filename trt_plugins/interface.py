@@ -11,6 +11,7 @@ PLUGIN_NAME = "PagedAttention"
 PRODUCT_PLUGIN_NAME = "PackedProduct"
 ALL_REDUCE_PLUGIN_NAME = "AllReduce"
 EXPERTS_PLUGIN_NAME = "Experts"
+DELTA_NET_PLUGIN_NAME = "GatedDeltaNet"
 PLUGIN_NAMESPACE = "enginebox"
 PLUGIN_VERSION = "1"
 """As ONNX graphs name the operations. Stored graphs ask for this version, so it must stay registered."""
@@ -135,6 +136,25 @@ class ExpertsAttributes:
 
     layer: int
     """Its place among the layers that have experts."""
+
+
+@dataclass(frozen=True)
+class DeltaNetAttributes:
+    """The attributes of one GatedDeltaNet node."""
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    state_size: int
+    epsilon: float
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)

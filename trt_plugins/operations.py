@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
+from .delta_net import DeltaNetBatch
 from .experts import Routed
 from .host import EngineRun
 from .interface import (
     ALL_REDUCE_PLUGIN_NAME,
+    DELTA_NET_PLUGIN_NAME,
     EXPERTS_PLUGIN_NAME,
     PLUGIN_NAME,
     PRODUCT_PLUGIN_NAME,
     AllReduceAttributes,
+    DeltaNetAttributes,
     ExpertsAttributes,
     LayerAttributes,
     ProductAttributes,
@@ -22,6 +25,7 @@ from .paged_attention import Batch
 _CONTEXT_LENS, _BLOCK_TABLES, _POSITION_TERMS, _SINKS = 3, 4, 5, 6
 _ROW_SCALES = 3
 _GAINS = 2
+_DELTA_NET_WEIGHTS = 1, 2, 3
 
 
 class Operation(NamedTuple):
@@ -96,9 +100,41 @@ def _mix_experts(
     return True
 
 
+def _recur(
+    run: EngineRun, layer: DeltaNetAttributes, described: Any, inputs: list[int], output: int, stream: int
+) -> bool:
+    step = run.attention
+    if step is None:
+        return False
+    projected, convolution, decay, norm, query_starts, state_slots = inputs
+    batch = DeltaNetBatch(
+        projected=projected,
+        convolution=convolution,
+        decay=decay,
+        norm=norm,
+        query_starts=query_starts,
+        state_slots=state_slots,
+        states=step.states[layer.layer],
+        output=output,
+        tokens=described[0].dims[0],
+        sequences=step.sequences,
+        has_prompts=step.has_prompts,
+    )
+    run.launchers[DELTA_NET_PLUGIN_NAME].enqueue(layer, batch, stream)
+    run.layers += 1
+    return True
+
+
 OPERATIONS = (
     Operation(ALL_REDUCE_PLUGIN_NAME, AllReduceAttributes, (), None, _all_reduce),
     Operation(EXPERTS_PLUGIN_NAME, ExpertsAttributes, (_GAINS,), None, _mix_experts),
+    Operation(
+        DELTA_NET_PLUGIN_NAME,
+        DeltaNetAttributes,
+        _DELTA_NET_WEIGHTS,
+        lambda layer: layer.value_heads * layer.value_dim,
+        _recur,
+    ),
     Operation(
         PLUGIN_NAME,
         LayerAttributes,

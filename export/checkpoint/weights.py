@@ -114,7 +114,7 @@ class Weights:
 
     def share_of(self, matrix: Matrix, rows: Share, columns: Share) -> Matrix:
         """Part of a stored matrix, rounded if --quantize asks for that, to the same weights as the whole would be."""
-        quantizer = self._quantizer
+        quantizer = None if matrix.name.endswith(self.names.unrounded) else self._quantizer
         if not rows.is_whole:
             matrix = matrix.rows(rows.indices)
         if columns.is_whole:
@@ -143,6 +143,9 @@ class Weights:
             bias = self._tensors.read_floats(f"{name}_bias", (count, outputs), expert)
             matrix = replace(matrix, bias=bias.astype(np.float32))
         return matrix
+
+    def layer_tensor(self, layer: int, tensor: str, shape: tuple[int, ...]) -> Array:
+        return self._tensors.read_floats(self.name_in_layer(layer, tensor), shape).astype(np.float32)
 
     def layer_vector(self, layer: int, tensor: str, length: Axis) -> Array:
         return self.vector(self.name_in_layer(layer, tensor), length)

@@ -9,8 +9,9 @@ import numpy as np
 
 from ...runtime.backends.step import IMAGE_ROWS_NAME
 from ..checkpoint.weights import Norm, Weights
-from ..model.spec import Attention, DecoderSpec, Experts, Layer, Mlp, Sublayer
+from ..model.spec import Attention, DecoderSpec, Experts, GatedDeltaNet, Layer, Mlp, Sublayer
 from .attention import AttentionEmitter
+from .delta_net import DeltaNetEmitter
 from .emitter import Emitter
 from .experts import ExpertsEmitter
 from .layer_embeddings import LayerEmbeddingsEmitter
@@ -21,6 +22,7 @@ from .target import Target
 _EMITTERS: dict[type[Sublayer], type[Emitter[Any]]] = {
     Attention: AttentionEmitter,
     Experts: ExpertsEmitter,
+    GatedDeltaNet: DeltaNetEmitter,
     Mlp: MlpEmitter,
 }
 

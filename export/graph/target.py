@@ -48,6 +48,10 @@ class Target(ABC):
         """A PagedAttention node, with whatever this target needs to reach the KV pool."""
 
     @abstractmethod
+    def delta_net(self, inputs: list[str], attributes: dict[str, Any]) -> str:
+        """A GatedDeltaNet node."""
+
+    @abstractmethod
     def all_reduce(self, x: str) -> str:
         """The sum of `x`, which is [rows, width], over all ranks. Every rank gets the same bits."""
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from ...runtime.bundle.manifest import FULL_CACHE, SHARED_CACHE, WINDOW_CACHE, CacheSpec
+from ...runtime.bundle.manifest import FULL_CACHE, RECURRENT_CACHE, SHARED_CACHE, WINDOW_CACHE, CacheSpec
 from .ranks import IndivisibleError, Rank, Share
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -152,6 +152,57 @@ class Attention(Mixer):
         if self.window:
             return CacheSpec(WINDOW_CACHE, self.num_kv_heads, self.head_dim, self.window)
         return CacheSpec(FULL_CACHE, self.num_kv_heads, self.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaNet(Mixer):
+    """A recurrent layer. Each value head keeps a [key, value] matrix, which every token decays and corrects."""
+
+    key_heads: int
+    """Of the queries and of the keys. Each serves a group of value heads."""
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """The length of the causal convolution that queries, keys and values pass through."""
+    epsilon: float
+    """Of the norm on each head's result."""
+    key_head_share: Share | None = None
+    value_head_share: Share | None = None
+    """In a rank's part, which of the checkpoint's heads these are."""
+
+    @property
+    def heads(self) -> Share:
+        return self.value_head_share or Share.of(self.value_heads)
+
+    @property
+    def shared_heads(self) -> Share:
+        return self.key_head_share or Share.of(self.key_heads)
+
+    def shard(self, rank: Rank) -> Self:
+        values = rank.heads(self.value_heads, "recurrent value heads")
+        keys = rank.shared_heads(self.key_heads, "recurrent key heads")
+        return replace(
+            self, key_heads=keys.size, value_heads=values.size, key_head_share=keys, value_head_share=values
+        )
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        """The matrices, in the CPU's strips of up to 32 columns, and the convolution's tail. Whole cache lines."""
+        matrices = self.value_heads * self.key_dim * (self.value_dim + -self.value_dim % 32)
+        size = matrices + (self.taps - 1) * self.channels
+        return size + -size % 16
+
+    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
+        values = self.value_heads * self.value_dim
+        return [(self.channels + values + 2 * self.value_heads, hidden_size), (hidden_size, values)]
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(RECURRENT_CACHE, state_size=self.state_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -349,6 +400,23 @@ class LayerEmbeddingNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetNames:
+    """The modules and tensors of a layer's `GatedDeltaNet`."""
+
+    inputs: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
+    """Queries with keys and values, and the output gate."""
+    gates: tuple[str, ...] = ("linear_attn.in_proj_b", "linear_attn.in_proj_a")
+    """The write strength and the time step."""
+    by_key_head: bool = False
+    """`inputs` and `gates` are one module each, which runs through all that key head 0 serves, then head 1."""
+    convolution: str = "linear_attn.conv1d"
+    log_rates: str = "linear_attn.A_log"
+    step_bias: str = "linear_attn.dt_bias"
+    norm: str = "linear_attn.norm"
+    output: str = "linear_attn.out_proj"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightNames:
     """The name of each module in a family's checkpoints, without `.weight` or `.bias`, and how it is stored."""
 
@@ -381,6 +449,7 @@ class WeightNames:
     """A tensor's whole name."""
     experts: ExpertNames = ExpertNames()
     layer_embeddings: LayerEmbeddingNames = LayerEmbeddingNames()
+    delta_net: DeltaNetNames = DeltaNetNames()
 
     transposed: bool = False
     """The layers' matrices are stored as [inputs, outputs], as GPT-2's are."""
@@ -396,3 +465,8 @@ class WeightNames:
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
     vision: str = ""
     """A pattern for the tensors that only images or sound pass through."""
+
+    @property
+    def unrounded(self) -> tuple[str, ...]:
+        """The modules that --quantize leaves alone. They are tiny, and a small error in one has a large effect."""
+        return (*self.experts.router, self.experts.shared_gate, *self.delta_net.gates)

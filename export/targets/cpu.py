@@ -112,6 +112,9 @@ class CpuTarget(Target):
         pool = self.writer.input(state_pool_name(layer), np.float32, ["state_slot_count", f"state_{layer}"])
         return [*super().state_inputs(layer), pool]
 
+    def delta_net(self, inputs: list[str], attributes: dict[str, Any]) -> str:
+        return self.writer.op("GatedDeltaNet", *inputs, domain=DOMAIN, **attributes)
+
     def all_reduce(self, x: str) -> str:
         return self.writer.op("AllReduce", x, domain=DOMAIN)
 

@@ -13,8 +13,10 @@ from ...runtime.bundle.manifest import BLOCK_SIZE
 from ...trt_plugins.errors import GpuError
 from ...trt_plugins.expert_weights import read_index
 from ...trt_plugins.interface import (
+    DELTA_NET_PLUGIN_NAME,
     PLUGIN_NAME,
     PRODUCT_PLUGIN_NAME,
+    DeltaNetAttributes,
     KernelShape,
     LayerAttributes,
     ProductAttributes,
@@ -28,6 +30,7 @@ Attributes = TypeVar("Attributes")
 
 def write_engine_kernels(order: BuildOrder) -> None:
     from ...trt_plugins.compiler import write_kernels
+    from ...trt_plugins.delta_net_compiler import compile_delta_nets
     from ...trt_plugins.expert_compiler import compile_experts
     from ...trt_plugins.product_compiler import compile_products
 
@@ -40,8 +43,10 @@ def write_engine_kernels(order: BuildOrder) -> None:
         _check_weight_types(graph, order)
         products += _plugin_attributes(graph, PRODUCT_PLUGIN_NAME, ProductAttributes)
     (shape, *other_shapes), arch = _kernel_shapes(graphs[0], order.manifest.dtype), order.gpu_arch
+    delta_nets = _plugin_attributes(graphs[0], DELTA_NET_PLUGIN_NAME, DeltaNetAttributes)
     experts = [layer for file in map(experts_beside, files) if file.exists() for layer in read_index(file)]
     others = compile_products(products, arch) | compile_experts(experts, arch)
+    others |= compile_delta_nets(delta_nets, order.manifest.dtype, arch)
     write_kernels(shape, arch, Path(order.folder) / KERNELS, others=others, other_shapes=tuple(other_shapes))
 
 

@@ -5,7 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ...runtime.bundle.bundle import experts_beside
-from ...trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, EXPERTS_PLUGIN_NAME, PLUGIN_NAME
+from ...trt_plugins.interface import (
+    ALL_REDUCE_PLUGIN_NAME,
+    DELTA_NET_PLUGIN_NAME,
+    EXPERTS_PLUGIN_NAME,
+    PLUGIN_NAME,
+)
 from ..checkpoint.expert_weights import ExpertWeights
 from ..checkpoint.weights import Norm
 from ..graph.onnx_writer import OnnxWriter
@@ -61,6 +66,9 @@ class TensorRtTarget(Target):
         if sinks:  # a plugin's inputs can have no gap
             inputs = [*filter(None, inputs), sinks]
         return plugin_node(self.writer, PLUGIN_NAME, inputs, attributes)
+
+    def delta_net(self, inputs: list[str], attributes: dict[str, Any]) -> str:
+        return plugin_node(self.writer, DELTA_NET_PLUGIN_NAME, [*inputs], attributes)
 
     def all_reduce(self, x: str) -> str:
         return plugin_node(self.writer, ALL_REDUCE_PLUGIN_NAME, [x], {})

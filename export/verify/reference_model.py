@@ -126,13 +126,14 @@ class ReferenceModel:
                 module.register_forward_hook(functools.partial(_divided, divisors))
 
     def _layers(self) -> list[Any]:
-        """The linear layers inside the decoder's blocks."""
+        """The linear layers inside the decoder's blocks that --quantize rounds."""
         return [
             module
             for name, module in self._model.named_modules()
             if any(part.isdigit() for part in name.split("."))
             and _GATING_MODULES.isdisjoint(name.split("."))
             and getattr(getattr(module, "weight", None), "ndim", 0) == 2
+            and not name.endswith(self._names.unrounded)
         ]
 
     def _fused_experts(self) -> list[Any]:

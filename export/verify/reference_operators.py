@@ -12,6 +12,7 @@ from ...trt_plugins.interface import ProductAttributes
 from ...trt_plugins.packed_weights import PackedWeights
 from ..graph.onnx_writer import DOMAIN, TENSORRT_DOMAIN
 from ..tensors import Array
+from .reference_delta_net import GatedDeltaNet
 from .reference_products import fp4_codes_and_scales, packed_product
 
 _POSITION_TERMS = 4  # among the inputs of PagedAttention that follow qkv
@@ -107,5 +108,6 @@ OPERATORS: list[type[OpRun]] = [
     TRT_FP4DynamicQuantize,
     PackedProduct,
     Experts,
+    GatedDeltaNet,
     PagedAttention,
 ]

@@ -51,6 +51,13 @@ MINISTRAL3_ROPE = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.3,
 }
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
 
 SETTINGS = {
     "llama": _LLAMA,
@@ -61,6 +68,7 @@ SETTINGS = {
     "granite": _LLAMA | GRANITE_MULTIPLIERS,
     "smollm3": _LLAMA | {"no_rope_layer_interval": 2},
     "ministral3": _LLAMA | {"rope_parameters": MINISTRAL3_ROPE},
+    "qwen3_5_text": _LLAMA | DELTA_NET,
     "phi3": {name: value for name, value in _LLAMA.items() if name != "head_dim"},
     "gemma2": _LLAMA | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 10},
     "gemma3_text": _LLAMA | {"sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 10},

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import onnx
+
 from enginebox.export.targets.build import BuildOrder, builder_environment
 from enginebox.export.targets.build_worker import write_plan
 from enginebox.trt_plugins import bindings, plugin
@@ -27,11 +29,12 @@ def builder(scratch):
 
 def _build(graph, gpu_arch):
     """Writes model.plan beside the graph. Returns the attributes with which TensorRT made each plugin."""
+    inputs = [each.name for each in onnx.load(graph, load_external_data=False).graph.input]
     manifest = SimpleNamespace(
         target="tensorrt-rtx",
         vision=None,
         tensor_parallel_size=1,
-        geometry=SimpleNamespace(max_positions=256, state_sizes={}),
+        geometry=SimpleNamespace(max_positions=256, state_sizes={0: 1} if "state_slots" in inputs else {}),
     )
     _made.clear()
     with mock.patch.object(plugin, "OPERATIONS", list(map(_watched, plugin.OPERATIONS))):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import alibi, gemma, gemma4, gpt, granite, llama, mixtures
+from . import alibi, gemma, gemma4, gpt, granite, llama, mixtures, qwen3_next
 from .common import Model
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
@@ -34,7 +34,12 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "phi3": llama.phi3,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_5": qwen3_next.qwen3_5,
+    "qwen3_5_moe": qwen3_next.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_next.qwen3_5_moe_text,
+    "qwen3_5_text": qwen3_next.qwen3_5_text,
     "qwen3_moe": mixtures.qwen3_moe,
+    "qwen3_next": qwen3_next.qwen3_next,
     "smollm3": llama.smollm3,
 }
 

@@ -12,9 +12,10 @@ import numpy as np
 from ....trt_plugins import probe
 from ....trt_plugins.communicator import Communicator
 from ....trt_plugins.cubins import Cubins
+from ....trt_plugins.delta_net import DeltaNets
 from ....trt_plugins.driver import Device
 from ....trt_plugins.errors import GpuError
-from ....trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, EXPERTS_PLUGIN_NAME
+from ....trt_plugins.interface import ALL_REDUCE_PLUGIN_NAME, DELTA_NET_PLUGIN_NAME, EXPERTS_PLUGIN_NAME
 from ....trt_plugins.profiles import PROFILES, profile_for
 from ...bundle.bundle import EXPERTS, KERNELS, Bundle
 from ...options import Capacity, EngineOptions
@@ -127,6 +128,9 @@ class TensorRtBackend:
         self._plan = self._load_plan(bundle, platform, addresses)
         if self._communicator:
             self._plan.launchers[ALL_REDUCE_PLUGIN_NAME] = self._communicator
+        if self._has_state:
+            most_tokens = max(step_tokens, max_sequences)
+            self._plan.launchers[DELTA_NET_PLUGIN_NAME] = DeltaNets(device, cubins, most_tokens)
 
         # TensorRT allocates on a context's first run, so each runs once before free memory is measured.
         self._staging.upload_empty()

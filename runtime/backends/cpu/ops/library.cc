@@ -5,6 +5,7 @@
 //   experts/     Route and Experts
 //   attention/   PagedAttention
 //   ranks/       AllReduce
+//   recurrent/   GatedDeltaNet
 #include "common/ort.h"
 #include "common/thread_pool.h"
 #include "ranks/all_reduce.h"
@@ -14,6 +15,7 @@
 const ort::CustomOp* all_reduce_op();
 const ort::CustomOp* embedding_op();
 const ort::CustomOp* experts_op();
+const ort::CustomOp* gated_delta_net_op();
 const ort::CustomOp* linear_op();
 const ort::CustomOp* paged_attention_op();
 const ort::CustomOp* route_op();
@@ -26,8 +28,8 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
     static void* const domain = [] {
       void* created;
       ort::call(ort::kCreateCustomOpDomain, +"enginebox", &created);
-      for (const ort::CustomOp* op :
-           {all_reduce_op(), embedding_op(), experts_op(), linear_op(), paged_attention_op(), route_op()}) {
+      for (const ort::CustomOp* op : {all_reduce_op(), embedding_op(), experts_op(), gated_delta_net_op(), linear_op(),
+                                      paged_attention_op(), route_op()}) {
         ort::call(ort::kCustomOpDomainAdd, created, op);
       }
       return created;
