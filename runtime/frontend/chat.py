@@ -54,8 +54,12 @@ class ChatEncoder:
         tools: Sequence[Mapping[str, Any]] | None = None,
         continue_final_message: bool = False,
         max_tokens: int | None = None,
+        own_markers: Sequence[str] = (),
     ) -> list[int]:
-        """Refuses text that cannot possibly fit in `max_tokens`, which is by default the context length."""
+        """Refuses text that cannot possibly fit in `max_tokens`, which is by default the context length.
+
+        `own_markers`, like those of reasoning, stay control tokens in an assistant's text.
+        """
         for name in _RESERVED_VARIABLES:
             if name in (template_variables or ()):
                 raise RequestError(
@@ -68,7 +72,8 @@ class ChatEncoder:
         if self._guard:
             variables = self._guard.masked(variables)
         variables["messages"] = [
-            self._with_reasoning(self._for_template(message)) for message in variables["messages"]
+            self._with_reasoning(self._for_template(message), own_markers)
+            for message in variables["messages"]
         ]
         variables["add_generation_prompt"] = add_generation_prompt
         text = self._render_unfinished(variables) if continue_final_message else self.render(variables)
@@ -101,14 +106,14 @@ class ChatEncoder:
                     return self._template.render(filled)
             raise
 
-    def _with_reasoning(self, message: TemplateMessage) -> TemplateMessage:
+    def _with_reasoning(self, message: TemplateMessage, own_markers: Sequence[str]) -> TemplateMessage:
         """Puts an assistant's reasoning where the template looks for it."""
         if message["role"] != "assistant":
             return message
         content, reasoning = message.get("content"), message.get("reasoning_content")
         if self._guard and isinstance(content, str):
-            # A thought in the model's own turn forges nothing, and templates look for its markers.
-            content = functools.reduce(self._guard.restored, self.reasoning_markers, content)
+            # A thought or a call in the model's own turn forges nothing, and templates look for its markers.
+            content = functools.reduce(self._guard.restored, [*self.reasoning_markers, *own_markers], content)
             message = {**message, "content": content}
         if not reasoning:
             return message

@@ -93,8 +93,8 @@ def _inline_tools(first: Turn, definitions: list[Mapping[str, Any]], tool_format
 
 def _inline_calls(turns: list[Turn], tool_format: ToolFormat) -> None:
     for turn in turns:
-        for call in turn.pop("tool_calls", ()):
-            written = tool_format.write_call(**call["function"])
+        if calls := turn.pop("tool_calls", ()):
+            written = tool_format.write_calls([call["function"] for call in calls])
             turn["content"] = with_text_after(turn["content"], "\n", written)
 
 

@@ -53,6 +53,8 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    """The request's stop string that ended the choice, if one did."""
     parts: Sequence[Part] = ()
     """Chat only: the text, parsed, in the order written. It lags while text could still become a marker."""
 
@@ -62,6 +64,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
+    """Those of the completion tokens that are reasoning or its markers."""
 
 
 def group_parts(parts: Iterable[Part]) -> tuple[str, str, list[ToolCallDelta]]:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from typing import Collection, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
 from ..errors import RequestError
 from ..grammar.builder import Grammar
 from ..grammar.matcher import GrammarCompiler
 from ..options import Capacity
 from ..protocol import PromptImage
+from ..sampling.params import SamplingParams
 from .admission import Admission
 from .chat import ChatEncoder
 from .conversation import for_template
 from .output_collector import OutputCollector
-from .reasoning import expectation_after, reasons_before_grammar
+from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
-from .reply_parser import Expectation
+from .reply_parser import Expectation, marker_pieces
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
 from .tool_formats.detection import FORMATS, ToolSupport, detect_tool_support
 from .tool_formats.grammar_writer import GrammarWriter
@@ -82,8 +83,10 @@ class Frontend:
         expected = self._expectation(request, tools, prompt.ids)
 
         writer = GrammarWriter("tools", self.tokenizer)
-        expression = answer_expression(writer, request, tools, tool_format)
-        reasons_first = reasons_before_grammar(request, expected, self.tokenizer, self._encoder.source or "")
+        whole_reply_marker = tool_format.answer_marker or expected.reasoning.end
+        covers_reply = grammar_has_marker(request, whole_reply_marker, self.tokenizer)
+        reasons_first = not covers_reply and may_reason(expected, self._encoder.source or "")
+        expression = answer_expression(writer, request, tools, tool_format, starts_answer=reasons_first)
         if expression and reasons_first:
             expression = after_free_reasoning(writer, expression, expected)
         grammar = expression and self._finish_grammar(writer, expression)
@@ -91,8 +94,12 @@ class Frontend:
             # The grammar starts a call or an answer of its own, whatever the prompt has begun.
             expected = dataclasses.replace(expected, answer_so_far="")
 
-        job = self._admission.admit(prompt.ids, request.params, "messages", None, grammar, prompt.images)
-        marker_ids = map(self.tokenizer.control_token_id, tool_format.visible_markers(expected))
+        params = self._stopping_after_calls(request.params) if tools else request.params
+        job = self._admission.admit(prompt.ids, params, "messages", None, grammar, prompt.images)
+        pieces = [
+            piece for marker in tool_format.visible_markers(expected) for piece in marker_pieces(marker)
+        ]
+        marker_ids = map(self.tokenizer.control_token_id, pieces)
         return OutputCollector(
             job,
             request.params,
@@ -120,14 +127,16 @@ class Frontend:
                 "add_generation_prompt and continue_final_message cannot both be true. Leave one out.",
                 "continue_final_message",
             )
-        turns, tools = for_template(conversation.messages, conversation.tools, self._tool_support)
+        support = self._tool_support
+        turns, tools = for_template(conversation.messages, conversation.tools, support)
         ids = self._encoder.encode(
             turns,
             add_generation_prompt=conversation.add_generation_prompt is not False and not continues,
-            template_variables=conversation.chat_template_kwargs,
+            template_variables=self._template_variables(conversation),
             tools=tools,
             continue_final_message=continues,
             max_tokens=limit,
+            own_markers=() if support.writes_calls else (support.format.opener,),
         )
         return self._with_images(ids, images, limit) if images else ChatPrompt(ids, [])
 
@@ -138,6 +147,25 @@ class Frontend:
     @functools.cached_property
     def _tool_support(self) -> ToolSupport:
         return detect_tool_support(self._encoder)
+
+    def _template_variables(self, conversation: Conversation) -> dict[str, Any]:
+        effort, known = conversation.reasoning_effort, self._tool_support.format.reasoning_efforts
+        if effort is None:
+            return dict(conversation.chat_template_kwargs)
+        if known and effort not in known:
+            raise RequestError(
+                f"reasoning_effort is {effort}, but this model knows only {', '.join(known)}.",
+                "reasoning_effort",
+            )
+        # As in vLLM, so that it also switches the templates that know only on and off.
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return {**implied, **conversation.chat_template_kwargs}
+
+    def _stopping_after_calls(self, params: SamplingParams) -> SamplingParams:
+        stop_token = self.tokenizer.control_token_id(self._tool_support.format.stop_marker or "")
+        if stop_token is None or params.ignore_eos:
+            return params
+        return dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, stop_token])
 
     def _callable_tools(self, request: ChatRequest) -> Sequence[Tool]:
         tools, choice = request.conversation.tools, request.tool_choice
@@ -165,6 +193,8 @@ class Frontend:
         return dataclasses.replace(
             expectation_after(prompt, request.conversation, self._encoder.reasoning_markers, self.tokenizer),
             tool_names={tool.name for tool in tools},
+            parameters={tool.name: tool.parameters for tool in tools if tool.parameters},
+            strict_tools={tool.name for tool in tools if tool.strict},
             only_calls=request.tool_choice.mode == "required",
             parallel_calls=request.tool_choice.parallel,
         )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, field
 from typing import Callable, Collection, Sequence
 
 from ..protocol import Abort, Ended, Event, Job, Scored, Started, Token, TopLogprobs
@@ -18,7 +19,8 @@ class _Choice:
     index: int
     detokenizer: Detokenizer
     parser: ReplyParser | None
-    token_count: int = 0
+    token_offsets: list[int] = field(default_factory=list)
+    """Where each token starts in the text."""
 
 
 class OutputCollector:
@@ -40,6 +42,8 @@ class OutputCollector:
         self.grammar_exempts_reasoning = grammar_exempts_reasoning
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        """Of the choices whose last delta has been taken."""
         self.error: str | None = None
         self._tokenizer = tokenizer
         # A grammar constrains every character, so a leading space that it demands must not be dropped.
@@ -87,6 +91,10 @@ class OutputCollector:
                 delta.parts = choice.parser.feed(text, is_last=delta.finish_reason is not None)
                 if delta.finish_reason == "stop" and choice.parser.made_calls:
                     delta.finish_reason = "tool_calls"
+                if delta.finish_reason:
+                    self.reasoning_tokens += bisect.bisect_left(
+                        choice.token_offsets, choice.parser.reasoning_length
+                    )
             deltas.append(delta)
         self._pending.clear()
         return deltas
@@ -94,7 +102,7 @@ class OutputCollector:
     def _pending_delta(self, choice: _Choice) -> Delta:
         if choice.index not in self._pending:
             delta = Delta(choice.index, logprobs=None if self.job.logprobs is None else [])
-            if choice.token_count == 0:
+            if not choice.token_offsets:
                 delta.text = self._echo
                 if delta.logprobs is not None:
                     delta.logprobs += self._prompt_logprobs
@@ -112,14 +120,15 @@ class OutputCollector:
             offset = len(self._echo) + detokenizer.length
             delta.logprobs.append(self._logprob(token.token_id, token.logprob, token.top, offset))
         self.completion_tokens += 1
-        choice.token_count += 1
+        choice.token_offsets.append(detokenizer.length)
 
         # A stop token counts as a token, but is not part of the text.
-        may_stop = choice.token_count > self.job.min_tokens
+        may_stop = len(choice.token_offsets) > self.job.min_tokens
         met_stop_string = token.finish_reason != "stop" and detokenizer.push(token.token_id, may_stop)
         delta.finish_reason = "stop" if met_stop_string else token.finish_reason
         if delta.finish_reason:
             detokenizer.end()
+            delta.stop_string = detokenizer.stop_string
             del self._unfinished[token.choice]
         return Abort(self.job.id, token.choice) if met_stop_string and not token.finish_reason else None
 
@@ -139,6 +148,7 @@ def total_usage(outputs: Sequence[OutputCollector]) -> Usage:
         prompt_tokens=sum(len(output.job.prompt) for output in outputs),
         cached_tokens=sum(output.cached_tokens for output in outputs),
         completion_tokens=sum(output.completion_tokens for output in outputs),
+        reasoning_tokens=sum(output.reasoning_tokens for output in outputs),
     )
 
 

@@ -3,11 +3,25 @@
 from __future__ import annotations
 
 from ..text.tokenizer import Tokenizer
-from .reply_parser import MISTRAL_THINK_TOKENS, THINK_TAGS, Expectation, ReasoningMarkers
+from .reply_parser import (
+    GEMMA_CHANNEL,
+    GRANITE_PHRASES,
+    HARMONY_ANALYSIS,
+    MISTRAL_THINK_TOKENS,
+    THINK_TAGS,
+    Expectation,
+    ReasoningMarkers,
+)
 from .request import ChatRequest, Conversation
 
 
 def reasoning_markers(tokenizer: Tokenizer, template: str) -> ReasoningMarkers:
+    if "<|channel|>" in template and "<|message|>" in template:
+        return HARMONY_ANALYSIS
+    if GEMMA_CHANNEL.end in template:
+        return GEMMA_CHANNEL
+    if GRANITE_PHRASES.start in template:
+        return GRANITE_PHRASES
     start = MISTRAL_THINK_TOKENS.start
     is_known = start in template or tokenizer.single_token_id(start) is not None
     return MISTRAL_THINK_TOKENS if is_known and THINK_TAGS.start not in template else THINK_TAGS
@@ -23,32 +37,28 @@ def expectation_after(
     if ending.endswith(markers.start):
         return Expectation(markers, is_thinking=True)
     if not prefill.strip():
-        return Expectation(markers, may_think=not ending.endswith(markers.end))
+        # In Harmony, what closes a thought also ends every prompt.
+        return Expectation(markers, may_think=markers == HARMONY_ANALYSIS or not ending.endswith(markers.end))
     opened_by_template = ending.rpartition(prefill.strip())[0].rstrip().endswith(markers.start)
     if markers.end not in prefill and (opened_by_template or prefill.lstrip().startswith(markers.start)):
         return Expectation(markers, is_thinking=True, continues_thought=True)
     return Expectation(markers, may_think=False, answer_so_far=prefill.rpartition(markers.end)[2])
 
 
-def reasons_before_grammar(
-    request: ChatRequest, expected: Expectation, tokenizer: Tokenizer, template: str
-) -> bool:
-    """Whether the model may reason freely before the request's grammar applies."""
-    if _grammar_covers_reasoning(request, expected.reasoning, tokenizer):
-        return False
-    model_reasons = expected.reasoning == MISTRAL_THINK_TOKENS or expected.reasoning.start in template
+def may_reason(expected: Expectation, template: str) -> bool:
+    """Whether a grammar should leave room for reasoning before its answer."""
+    model_reasons = expected.reasoning != THINK_TAGS or THINK_TAGS.start in template
     return expected.is_thinking or (expected.may_think and model_reasons)
+
+
+def grammar_has_marker(request: ChatRequest, marker: str, tokenizer: Tokenizer) -> bool:
+    """A grammar that closes the thought itself, or opens the answer, was written for the whole reply."""
+    demand = request.params.structured_outputs or {}
+    written = str([demand.get(kind) for kind in ("choice", "regex", "grammar")]).replace("\\", "")
+    return marker in written or f"<[{tokenizer.single_token_id(marker)}]>" in written
 
 
 def _prefill(conversation: Conversation) -> str:
     if not conversation.continue_final_message:
         return ""
     return "\n".join(part for part in conversation.messages[-1].content if isinstance(part, str))
-
-
-def _grammar_covers_reasoning(request: ChatRequest, markers: ReasoningMarkers, tokenizer: Tokenizer) -> bool:
-    """A grammar that closes the thought itself was written for the whole reply."""
-    demand = request.params.structured_outputs or {}
-    spellings = [markers.end, f"<[{tokenizer.single_token_id(markers.end)}]>"]
-    written = str([demand.get(kind) for kind in ("choice", "regex", "grammar")]).replace("\\", "")
-    return any(spelling in written for spelling in spellings)

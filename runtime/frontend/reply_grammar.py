@@ -28,9 +28,16 @@ def output_expression(grammar: Grammar, request: ChatRequest | CompletionRequest
 
 
 def answer_expression(
-    writer: GrammarWriter, request: ChatRequest, tools: Sequence[Tool], tool_format: ToolFormat
+    writer: GrammarWriter,
+    request: ChatRequest,
+    tools: Sequence[Tool],
+    tool_format: ToolFormat,
+    starts_answer: bool,
 ) -> str | None:
-    """The expression for a chat reply after its reasoning, or None if that is free. `tools` are the callable ones."""
+    """The expression for a chat reply after its reasoning, or None if that is free.
+
+    `tools` are the callable ones. `starts_answer` is false if the prompt or the request's own grammar does that.
+    """
     choice = request.tool_choice
     is_forced = choice.mode == "required"
     several = choice.parallel and choice.name is None
@@ -55,6 +62,8 @@ def answer_expression(
         return only_calls()
 
     output = output_expression(writer, request)
+    if output and starts_answer:
+        output = tool_format.answer_grammar(writer, output)
     if not tools or has_structured_outputs:
         return output
     if output:
@@ -71,7 +80,8 @@ def after_free_reasoning(writer: GrammarWriter, answer: str, expected: Expectati
     reasoning = f"{writer.text_through_marker(end)} {_BLANK_LINE}"
     if expected.is_thinking:
         return f"{reasoning} ({answer})"
-    return f"({writer.marker(start)} {reasoning})? ({answer})"
+    # GLM-4.5 starts a new line before it thinks.
+    return f'("\\n"? {writer.marker(start)} {reasoning})? ({answer})'
 
 
 def _parameters(tool: Tool, enforced: bool) -> JsonSchema:

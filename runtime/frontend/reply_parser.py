@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Callable, Collection, NamedTuple, Sequence
+import re
+from dataclasses import dataclass, field
+from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from .deltas import ContentDelta, Part, ReasoningDelta
+from .request import JsonSchema
 
 State = Callable[[], bool]
 
@@ -17,6 +19,9 @@ class ReasoningMarkers(NamedTuple):
 
 THINK_TAGS = ReasoningMarkers("<think>", "</think>")
 MISTRAL_THINK_TOKENS = ReasoningMarkers("[THINK]", "[/THINK]")
+GEMMA_CHANNEL = ReasoningMarkers("<|channel>thought", "<channel|>")
+HARMONY_ANALYSIS = ReasoningMarkers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+GRANITE_PHRASES = ReasoningMarkers("Here is my thought process:", "Here is my response:")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class Expectation:
     answer_so_far: str = ""
     """What the prompt has of the answer, which may end in the middle of a call."""
     tool_names: Collection[str] = ()
+    parameters: Mapping[str, JsonSchema] = field(default_factory=dict)
+    """Each tool's schema, for formats in which an argument's text does not show its type."""
+    strict_tools: Collection[str] = ()
     only_calls: bool = False
     """A grammar forces calls. Any other text is then the start of a call that was cut off, and is dropped."""
     parallel_calls: bool = True
@@ -47,6 +55,9 @@ class ReplyParser:
 
     def __init__(self, expected: Expectation) -> None:
         self._expected = expected
+        self.reasoning_length = 0
+        """How many characters at the start of the reply are reasoning, with its markers."""
+        self._fed_length = 0
         self._unread = ""
         self._at_end = False
         self._parts: list[Part] = []
@@ -63,6 +74,7 @@ class ReplyParser:
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         self._unread += text
+        self._fed_length += len(text)
         self._at_end = is_last
         self._parts = []
         while self._state():
@@ -73,6 +85,7 @@ class ReplyParser:
         marker = self._expected.reasoning.start
         if self._unread.lstrip().startswith(marker):
             self._take_through(marker)
+            self._extend_reasoning()
             return self._switch_to(self._after_whitespace(self._reasoning))
         if self._could_become(marker):
             return False
@@ -82,10 +95,14 @@ class ReplyParser:
         marker = self._expected.reasoning.end
         text, ended = self._take_before(marker)
         self._add_text(ReasoningDelta, text)
-        if not ended:
-            return False
-        self._take_through(marker)
-        return self._switch_to(self._after_whitespace(self._answer))
+        if ended:
+            self._take_through(marker)
+        self._extend_reasoning()
+        return bool(ended) and self._switch_to(self._after_whitespace(self._answer))
+
+    def _extend_reasoning(self) -> None:
+        """Counts all that has been read as reasoning."""
+        self.reasoning_length = self._fed_length - len(self._unread)
 
     def _answer(self) -> bool:
         """The state after any reasoning."""
@@ -137,6 +154,11 @@ class ReplyParser:
         else:
             end = len(self._unread) - partial_marker_length(self._unread, markers)
         return self._take(len(self._unread[:end].rstrip())), found
+
+
+def marker_pieces(marker: str) -> list[str]:
+    """Cuts a marker such as `<|channel|>final` into what may be control tokens, and the text between them."""
+    return list(filter(None, re.split(r"(<\|[^<>]*>)", marker)))
 
 
 def partial_marker_length(text: str, markers: Sequence[str]) -> int:

@@ -88,6 +88,8 @@ class Conversation:
     """By default true, unless the final message is continued."""
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    """For chat templates that take it. With "none", those that can switch reasoning off do so."""
 
     @property
     def images(self) -> list[ImagePart]:

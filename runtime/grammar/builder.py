@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
@@ -45,7 +45,17 @@ class Grammar:
         return self._part(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
 
     def rule(self, expression: str) -> str:
+        return self.recursive_rule(lambda _: expression)
+
+    def recursive_rule(self, expression: Callable[[str], str]) -> str:
+        """`expression` is given the rule's own name. It must add no rules itself."""
         name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}: {expression(name)}")
+        return name
+
+    def lexeme(self, expression: str) -> str:
+        """A regular expression, which is matched as a whole and may use `&` and `~`."""
+        name = f"LEXEME_{len(self._rules)}"
         self._rules.append(f"{name}: {expression}")
         return name
 

@@ -43,6 +43,8 @@ class Detokenizer:
         self._ended = False
         self.length = 0
         """Characters so far, taken or not."""
+        self.stop_string: str | None = None
+        """The one that ended the text."""
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Returns whether this token completed a stop string, which ends the text."""
@@ -98,7 +100,8 @@ class Detokenizer:
             return False
         start, end = min(matches)
         spellings = {ord(stand_in): spelling for spelling, stand_in in self._stand_ins.items()}
-        self._untaken = text[:start] + (text[start:end].translate(spellings) if self._keeps_stop else "")
+        self.stop_string = text[start:end].translate(spellings)
+        self._untaken = text[:start] + (self.stop_string if self._keeps_stop else "")
         self._ended = True
         return True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import UNSET, UnsetType
 
 from ...runtime.frontend.deltas import Delta, Logprob, ToolCallDelta, group_parts
-from ...runtime.frontend.output_collector import OutputCollector
+from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..http.reply_writer import data_event, json_around, json_list
 from .replies import OpenAIWriter, token_text
 from .reply_schemas import (
@@ -17,6 +17,7 @@ from .reply_schemas import (
     ChunkDelta,
     ChunkFunction,
     ChunkToolCall,
+    CompletionTokensDetails,
     ReplyFunction,
     ReplyMessage,
     ReplyToolCall,
@@ -31,8 +32,8 @@ class ChatWriter(OpenAIWriter):
 
     def whole(self) -> bytes:
         (output,) = self.outputs
-        rest = self._usage(), self._if_asked(output.job.prompt)
         choices = map(self._whole_choice, output.take())
+        rest = self._usage(), self._if_asked(output.job.prompt)
         return json_around(choices, lambda listed: ChatCompletion(*self._header, listed, *rest))
 
     def opening_events(self) -> bytes:
@@ -43,12 +44,18 @@ class ChatWriter(OpenAIWriter):
         chunks[0].prompt_token_ids = self._if_asked(output.job.prompt)
         return b"".join(map(data_event, chunks))
 
+    def _usage(self) -> Usage:
+        usage = super()._usage()
+        usage.completion_tokens_details = CompletionTokensDetails(total_usage(self.outputs).reasoning_tokens)
+        return usage
+
     def _whole_choice(self, delta: Delta) -> ChatChoice:
         reasoning, content, calls = group_parts(delta.parts)
         message = ReplyMessage(
             role="assistant",
             content=None if calls and not content else content,
             refusal=None,
+            reasoning=reasoning or UNSET,
             reasoning_content=reasoning or UNSET,
             tool_calls=[ReplyToolCall(call.id, ReplyFunction(call.name, call.arguments)) for call in calls]
             or UNSET,
@@ -63,6 +70,7 @@ class ChatWriter(OpenAIWriter):
         reasoning, content, calls = group_parts(delta.parts)
         added = ChunkDelta(
             content=content or UNSET,
+            reasoning=reasoning or UNSET,
             reasoning_content=reasoning or UNSET,
             tool_calls=list(map(_chunk_call, calls)) if calls else UNSET,
         )

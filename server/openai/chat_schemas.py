@@ -9,6 +9,8 @@ from .schemas import GenerationRequest, Strict, whole_and_streamed_examples
 
 MAX_TOOLS = 128
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class ImageUrl(Strict):
     url: str
@@ -136,6 +138,7 @@ class Conversation(Strict):
     """By default true, unless the last message is continued."""
     continue_final_message: bool = False
     chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Optional[ReasoningEffort] = None
 
 
 class ChatRequest(GenerationRequest, Conversation):

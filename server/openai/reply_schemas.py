@@ -14,11 +14,16 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: Union[CompletionTokensDetails, UnsetType] = UNSET
 
 
 class _Reply(Struct, tag_field="object"):
@@ -82,6 +87,7 @@ class ReplyMessage(Struct):
     role: Literal["assistant"]
     content: Optional[str]
     refusal: None
+    reasoning: Union[str, UnsetType] = UNSET
     reasoning_content: Union[str, UnsetType] = UNSET
     tool_calls: Union[List[ReplyToolCall], UnsetType] = UNSET
 
@@ -117,6 +123,7 @@ class ChunkToolCall(Struct, kw_only=True):
 class ChunkDelta(Struct):
     role: Union[Literal["assistant"], UnsetType] = UNSET
     content: Union[str, UnsetType] = UNSET
+    reasoning: Union[str, UnsetType] = UNSET
     reasoning_content: Union[str, UnsetType] = UNSET
     tool_calls: Union[List[ChunkToolCall], UnsetType] = UNSET
 

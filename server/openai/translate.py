@@ -58,6 +58,7 @@ def conversation(request: Conversation) -> frontend.Conversation:
         request.add_generation_prompt,
         request.continue_final_message,
         request.chat_template_kwargs,
+        request.reasoning_effort,
     )
 
 

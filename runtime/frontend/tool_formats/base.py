@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from abc import ABC, abstractmethod
-from typing import Any, Dict
+from typing import Any, Dict, Mapping, Sequence
 
 from ..reply_parser import Expectation, ReplyParser
 from ..request import JsonSchema
@@ -20,7 +20,21 @@ class ToolFormat(ABC):
     name: str
     opener: str
     """The marker that starts a call."""
+    other_openers: tuple[str, ...] = ()
+    """What models write in its place, though they were not taught to."""
+    closers: tuple[str, ...] = ()
+    """The markers that may follow a call."""
     other_markers: tuple[str, ...] = ()
+    stop_marker: str | None = None
+    """A control token with which the model asks for its calls' results. Not every checkpoint lists it as an EOS."""
+    answer_marker: str | None = None
+    """Stands before every answer. A request's grammar that has it was written for the whole reply."""
+    reasoning_efforts: tuple[str, ...] | None = None
+    """The values of `reasoning_effort` that the models know, where the template would pass on any."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers, *self.closers, *self.other_markers)
 
     def is_mentioned_in(self, template: str) -> bool:
         """Detection for a template that teaches the model a format, but renders no past calls."""
@@ -36,8 +50,11 @@ class ToolFormat(ABC):
 
     def visible_markers(self, expected: Expectation) -> tuple[str, ...]:
         """The markers that the parser must see. They are decoded even if they are control tokens."""
-        call_markers = (self.opener, *self.other_markers) if expected.tool_names else ()
-        return (*expected.reasoning, *call_markers)
+        return (*expected.reasoning, *(self.markers if expected.tool_names else ()))
+
+    def answer_grammar(self, writer: GrammarWriter, answer: str) -> str:
+        """The expression for a reply that makes no call, from that for its content."""
+        return answer
 
     @abstractmethod
     def call_grammar(self, writer: GrammarWriter, name: str, parameters: JsonSchema) -> str:
@@ -49,12 +66,16 @@ class ToolFormat(ABC):
 
     def text_or_calls_grammar(self, writer: GrammarWriter, call: str, several: bool) -> str:
         """The expression for free text, which becomes constrained if the model starts a call."""
-        opening = writer.text_through_marker(self.opener)
+        opening = writer.rule(" | ".join(map(writer.text_through_marker, (self.opener, *self.other_openers))))
         return f"{ANY_TEXT} | {self.calls_grammar(writer, call, several, opening)}"
 
     @abstractmethod
     def write_call(self, name: str, arguments: Any) -> str:
         """A call as the model would write it, for chat templates that cannot render one."""
+
+    def write_calls(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """The calls of one turn, each of which has a name and arguments."""
+        return "\n".join(self.write_call(**function) for function in functions)
 
     def new_call_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"

@@ -10,6 +10,9 @@ from ..reply_parser import Expectation, ReplyParser, State
 from .base import ToolFormat
 from .json_scanner import ObjectScanner
 
+LONGEST_HEAD = 256
+"""Characters. What has not become a tool's or an argument's name by then is text."""
+
 
 class CallParser(ReplyParser, ABC):
     _before_call: str | None = None
@@ -18,6 +21,7 @@ class CallParser(ReplyParser, ABC):
     def __init__(self, tool_format: ToolFormat, expected: Expectation) -> None:
         super().__init__(expected)
         self._format = tool_format
+        self._openers = (tool_format.opener, *tool_format.other_openers) if expected.tool_names else ()
         # The opener and the whitespace around it. They become content if no call follows.
         self._lead = ""
         self._call_count = 0
@@ -37,7 +41,7 @@ class CallParser(ReplyParser, ABC):
         """The state after an opener. It leads to `_open_call` or to `_not_a_call`."""
 
     def _call_starts(self) -> tuple[str, ...]:
-        return (self._format.opener,)
+        return self._openers[:1]
 
     def _may_follow_opener(self, character: str) -> bool:
         return True
@@ -61,6 +65,7 @@ class CallParser(ReplyParser, ABC):
         end = self._expected.reasoning.end
         text, marker = self._take_before(end, *self._call_starts())
         self._add_text(ReasoningDelta, text)
+        self._extend_reasoning()
         if marker == end:
             return super()._reasoning()
         return bool(marker) and self._switch_to(self._call_in_thought)
@@ -97,11 +102,13 @@ class CallParser(ReplyParser, ABC):
         return self._switch_to(self._content)
 
     def _content(self) -> bool:
-        text, opened = self._take_before(self._format.opener)
+        if not self._openers:
+            return super()._answer()
+        text, opener = self._take_before(*self._openers)
         self._add_content(text)
-        if not opened:
+        if not opener:
             return False
-        self._lead = self._take_through(self._format.opener)
+        self._lead = self._take_through(opener)
         return self._switch_to(self._call)
 
     def _extend_lead(self) -> None:
@@ -125,20 +132,30 @@ class CallParser(ReplyParser, ABC):
             self._add_arguments(self._take(length))
             if status == "open":
                 return False
-            self._in_arguments = False
             if status == "broken":
+                self._in_arguments = False
                 return self._switch_to(self._after_call)
-            self._has_whole_call |= self._keeps_call
+            self._close_arguments()
             return self._switch_to(then)
 
         return stream
 
+    def _close_arguments(self) -> None:
+        self._in_arguments = False
+        self._has_whole_call |= self._keeps_call
+
     def _scanner(self, is_inside: bool = False) -> ObjectScanner:
-        return ObjectScanner((self._format.opener, *self._format.other_markers), is_inside)
+        return ObjectScanner(self._format.markers, is_inside)
 
     def _after_call(self) -> bool:
         self._unread = self._unread.lstrip(" \t\r\n,;]}")
-        return bool(self._unread) and self._after_separators()
+        for closer in self._format.closers:
+            if self._unread.startswith(closer):
+                self._take(len(closer))
+                return True
+        if not self._unread or any(map(self._could_become, self._format.closers)):
+            return False
+        return self._after_separators()
 
     def _after_separators(self) -> bool:
         """Chooses the next state, once something other than punctuation follows a call."""

@@ -11,34 +11,48 @@ from typing import Any
 from ...errors import RequestError
 from ..chat import ChatEncoder
 from ..deltas import group_parts
-from ..reply_parser import Expectation
+from ..reply_parser import HARMONY_ANALYSIS, Expectation
 from .base import ToolFormat
+from .gemma import Gemma
+from .glm import Glm
+from .granite import Granite
+from .harmony import Harmony
 from .hermes import Hermes
 from .llama3 import Llama3
 from .mistral import MistralListed, MistralNamed
+from .qwen_xml import QwenXml
 
-FORMATS: tuple[ToolFormat, ...] = (MistralNamed(), MistralListed(), Hermes(), Llama3())
+FORMATS: tuple[ToolFormat, ...] = (
+    MistralNamed(),
+    MistralListed(),
+    Hermes(),
+    QwenXml(),
+    Glm(),
+    Gemma(),
+    Granite(),
+    Harmony(),
+    Llama3(),
+)
 """The first that matches is used. Llama 3 has no marker to look for, so it comes last."""
-
-_DEFAULT_FORMAT = Hermes()
 
 PROBE_NAME = "probe_function"
 PROBE_VALUE = 7391
 _CALL_ID = "probecall"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "depth": {"type": "integer", "description": "How far."},
+        "label": {"type": "string", "description": "What for."},
+    },
+}
 _TOOL = {
     "type": "function",
-    "function": {
-        "name": PROBE_NAME,
-        "description": "Probes.",
-        "parameters": {
-            "type": "object",
-            "properties": {"depth": {"type": "integer", "description": "How far."}},
-        },
-    },
+    "function": {"name": PROBE_NAME, "description": "Probes.", "parameters": _PARAMETERS},
 }
 _RULE = {"role": "developer", "content": "probe_rule"}
 _QUESTION = {"role": "user", "content": "Go."}
-_FUNCTION = {"name": PROBE_NAME, "arguments": {"depth": PROBE_VALUE}}
+# The label shows a template that quotes or escapes strings where its look-alike does not.
+_FUNCTION = {"name": PROBE_NAME, "arguments": {"depth": PROBE_VALUE, "label": 'a "b" & c'}}
 _CALL = {
     "role": "assistant",
     "content": "",
@@ -74,18 +88,22 @@ def detect_tool_support(chat: ChatEncoder) -> ToolSupport:
     writes_calls = str(PROBE_VALUE) in with_call
     writes_results = "probe_result" in render(_QUESTION, _CALL if writes_calls else _ANSWER, _RESULT)
 
+    # Harmony frames every reply, so no other format can stand in for it, nor it for another.
+    is_harmony = chat.reasoning_markers == HARMONY_ANALYSIS
+    default = Harmony() if is_harmony else Hermes()
+    formats = [each for each in FORMATS if isinstance(each, Harmony) == is_harmony]
     if writes_calls:
         before_answer = render(_QUESTION, _ANSWER).partition(_ANSWER["content"])[0]
         reply_start = len(os.path.commonprefix([before_answer, with_call]))  # noqa: RUF071
-        found = next((each for each in FORMATS if _parses_probe(each, with_call, reply_start)), None)
-    elif lists_tools:
-        found = next((each for each in FORMATS if each.is_mentioned_in(chat.source or "")), None)
+        found = next((each for each in formats if _parses_probe(each, with_call, reply_start)), None)
+    elif lists_tools and not is_harmony:
+        found = next((each for each in formats if each.is_mentioned_in(chat.source or "")), None)
     else:
-        found = _DEFAULT_FORMAT  # the template knows no tools, so our own instructions teach the format
+        found = default  # the template knows no tools, so our own instructions teach the format
     is_named = re.search(r"""["']developer["']""", chat.source or "")
     knows_developer = bool(is_named) and "probe_rule" in render(_RULE, _QUESTION)
     return ToolSupport(
-        found or _DEFAULT_FORMAT,
+        found or default,
         found is not None,
         lists_tools,
         writes_calls,
@@ -100,7 +118,7 @@ def _parses_probe(tool_format: ToolFormat, rendered: str, reply_start: int) -> b
     opener_start = rendered.rfind(tool_format.opener, 0, rendered.rindex(str(PROBE_VALUE)))
     opens_reply = opener_start >= 0 and opener_start + len(tool_format.opener) > reply_start
     reply = rendered[opener_start if opens_reply else reply_start :]
-    parser = tool_format.parser(Expectation(tool_names={PROBE_NAME}))
+    parser = tool_format.parser(Expectation(tool_names={PROBE_NAME}, parameters={PROBE_NAME: _PARAMETERS}))
     _, _, calls = group_parts(parser.feed(reply, is_last=True))
     try:
         return (

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..reply_parser import Expectation, ReplyParser
 from .grammar_writer import GrammarWriter
-from .json_calls import JsonCallFormat, JsonCallParser
+from .json_calls import JsonCallFormat
 
 _CLOSER = "</tool_call>"
 # Other families put XML or a list between the same tags.
@@ -17,13 +16,10 @@ _OTHER_NOTATION = re.compile(r"<tool_call>(?:\s|\\n)*(?:\[|<function=)|<arg_key>
 class Hermes(JsonCallFormat):
     name = "Hermes"
     opener = "<tool_call>"
-    other_markers = (_CLOSER,)
+    closers = (_CLOSER,)
 
     def is_mentioned_in(self, template: str) -> bool:
         return self.opener in template and not _OTHER_NOTATION.search(template)
-
-    def call_parser(self, expected: Expectation) -> ReplyParser:
-        return _Parser(self, expected)
 
     def calls_grammar(self, writer: GrammarWriter, call: str, several: bool, opening: str) -> str:
         closed_call = f'"\\n" {call} "\\n" {writer.marker(_CLOSER)}'
@@ -32,13 +28,3 @@ class Hermes(JsonCallFormat):
 
     def write_call(self, name: str, arguments: Any) -> str:
         return f"{self.opener}\n{self._as_json(name, arguments)}\n{_CLOSER}"
-
-
-class _Parser(JsonCallParser):
-    def _after_separators(self) -> bool:
-        if self._unread.startswith(_CLOSER):
-            self._take(len(_CLOSER))
-            return True
-        if self._could_become(_CLOSER):
-            return False
-        return super()._after_separators()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 from ...grammar.builder import literal
-from ..reply_parser import State
+from ..reply_parser import Expectation, ReplyParser, State
 from ..request import JsonSchema
 from .base import ToolFormat
 from .call_parser import CallParser
@@ -25,12 +25,32 @@ _SEPARATORS = " \t\r\n,;"
 class JsonCallFormat(ToolFormat):
     arguments_key = "arguments"
 
+    def call_parser(self, expected: Expectation) -> ReplyParser:
+        return JsonCallParser(self, expected)
+
     def call_grammar(self, writer: GrammarWriter, name: str, parameters: JsonSchema) -> str:
         head = f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
         return f'{literal(head)} {writer.json(parameters)} "}}"'
 
     def _as_json(self, name: str, arguments: Any) -> str:
         return json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+
+
+class ListedCallFormat(JsonCallFormat):
+    """One opener, then a JSON array of calls."""
+
+    def call_parser(self, expected: Expectation) -> ReplyParser:
+        return ListedCallParser(self, expected)
+
+    def calls_grammar(self, writer: GrammarWriter, call: str, several: bool, opening: str) -> str:
+        more = f'(", " {call})*' if several else ""
+        return f'{opening} " "? "[" {call} {more} "]"'
+
+    def write_call(self, name: str, arguments: Any) -> str:
+        return self.write_calls([{"name": name, "arguments": arguments}])
+
+    def write_calls(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        return f"{self.opener}[{', '.join(self._as_json(**function) for function in functions)}]"
 
 
 class JsonCallParser(CallParser):
@@ -69,7 +89,7 @@ class JsonCallParser(CallParser):
         self._open_call(name)
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         self._add_arguments(text.encode(errors="backslashreplace").decode())  # it may hold a lone surrogate
-        self._has_whole_call |= self._keeps_call
+        self._close_arguments()
         return self._switch_to(self._after_call)
 
     def _malformed_call(self, end: int) -> bool:
@@ -103,3 +123,7 @@ class JsonCallParser(CallParser):
 
     def _after_separators(self) -> bool:
         return self._switch_to(self._call if self._unread[0] == "{" else self._content)
+
+
+class ListedCallParser(JsonCallParser):
+    _before_call = " \t\r\n["

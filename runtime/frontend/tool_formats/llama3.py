@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import deque
 from typing import Any
 
 from ..reply_parser import Expectation, ReplyParser
 from .base import Turn
 from .grammar_writer import GrammarWriter
+from .history import one_call_per_turn
 from .json_calls import JsonCallFormat, JsonCallParser
 from .json_scanner import CALL_START, ObjectScanner
 
@@ -35,23 +35,7 @@ class Llama3(JsonCallFormat):
         return self._as_json(name, arguments)
 
     def adapt_history(self, turns: list[Turn]) -> list[Turn]:
-        """The model may still make several calls at once. Each gets its own turn, followed by its result."""
-        unread = deque(turns)
-        split = []
-        while unread:
-            turn = unread.popleft()
-            calls = turn.get("tool_calls", ())
-            if len(calls) < 2:
-                split.append(turn)
-                continue
-            results: dict[str | None, list[Turn]] = {}
-            while unread and unread[0]["role"] == "tool":
-                results.setdefault(unread[0].get("tool_call_id"), []).append(unread.popleft())
-            for index, call in enumerate(calls):
-                split.append({**turn, "tool_calls": [call], "content": [] if index else turn["content"]})
-                split += results.pop(call["id"], [])
-            split += [result for unmatched in results.values() for result in unmatched]
-        return split
+        return one_call_per_turn(turns)  # the model may still make several calls at once
 
 
 class _Parser(JsonCallParser):

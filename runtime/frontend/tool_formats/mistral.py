@@ -12,14 +12,13 @@ from ...grammar.builder import literal
 from ..reply_parser import Expectation, ReplyParser
 from ..request import JsonSchema
 from .base import ToolFormat, Turn
-from .call_parser import CallParser
+from .call_parser import LONGEST_HEAD, CallParser
 from .grammar_writer import GrammarWriter
-from .json_calls import JsonCallFormat, JsonCallParser
+from .json_calls import ListedCallFormat
 
 _ID_LENGTH = 9
 _ARGS = "[ARGS]"
 _NAMED_HEAD = re.compile(r"([\w.-]+)\s*(?:\[CALL_ID\]\w*\s*)?\[ARGS\]\s*(?=\{)")
-_LONGEST_NAMED_HEAD = 256
 
 
 class _Mistral(ToolFormat):
@@ -46,22 +45,8 @@ def _short_id(given: str) -> str:
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:_ID_LENGTH]
 
 
-class MistralListed(_Mistral, JsonCallFormat):
-    """One opener, then a JSON array of calls."""
-
-    def call_parser(self, expected: Expectation) -> ReplyParser:
-        return _ListedParser(self, expected)
-
-    def calls_grammar(self, writer: GrammarWriter, call: str, several: bool, opening: str) -> str:
-        more = f'(", " {call})*' if several else ""
-        return f'{opening} " "? "[" {call} {more} "]"'
-
-    def write_call(self, name: str, arguments: Any) -> str:
-        return f"{self.opener}[{self._as_json(name, arguments)}]"
-
-
-class _ListedParser(JsonCallParser):
-    _before_call = " \t\r\n["
+class MistralListed(_Mistral, ListedCallFormat):
+    """The format of tokenizers before v11."""
 
 
 class MistralNamed(_Mistral):
@@ -90,10 +75,10 @@ class _NamedParser(CallParser):
     def _call(self) -> bool:
         self._extend_lead()
         head = _NAMED_HEAD.match(self._unread)
-        if head and head.end() < _LONGEST_NAMED_HEAD:
+        if head and head.end() < LONGEST_HEAD:
             self._take(head.end())
             self._open_call(head[1])
             return self._switch_to(self._json_arguments(then=self._after_call))
-        if self._at_end or len(self._unread) >= _LONGEST_NAMED_HEAD:
+        if self._at_end or len(self._unread) >= LONGEST_HEAD:
             return self._not_a_call()
         return False

@@ -1,4 +1,4 @@
-"""Replies that are cut, malformed or continued, in every tool format, whole and a character at a time."""
+"""Replies that are cut, malformed or continued, in the formats that write JSON, whole and a character at a time."""
 
 import pytest
 
@@ -6,9 +6,11 @@ from enginebox.runtime import LLM, SamplingParams
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.frontend.deltas import group_parts
 from enginebox.runtime.frontend.reply_parser import Expectation
-from enginebox.runtime.frontend.tool_formats.detection import FORMATS
+from enginebox.runtime.frontend.tool_formats.granite import Granite
+from enginebox.runtime.frontend.tool_formats.hermes import Hermes
+from enginebox.runtime.frontend.tool_formats.json_calls import ListedCallFormat
 from enginebox.runtime.frontend.tool_formats.llama3 import Llama3
-from enginebox.runtime.frontend.tool_formats.mistral import MistralListed
+from enginebox.runtime.frontend.tool_formats.mistral import MistralListed, MistralNamed
 from enginebox.runtime.text.detokenizer import Detokenizer
 from enginebox.runtime.text.tokenizer import Tokenizer
 
@@ -16,18 +18,17 @@ from support.tool_templates import TOOL_TEMPLATES
 
 ARGUMENTS = '{"port": "St. Ives"}'
 TIDES = ("tides", ARGUMENTS)
-every_format = pytest.mark.parametrize("tool_format", FORMATS, ids=lambda each: type(each).__name__)
+JSON_FORMATS = [MistralNamed(), MistralListed(), Hermes(), Granite(), Llama3()]
+every_format = pytest.mark.parametrize("tool_format", JSON_FORMATS, ids=lambda each: type(each).__name__)
 
 
 def written(tool_format, *arguments):
     calls = [tool_format.write_call("tides", 0).replace("0", each) for each in arguments]
     if isinstance(tool_format, Llama3):
         return "; ".join(calls)
-    return (
-        "".join(calls).replace("][TOOL_CALLS][", ", ")
-        if isinstance(tool_format, MistralListed)
-        else "".join(calls)
-    )
+    if isinstance(tool_format, ListedCallFormat):
+        return "".join(calls).replace(f"]{tool_format.opener}[", ", ")
+    return "".join(calls)
 
 
 def parse(tool_format, text, **expected):

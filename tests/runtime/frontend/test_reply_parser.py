@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -94,7 +95,10 @@ def test_any_text_streams_to_what_it_gives_whole(tool_format):
     words = [FIRST, SECOND, ARGUMENTS, '{"name": "clock"', ', "arguments": ', "<think>", "</think>", "clock"]
     words += ['{"name"', '{"a": "', "[ARGS]{"]
     words += '{}[]"\\,:; \n\xa0x<'
-    words += [tool_format.opener, *tool_format.other_markers] * 3 if tool_format else []
+    if tool_format:
+        call = tool_format.write_call("weather", {"city": "a", "days": [1]})
+        words += [*tool_format.markers, *re.split(r"(?=<)", call), call, call[: call.index("days")]] * 3
+        words += ["<response>", "</response>", "<|channel|>analysis<|message|>"]
     for _ in range(1500):
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 30)))

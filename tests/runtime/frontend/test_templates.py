@@ -109,6 +109,11 @@ def test_reasoning_becomes_a_part_for_a_template_that_reads_only_that(encoder):
         ("[TOOL_CALLS]{{ f.name }}({{ f.arguments | tojson }})", None),
         ("Action: {{ {'tool_name': f.name, 'parameters': f.arguments} | tojson }}", None),
         ("{# <tool_call><function=name> #}", None),
+        (
+            "<tool_call>{{ f.name }}{% for k, v in f.arguments | items %}<arg_key>{{ k }}</arg_key>"
+            "<arg_value>{{ v | tojson }}</arg_value>{% endfor %}</tool_call>",
+            None,
+        ),
     ],
 )
 def test_a_format_is_detected_only_if_it_parses(encoder, call, name):

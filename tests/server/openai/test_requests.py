@@ -238,7 +238,7 @@ def test_the_openai_client_streams_a_reply(server):
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0]", "needs content"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "messages", "Unicode"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 300}]}, "messages", "256"),
-        (CHAT, {"messages": HI, "reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        (CHAT, {"messages": HI, "reasoning_effort": "much"}, "reasoning_effort", "medium"),
         (CHAT, {"messages": HI, "guided_json": {}}, "guided_json", "structured_outputs.json"),
         (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs", "logprobs"),
         (CHAT, {"messages": HI, "tool_choice": "required"}, "tool_choice", "no tools"),
