@@ -179,8 +179,9 @@ class LLM:
             self._engine.abort(Abort(job_id))
             del self._live[job_id]
         for event in self._engine.step():
-            abort = self._live[event.job].feed(event)
-            if abort:
+            # The events of an interrupted step come with the next, by when their job may have been aborted.
+            output = self._live.get(event.job)
+            if output and (abort := output.feed(event)):
                 self._engine.abort(abort)
 
 

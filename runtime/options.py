@@ -10,6 +10,8 @@ from .errors import EngineboxError
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15
+# A sequence that goes on from a snapshot reads one slot and writes another.
+FEWEST_STATE_SLOTS = 2
 
 _SERVE_AND_INSPECT = ("serve", "inspect")
 
@@ -61,6 +63,11 @@ class EngineSettings:
         None, "the KV cache's size (default: from free memory)", _SERVE_AND_INSPECT
     )
     kv_cache_dtype: str = setting("auto", "the KV cache's type", _SERVE_AND_INSPECT, choices=KV_CACHE_DTYPES)
+    state_slots: Optional[int] = setting(
+        None,
+        "recurrent states kept, for sequences and snapshots (default: from free memory)",
+        _SERVE_AND_INSPECT,
+    )
     enable_prefix_caching: bool = setting(True, "reuse the KV blocks of earlier prompts")
     gpu_memory_utilization: float = setting(0.9, "the share of GPU memory to use", _SERVE_AND_INSPECT)
     enforce_eager: bool = setting(False, "do not use CUDA graphs")
@@ -84,6 +91,10 @@ class EngineOptions(EngineSettings):
             value = getattr(self, name)
             if value is not None and not 1 <= value < 2**31:
                 raise EngineboxError(f"{flag(name)} must be between 1 and {2**31 - 1}, not {value}.")
+        if self.state_slots is not None and self.state_slots < FEWEST_STATE_SLOTS:
+            raise EngineboxError(
+                f"--state-slots must be at least {FEWEST_STATE_SLOTS}, not {self.state_slots}."
+            )
         if not 0 < self.gpu_memory_utilization <= 1:
             raise EngineboxError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."

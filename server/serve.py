@@ -58,7 +58,9 @@ def serve(
     if any(capacity.windows):
         logger.info("Sliding windows give blocks back, so it holds %s", long_sequences_text(capacity))
     if capacity.max_running < capacity.max_num_seqs:
-        logger.info("Memory for recurrent state limits the batch to %d sequences", capacity.max_running)
+        logger.info(
+            "Recurrent state limits the batch to %d sequences. See --state-slots.", capacity.max_running
+        )
     if longest_sequence(capacity) < capacity.max_model_len - 1:
         logger.warning(
             "The KV cache is smaller than the context length of %d, so longer requests will be refused. "
@@ -81,7 +83,7 @@ async def _serve_http(
 ) -> None:
     limit_threads()
     metrics = Metrics(process.pid)
-    engine = EngineClient(process, frontend.capacity.max_num_seqs, metrics)
+    engine = EngineClient(process, frontend.capacity.max_running, metrics)
     app, backpressure = create_app(frontend, engine, metrics, options)
     config = uvicorn.Config(
         app,

@@ -42,4 +42,4 @@ def long_sequences_text(capacity: Capacity) -> str:
     """How many of the longest sequences can be decoded together."""
     length = min(longest_sequence(capacity), capacity.max_model_len)
     count = capacity.blocks_of_all_groups // peak_blocks(capacity.windows, blocks_for(length), 1, 0)
-    return f"{count} {'sequence' if count == 1 else 'sequences'} of {length} tokens"
+    return f"{count * length} tokens, as {count} {'sequence' if count == 1 else 'sequences'} of {length}"

@@ -60,10 +60,16 @@ class BlockPool:
             self.holders[block] += 1
         return table
 
-    def publish(self, block: int, name: bytes) -> bool:
-        """Offer a full, computed block to later requests. False if another has that hash already."""
+    def publish(self, block: int, name: bytes, supersedes: bool = False) -> bool:
+        """Offer a full, computed block to later requests. False if another has that hash already.
+
+        With `supersedes`, it takes the place of such a block that nobody holds, which would be evicted sooner.
+        """
         if name in self._block_of:
-            return False
+            earlier = self._block_of[name]
+            if not (supersedes and earlier in self._idle):
+                return False
+            self.withdraw(earlier)
         self._block_of[name] = block
         self._hash_of[block] = name
         return True

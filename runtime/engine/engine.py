@@ -75,8 +75,6 @@ class Engine:
         self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
         self._in_flight: _InFlight | None = None
         self._events: list[Event] = []
-        # Recurrent state is advanced in place, so a step that breaks off cannot simply be run again.
-        self._is_recurrent = backend.capacity.num_state_slots > 0
         self._unfinished: Schedule | None = None
         self._suspects: set[Request] = set()  # were in a failed step, and run alone until they are past it
 
@@ -106,11 +104,10 @@ class Engine:
 
     def step(self) -> list[Event]:
         """A request's fault becomes its `Failed` event. This raises only if the device is unsound."""
-        self._events = []
-        if self._unfinished and self._is_recurrent:  # an interrupt came
+        if self._unfinished:  # an interrupt came
             self._collect()
             self.scheduler.rewind(self._unfinished)
-        self._unfinished = None
+            self._unfinished = None
         if self._compiling:
             self._enqueue_compiled()
         # Running ahead would halve the speed of those that sit out, so it is only worth it for a majority.
@@ -127,7 +124,8 @@ class Engine:
             self._unfinished = None
         else:
             self._collect()
-        return self._events
+        events, self._events = self._events, []
+        return events
 
     def _enqueue(self, job: Job, matcher: GrammarMatcher | None) -> None:
         is_long = self._short_length is not None and len(job.prompt) > self._short_length
@@ -162,7 +160,7 @@ class Engine:
             logger.error(
                 "A step failed, so it is tried again for each request alone: %s", describe_fault(error)
             )
-            if self._is_recurrent:
+            if self._backend.capacity.num_state_slots:  # it may have advanced them, so it cannot be repeated
                 self._collect()
                 self._suspects.update(self.scheduler.rewind(schedule))
             else:

@@ -158,8 +158,10 @@ class KVCacheManager:
             for group in range(self._groups)
         )
         branch = matched if self._full and matched - length >= _LEAST_GAIN else 0
-        awaited = [sequence.block_hash(index) for index in (length, branch - 1) if 0 <= index < reusable]
-        return Prefix(length, blocks, branch=branch, awaited=tuple(awaited))
+        # The next block, the next that it may share with another sequence, and the last before the branch.
+        indices = {length, matched, branch - 1}
+        awaited = tuple(sequence.block_hash(index) for index in indices if 0 <= index < reusable)
+        return Prefix(length, blocks, branch=branch, awaited=awaited)
 
     def hashes_in_the_making(self, chunks: list[Chunk]) -> set[bytes]:
         """Of the first block that each prompt chunk fills, and of the blocks before its coming resume points."""
@@ -187,10 +189,15 @@ class KVCacheManager:
         return length
 
     def _publish(self, sequence: Sequence, filled: range) -> None:
+        """For want of a window or a state, a sequence may have computed blocks that were in the cache.
+
+        A window's block supersedes none, since it may be released as unlikely, and the other may be likely.
+        """
         for index in filled:
             name = sequence.block_hash(index)
-            for entry, tag in enumerate(self._tags, index * self._groups):
-                self.pool.publish(sequence.blocks[entry], name + tag)
+            for group, tag in enumerate(self._tags):
+                block = sequence.blocks[index * self._groups + group]
+                self.pool.publish(block, name + tag, supersedes=group not in self._reach)
 
     def _slide(self, sequence: Sequence, filled: range) -> None:
         """Blocks from which nobody is likely to resume are evicted first, or they would flush the prefix cache.

@@ -74,7 +74,7 @@ class Scheduler:
             (self.running if request in self.running else self.waiting).remove(request)
 
     def rewind(self, schedule: Schedule) -> list[Request]:
-        """Preempts the requests of a step that broke off, which may have advanced their recurrent state."""
+        """Preempts the requests of a step that broke off, since nobody knows how much of it was done."""
         in_step = {sequence.request for sequence, _ in schedule.chunks}
         requests = [request for request in self.running if request in in_step]
         for request in reversed(requests):

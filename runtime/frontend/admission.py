@@ -90,8 +90,8 @@ class Admission:
                 raise RequestError(f"{field} is {params.width}, but {name} is {limit}. Ask for fewer.", field)
         if params.width > self._capacity.max_running:
             raise RequestError(
-                f"{field} is {params.width}, but memory holds the recurrent state of only "
-                f"{self._capacity.max_running} sequences. Ask for fewer.",
+                f"{field} is {params.width}, but there is room for the recurrent state of only "
+                f"{self._capacity.max_running} sequences. Ask for fewer, or start with a larger --state-slots.",
                 field,
             )
 

@@ -1,14 +1,21 @@
-"""A model small enough for thousands of steps, whose logits depend on all that its block table leads to."""
+"""A model small enough for thousands of steps, whose logits depend on every token and position so far.
+
+Each cached token and each state is a checksum of its sequence up to there. So the backend can tell when a block table
+or a state slot leads to anything but the sequence's own past, and the logits are the same whatever its layers are.
+"""
 
 import dataclasses
 import functools
+import itertools
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from enginebox.runtime.backends.cpu.backend import HostLogits
-from enginebox.runtime.backends.step import FIRST_PLACEHOLDER
+from enginebox.runtime.backends.step import FIRST_PLACEHOLDER, NO_STATE
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.bundle.manifest import (
     BLOCK_SIZE,
@@ -29,17 +36,18 @@ MAX_LENGTH = 160
 TOY_GRAMMAR = "toy"
 
 
-def toy_logits(context):
-    """Mostly a cycle, so that drafts often hit, yet any wrong token or position changes every logit."""
-    return _logits_after(zlib.crc32(context.tobytes()), int(context[-1, 0]))
-
-
 @functools.lru_cache(1 << 12)  # most tests compute each context twice, to compare two ways of doing so
 def _logits_after(checksum, last_token):
+    """Mostly a cycle, so that drafts often hit, yet any wrong token or position changes every logit."""
     noise = np.random.default_rng(checksum).normal(size=VOCAB_SIZE)
     noise[last_token % (VOCAB_SIZE - 1) + 1] += 2.5
     noise[EOS] -= 1
     return noise.astype(np.float32)
+
+
+def _require(holds, fault):
+    if not holds:
+        pytest.fail(fault)  # the engine would take an AssertionError for a failed step, and try again
 
 
 class ToyBackend:
@@ -49,23 +57,71 @@ class ToyBackend:
     def __init__(self, capacity):
         self.capacity = capacity
         self.steps = []
-        self._pool = np.full((capacity.num_blocks, BLOCK_SIZE, 2), -1, np.int32)
+        self._pool = np.full((capacity.blocks_of_all_groups, BLOCK_SIZE, 4), -1, np.int32)
+        """A token, its position, its group and the checksum."""
+        self._states = [None] * capacity.num_state_slots
 
     def run(self, step):
-        assert len(step.token_ids) <= self.capacity.max_num_batched_tokens
-        assert max(len(step.context_lens), len(step.logit_rows)) <= self.capacity.max_num_seqs
-        assert len(set(step.slots.tolist())) == len(step.slots)
-        assert step.context_lens.max() <= self.capacity.max_model_len
-        assert step.token_ids.min() >= 0
+        self._check_limits(step)
         self.steps.append(step)
         for source, destination in step.block_copies:
             self._pool[destination] = self._pool[source]
-        self._pool.reshape(-1, 2)[step.slots] = np.stack([step.token_ids, step.positions], axis=1)
-        rows = []
-        for row in step.logit_rows:
-            table = step.block_tables[np.searchsorted(step.query_starts, row, side="right") - 1]
-            rows.append(toy_logits(self._pool[table].reshape(-1, 2)[: abs(step.positions[row]) + 1]))
+        slots = np.atleast_2d(step.slots)
+        # The sequences of a step run in parallel, so none may see what another writes.
+        self._pool.reshape(-1, 4)[slots] = -1
+        checksums = []
+        tokens = np.stack([step.token_ids, step.positions], axis=1)
+        for sequence, (start, end) in enumerate(itertools.pairwise(step.query_starts.tolist())):
+            checksum = self._past(step, sequence, slots[:, start:end])
+            for token in tokens[start:end]:
+                checksum = zlib.crc32(token, checksum)
+                checksums.append(checksum)
+            if self._states and step.state_slots[sequence, 1] != NO_STATE:
+                self._states[step.state_slots[sequence, 1]] = checksum
+        cached = self._pool.reshape(-1, 4)
+        cached[slots, :2] = tokens
+        cached[slots, 2] = np.arange(len(slots))[:, None]
+        cached[slots, 3] = np.uint32(checksums).view(np.int32)
+        rows = [_logits_after(checksums[row], int(step.token_ids[row])) for row in step.logit_rows]
         return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE), VOCAB_SIZE)
+
+    def _check_limits(self, step):
+        capacity = self.capacity
+        _require(len(step.token_ids) <= capacity.max_num_batched_tokens, "too many tokens")
+        _require(len(step.context_lens) <= capacity.max_running, "too many sequences")
+        _require(len(step.logit_rows) <= capacity.max_num_seqs, "too many rows")
+        _require(len(set(step.slots.ravel().tolist())) == step.slots.size, "a slot is written twice")
+        _require(step.context_lens.max() <= capacity.max_model_len, "too long a context")
+        _require(step.token_ids.min() >= 0, "a placeholder is left")
+        if self._states:
+            users = Counter(slot for pair in step.state_slots.tolist() for slot in set(pair))
+            _require(all(users[slot] == 1 for slot in step.state_slots[:, 1]), "a shared state is written")
+
+    def _past(self, step, sequence, slots):
+        """The checksum of the sequence's earlier tokens, on which all of its groups and its state must agree."""
+        length = step.context_lens[sequence]
+        computed = length - slots.shape[1]
+        tables = step.block_tables[..., sequence, :].reshape(len(slots), -1)
+        found = set() if computed else {0}
+        for group, window in enumerate(self.capacity.windows):
+            # As the kernels do, it reads from the start of the block in which the window starts.
+            first = max(0, computed - (window or length) + 1) // BLOCK_SIZE * BLOCK_SIZE
+            at = np.arange(first, length)
+            places = tables[group, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+            _require(places.min() >= 0, "a block that was given back is read")
+            _require((places[computed - first :] == slots[group]).all(), "the slots are not the table's")
+            if computed:
+                seen = self._pool.reshape(-1, 4)[places[: computed - first]]
+                oldest, newest = seen[[0, -1], 3].view(np.uint32).tolist()
+                is_whole = zlib.crc32(seen[1:, :2].tobytes(), oldest) == newest
+                is_in_place = (seen[:, 2] == group).all() and abs(seen[0, 1]) == first
+                _require(is_whole and is_in_place, "a block holds something else")
+                found.add(newest)
+        if self._states:
+            slot = step.state_slots[sequence, 0]
+            found.add(0 if slot == NO_STATE else self._states[slot])
+        _require(len(found) == 1, "the groups and the state do not tell of the same past")
+        return found.pop()
 
 
 class RunningAhead:
@@ -128,6 +184,8 @@ def toy_engine(
     batch_slots=16,
     budget=64,
     short_length=None,
+    windows=(None,),
+    state_slots=0,
     backend=ToyBackend,
     runs_ahead=False,
     sampling_defaults=None,
@@ -143,7 +201,7 @@ def toy_engine(
         generation=GenerationDefaults([EOS], **sampling_defaults or {}),
         tools={},
     )
-    toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks))
+    toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks, windows, state_slots))
     toy = RunningAhead(toy) if runs_ahead else toy
     engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
     engine._grammars.compile = lambda grammar, real=engine._grammars.compile: (

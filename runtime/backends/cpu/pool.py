@@ -14,13 +14,15 @@ from ...options import Capacity, EngineOptions
 from ...util.machine import usable_memory
 from ..kv_layout import KVLayout, kv_layout
 from ..kv_room import peak_blocks
-from ..state_pool import state_slots
+from ..state_pool import slot_bytes, state_slots
 from ..step import KV_PLACES_NAME, KV_POOL_NAME, state_pool_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _DEFAULT_POOL_BYTES = 2 << 30
+# Enough for 16 sequences to run, however large their states are.
+_DEFAULT_STATE_SLOTS = 24
 # Large enough for full speed; any larger and a long prompt would only stall the other streams longer.
 _DEFAULT_BATCHED_TOKENS = 512
 
@@ -40,7 +42,7 @@ class Pools:
             self.inputs = {KV_POOL_NAME: as_bytes.reshape(*shape[:2], geometry.num_kv_heads, -1)}
         for layer, size in geometry.state_sizes.items():
             self.inputs[state_pool_name(layer)] = _untouched_array(
-                (num_state_slots, size), "float32", "recurrent state", "--max-num-seqs"
+                (num_state_slots, size), "float32", "recurrent state", "--state-slots"
             )
 
 
@@ -65,7 +67,8 @@ def pool_capacity(
     """Unless --kv-cache-tokens says otherwise, the KV pool gets 2 GiB, or one full context if that is more.
 
     That is never more than a full batch could fill, nor more than half of the memory that the weights leave.
-    Recurrent state may take half of what remains. These sizes, and `weight_bytes`, are totals over the ranks.
+    Recurrent state gets 2 GiB too, within half of what remains: snapshots would in time fill any more.
+    These sizes, and `weight_bytes`, are totals over the ranks.
     """
     context_length = options.context_length(geometry)
     step_tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
@@ -86,9 +89,9 @@ def pool_capacity(
                 f"and there are {memory / 2**30:.1f} GiB of memory. Lower it."
             )
     kv_bytes = blocks * size
-    slots = state_slots(
-        geometry, options.max_num_seqs, (room - kv_bytes) // 2 // ranks, (memory - kv_bytes) // ranks
-    )
+    wanted_for_state = max(_DEFAULT_POOL_BYTES, _DEFAULT_STATE_SLOTS * ranks * slot_bytes(geometry))
+    share = min(wanted_for_state, (room - kv_bytes) // 2)
+    slots = state_slots(geometry, options, share // ranks, (memory - kv_bytes) // ranks)
     return Capacity(context_length, options.max_num_seqs, step_tokens, blocks, layout.windows, slots)
 
 

@@ -97,7 +97,7 @@ def with_pools(
                 f"--kv-cache-tokens {options.kv_cache_tokens} needs {_gib(size)}, and the GPU "
                 f"has {_gib(free)} free after loading the model. Lower it."
             )
-        slots = state_slots(geometry, options.max_num_seqs, room - size, free - HEADROOM_BYTES - size)
+        slots = state_slots(geometry, options, room - size, free - HEADROOM_BYTES - size)
         return replace(limits, num_blocks=blocks, num_state_slots=slots)
 
     if room < block_bytes:
@@ -107,7 +107,7 @@ def with_pools(
             "stop other programs on the GPU, save the CUDA graphs' memory with --enforce-eager, or export with "
             "--quantize."
         )
-    slots = state_slots(geometry, options.max_num_seqs, room // 2, room - block_bytes)
+    slots = state_slots(geometry, options, room // 2, room - block_bytes)
     blocks = max(1, (room - slots * slot_bytes(geometry)) // block_bytes)
     return replace(limits, num_blocks=min(blocks, most_blocks), num_state_slots=slots)
 

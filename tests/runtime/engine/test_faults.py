@@ -20,16 +20,23 @@ CURSED_POSITION = 100
 BYSTANDERS = [{}, {"n": 3}, {"n": 2, "use_beam_search": True}, {"echo": True, "logprobs": 1}]
 
 
+@pytest.fixture(params=[0, 24], ids=["attention", "recurrent"])
+def state_slots(request):
+    return request.param
+
+
 @pytest.fixture(params=[False, True], ids=["in lockstep", "running ahead"])
-def run_beside_bystanders(request):
-    return functools.partial(_run_beside_bystanders, request.param)
+def run_beside_bystanders(request, state_slots):
+    return functools.partial(
+        _run_beside_bystanders, {"runs_ahead": request.param, "state_slots": state_slots}
+    )
 
 
-def _run_beside_bystanders(runs_ahead, backend=ToyBackend, change_job=lambda job: job, **fields):
+def _run_beside_bystanders(options, backend=ToyBackend, change_job=lambda job: job, **fields):
     """The message with which the culprit failed. Everyone else must be untouched."""
 
     def run(backend, with_culprit):
-        engine, _, admission = toy_engine(backend=backend, runs_ahead=runs_ahead)
+        engine, _, admission = toy_engine(backend=backend, **options)
         for extra in BYSTANDERS:
             engine.add(
                 admission.admit([1, 2, 3], SamplingParams(max_tokens=20, ignore_eos=True, seed=1, **extra))
@@ -118,11 +125,11 @@ def test_an_unsound_device_ends_the_engine(run_beside_bystanders):
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("fields", BYSTANDERS)
-def test_requests_outlive_an_interrupt_that_comes_while_the_model_runs(runs_ahead, fields):
+def test_requests_outlive_an_interrupt_that_comes_while_the_model_runs(runs_ahead, fields, state_slots):
     """Ctrl-C in one call of an `LLM` leaves its open streams in the engine."""
 
     def tokens(interrupted_call):
-        engine, backend, admission = toy_engine(runs_ahead=runs_ahead)
+        engine, backend, admission = toy_engine(runs_ahead=runs_ahead, state_slots=state_slots)
         name = "_wait" if runs_ahead else "run"
         real, calls = getattr(backend, name), itertools.count()
 

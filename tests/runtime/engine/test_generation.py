@@ -114,9 +114,12 @@ def test_prompt_logprobs_equal_transformers_with_a_warm_cache_too(tiny_llama, ba
             assert [entry.top[0].token_id for entry in rest] == expected.argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_output_is_bit_identical_however_it_is_computed(tmp_path, dtype):
-    save_checkpoint(tmp_path / "checkpoint", dtype=dtype)
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [("llama", torch.float32), ("llama", torch.bfloat16), ("gemma3_text", torch.bfloat16)],
+)
+def test_output_is_bit_identical_however_it_is_computed(tmp_path, variant, dtype):
+    save_checkpoint(tmp_path / "checkpoint", variant, dtype=dtype)
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle")
     prompt = random_ids(25) * 4
     crowd = [random_ids(5 + 11 * index, index + 1) for index in range(12)]
@@ -148,6 +151,18 @@ def test_a_stream_adds_up_to_the_whole_and_closing_it_ends_the_request(llm):
     next(stream)
     stream.close()
     llm.generate("The", SamplingParams(max_tokens=1))
+    assert llm._engine.load().kv_cache_usage == 0
+
+
+def test_a_call_that_is_interrupted_leaves_nothing_behind(llm, monkeypatch):
+    def interrupt(step):
+        raise KeyboardInterrupt
+
+    params = SamplingParams(max_tokens=3, temperature=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._backend, "run", interrupt)
+        llm.generate("The boats", params)
+    assert llm.generate("The boats", params) == llm.generate("The boats", params)
     assert llm._engine.load().kv_cache_usage == 0
 
 

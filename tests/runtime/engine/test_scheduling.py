@@ -1,15 +1,45 @@
 """Whatever else an engine is doing, each request gets the answer that it would get alone."""
 
+import contextlib
 import random
 from collections import Counter, defaultdict
 from concurrent import futures
+from functools import partial
 
 import pytest
 
 from enginebox.runtime import RequestError, SamplingParams
+from enginebox.runtime.backends.step import NO_BLOCK
 from enginebox.runtime.protocol import Abort, Ended, Failed, Scored, Started, Token
 
-from support.toy_model import TOY_GRAMMAR, VOCAB_SIZE, run_to_end, toy_engine
+from support.toy_model import TOY_GRAMMAR, VOCAB_SIZE, ToyBackend, run_to_end, toy_engine
+
+# The groups' windows, and whether there are recurrent layers.
+LAYERS = [
+    ((None,), False),
+    ((None,), True),
+    ((20, None, 20), False),
+    ((17,), False),
+    ((None, 2, 33), True),
+]
+
+
+class Unreliable(ToyBackend):
+    """Now and then a step fails or is interrupted, before or after its work."""
+
+    def __init__(self, capacity, rng):
+        super().__init__(capacity)
+        self._rng = rng
+
+    def run(self, step):
+        self._maybe_break()
+        logits = super().run(step)
+        self._maybe_break()
+        return logits
+
+    def _maybe_break(self):
+        if self._rng.random() < 0.01:
+            raise self._rng.choice([RuntimeError("bad luck"), KeyboardInterrupt()])
 
 
 def random_request(rng, stems):
@@ -31,6 +61,13 @@ def random_request(rng, stems):
     return prompt, SamplingParams(**fields)
 
 
+def next_turn(job, events):
+    reply = [
+        event for event in events if isinstance(event, Token) and (event.job, event.choice) == (job.id, 0)
+    ]
+    return (job.prompt + [event.token_id for event in reply])[:110]
+
+
 def answers(events):
     """For each job, and for its prompt and each of its choices, what was said of it."""
     said = defaultdict(lambda: defaultdict(list))
@@ -47,25 +84,42 @@ def answers(events):
     return said
 
 
-def assert_blocks_are_accounted_for(scheduler):
-    sequences = [sequence for request in scheduler.running for sequence in request.sequences]
-    held = Counter(block for sequence in sequences for block in sequence.blocks)
-    assert scheduler.cache.pool.holders == [held[block] for block in range(scheduler.cache.pool.num_blocks)]
-    assert scheduler.cache.pool.free == scheduler.cache.pool.num_blocks - len(held)
+def assert_accounted_for(pool, blocks):
+    held = Counter(block for block in blocks if block != NO_BLOCK)
+    assert pool.holders == [held[block] for block in range(pool.num_blocks)]
+    assert pool.free == pool.num_blocks - len(held)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-@pytest.mark.parametrize("seed", range(16))
-def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
+def checked_step(engine):
+    events = []
+    with contextlib.suppress(KeyboardInterrupt):
+        events = engine.step()
+    cache = engine.scheduler.cache
+    sequences = [sequence for request in engine.scheduler.running for sequence in request.sequences]
+    assert_accounted_for(cache.pool, [block for each in sequences for block in each.blocks])
+    if hasattr(cache, "states"):
+        assert_accounted_for(
+            cache.states, [slot for each in sequences for slot in {each.state, each.next_state}]
+        )
+    return events
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed):
+    """The solo runs have plain attention, which gives the toy the same logits."""
     rng = random.Random(seed)
     short_length = rng.choice([None, None, 40])
+    windows, is_recurrent = LAYERS[seed % len(LAYERS)]
     engine, _, admission = toy_engine(
-        blocks=rng.randint(9, 14),
+        blocks=rng.randint(8, 13),
         batch_slots=rng.randint(6, 12),
         budget=rng.randint(5, 48),
         short_length=short_length,
-        runs_ahead=runs_ahead,
-        enable_prefix_caching=seed % 4 != 0,
+        windows=windows,
+        state_slots=rng.randint(5, 20) * is_recurrent,
+        backend=partial(Unreliable, rng=rng) if seed % 3 == 0 else ToyBackend,
+        runs_ahead=seed % 2 == 1,
+        enable_prefix_caching=seed >= 10,
         speculative_tokens=rng.choice([0, 7]),
     )
     stems = [rng.choices(range(1, VOCAB_SIZE), k=60) for _ in range(3)]
@@ -74,10 +128,12 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
         for _ in range(rng.choice([0, 0, 1, 3])):
             try:
                 prompt, params = random_request(rng, stems)
+                if jobs and rng.random() < 0.2:
+                    prompt = next_turn(rng.choice(jobs), events) + prompt[-3:]
                 takes_grammar = not (params.use_beam_search or params.min_tokens) and rng.random() < 0.3
                 jobs.append(admission.admit(prompt, params, grammar=TOY_GRAMMAR if takes_grammar else None))
             except RequestError as error:
-                assert "KV cache holds" in str(error)
+                assert "KV cache holds" in str(error) or "recurrent state of only" in str(error)
             else:
                 engine.add(jobs[-1])
                 futures.wait(compiled for _, compiled in engine._compiling.values())  # so that a seed repeats
@@ -85,15 +141,15 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, runs_ahead):
             victim = rng.choice(jobs).id
             aborted.add(victim)
             engine.abort(Abort(victim))
-        events += engine.step()
-        assert_blocks_are_accounted_for(engine.scheduler)
+        events += checked_step(engine)
     while engine.busy:
-        events += engine.step()
-        assert_blocks_are_accounted_for(engine.scheduler)
+        events += checked_step(engine)
 
-    assert engine.load().kv_cache_usage == 0
-    assert engine.load().preemptions > 0
-    together = answers(events)
+    assert not engine.scheduler.running and engine.load().kv_cache_usage == 0
+    assert engine.load().preemptions > 0 or is_recurrent  # few state slots keep the batch small
+    unlucky = [event for event in events if isinstance(event, Failed) and "bad luck" in event.message]
+    aborted.update(event.job for event in unlucky)
+    together = answers(event for event in events if event not in unlucky)
     for job in jobs:
         solo, *_ = toy_engine(
             budget=512, batch_slots=128, short_length=short_length, enable_prefix_caching=False
@@ -132,16 +188,19 @@ def test_a_long_prompt_does_not_stop_running_requests():
         assert [event.job for event in engine.step() if isinstance(event, Token)] == [running.id]
 
 
+@pytest.mark.parametrize("state_slots", [0, 4])
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_drafts_save_steps_on_text_that_repeats(runs_ahead):
+def test_drafts_save_steps_on_text_that_repeats(runs_ahead, state_slots):
     steps = {}
     for speculative_tokens in (0, 7):
-        engine, backend, admission = toy_engine(speculative_tokens=speculative_tokens, runs_ahead=runs_ahead)
+        engine, backend, admission = toy_engine(
+            speculative_tokens=speculative_tokens, runs_ahead=runs_ahead, state_slots=state_slots
+        )
         params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
         engine.add(admission.admit(list(range(1, VOCAB_SIZE)) * 3, params))
         run_to_end(engine)
         steps[speculative_tokens] = len(backend.steps)
-    assert steps[0] == 100 and steps[7] < 70
+    assert steps[0] == 100 + bool(state_slots) and steps[7] < 70  # a prompt pauses for its snapshot
 
 
 def test_each_step_is_queued_before_the_last_is_waited_for():
@@ -210,6 +269,28 @@ def test_a_request_that_just_fits_finishes_and_one_token_more_is_refused(blocks,
         engine.add(admission.admit([1] * length, SamplingParams(max_tokens=max_tokens, n=n, ignore_eos=True)))
         events = [event for _ in range(40) for event in engine.step()]
         assert len(jobs_of(events, Token)) == n * room and not engine.busy
+
+
+@pytest.mark.parametrize(
+    ("windows", "n", "room"), [((20,), 1, 140), ((None, 20, 20), 1, 109), ((20, None), 2, 29)]
+)
+def test_windows_let_a_request_outgrow_the_pool(windows, n, room):
+    """Without them, the pool would hold 96 tokens."""
+    engine, _, admission = toy_engine(blocks=6, budget=16, windows=windows)
+    with pytest.raises(RequestError, match="needs room"):
+        admission.admit([1] * 20, SamplingParams(max_tokens=room + 1, n=n))
+    engine.add(admission.admit([1] * 20, SamplingParams(max_tokens=None, n=n, ignore_eos=True)))
+    assert len(jobs_of(run_to_end(engine), Token)) == n * room and engine.load().preemptions == 0
+
+
+def test_state_slots_limit_the_batch():
+    engine, backend, admission = toy_engine(state_slots=6)
+    with pytest.raises(RequestError, match=r"n is 5, but .* only 4 sequences"):
+        admission.admit([1], SamplingParams(n=5))
+    for token in range(1, 10):
+        engine.add(admission.admit([token] * 30, SamplingParams(max_tokens=40, ignore_eos=True)))
+    run_to_end(engine)
+    assert max(len(step.context_lens) for step in backend.steps) == 4 and engine.load().preemptions == 0
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
