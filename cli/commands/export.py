@@ -13,6 +13,7 @@ from ...export.options import require_export_libraries
 from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
 from ..models.bundle_settings import named_bundle, refuse_export_settings
+from ..models.fit import warn_of_misfit
 from ..models.targets import export_options
 from ..settings.fields import Settings
 
@@ -28,6 +29,8 @@ def run(settings: Settings) -> None:
     if folder:
         _rebuild(Bundle.open(folder), Path(os.path.expanduser(settings.output)).absolute(), settings)
     else:
+        options = export_options(settings)
+        warn_of_misfit(settings, options)
         export(
             settings.model,
             settings.output,
@@ -35,7 +38,7 @@ def run(settings: Settings) -> None:
             tokenizer=settings.tokenizer,
             download_dir=settings.download_dir,
             verify=settings.verify,
-            **dataclasses.asdict(export_options(settings)),
+            **dataclasses.asdict(options),
         )
     logger.info("Done. Serve it with: enginebox serve %s", shlex.quote(os.path.expanduser(settings.output)))
 

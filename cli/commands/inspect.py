@@ -12,10 +12,10 @@ from ...runtime.backends.state_pool import slot_bytes
 from ...runtime.backends.tensorrt import sizing
 from ...runtime.bundle.bundle import REFERENCE_LOGITS, Bundle
 from ...runtime.bundle.manifest import BLOCK_SIZE, Geometry
-from ...runtime.errors import EngineboxError
 from ...runtime.options import Capacity, EngineOptions
 from ...trt_plugins.probe import gpu_at_hand
 from ..models.bundle_settings import named_bundle
+from ..models.fit import Card, cpu_misfit, gpu_capacity, gpu_misfit, smallest_size
 from ..models.forecast import ModelFacts, activation_bytes, describe_model, print_table, size_text
 from ..models.targets import forecast_arch
 from ..settings.fields import Settings
@@ -30,13 +30,14 @@ def run(settings: Settings) -> None:
         "Model": f"{settings.model} ({facts.kind}, type {facts.model_type})",
         "Shape": (
             f"{geometry.num_layers} layers, {geometry.num_heads} heads of {geometry.head_dim}, "
-            f"{geometry.num_kv_heads} KV heads, vocabulary {geometry.vocab_size}"
+            f"{geometry.num_kv_heads} KV heads{_on_each_rank(facts)}, vocabulary {geometry.vocab_size}"
         ),
         **_window_rows(geometry),
-        **_state_rows(geometry),
+        **_state_rows(facts),
         "Context length": f"{options.context_length(geometry)} tokens",
         "Target": facts.target,
         "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
+        **_rank_rows(facts),
     }
     rows.update(
         _cpu_rows(facts, options)
@@ -53,6 +54,16 @@ def run(settings: Settings) -> None:
     print_table(rows)
 
 
+def _on_each_rank(facts: ModelFacts) -> str:
+    return " on each rank" if facts.ranks > 1 else ""
+
+
+def _rank_rows(facts: ModelFacts) -> dict[str, str]:
+    if facts.ranks == 1:
+        return {}
+    return {"Ranks": str(facts.ranks), "Weights by rank": ", ".join(map(size_text, facts.rank_bytes))}
+
+
 def _window_rows(geometry: Geometry) -> dict[str, str]:
     layers_with = Counter(spec.window for spec in geometry.cache_specs if spec.window)
     parts = [
@@ -61,10 +72,15 @@ def _window_rows(geometry: Geometry) -> dict[str, str]:
     return {"Sliding window": ", ".join(parts)} if parts else {}
 
 
-def _state_rows(geometry: Geometry) -> dict[str, str]:
+def _state_rows(facts: ModelFacts) -> dict[str, str]:
+    geometry = facts.geometry
     layers = f"{len(geometry.state_sizes)} of {geometry.num_layers} layers"
     size = slot_bytes(geometry)
-    return {"Recurrent state": f"{size_text(size)} a sequence, in {layers}"} if size else {}
+    return (
+        {"Recurrent state": f"{size_text(size)} a sequence{_on_each_rank(facts)}, in {layers}"}
+        if size
+        else {}
+    )
 
 
 def _fit_rows(geometry: Geometry, capacity: Capacity, where: str = "") -> dict[str, str]:
@@ -80,13 +96,15 @@ def _fit_rows(geometry: Geometry, capacity: Capacity, where: str = "") -> dict[s
 
 def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
     dtype = pool.pool_dtype(facts.dtype, options.kv_cache_dtype)
-    capacity = pool.pool_capacity(facts.geometry, dtype, options, facts.weight_bytes)
+    capacity = pool.pool_capacity(facts.geometry, dtype, options, facts.weight_bytes, facts.ranks)
     block_bytes = pool.block_bytes(kv_layout(facts.geometry, capacity.max_model_len), dtype)
     blocks = capacity.num_blocks
+    misfit, each = cpu_misfit(facts), _on_each_rank(facts)
     return {
-        "KV per token": f"{size_text(block_bytes // BLOCK_SIZE)} in {dtype}",
-        "Tokens that fit": f"{blocks * BLOCK_SIZE} in a KV cache of {size_text(blocks * block_bytes)}",
+        "KV per token": f"{size_text(block_bytes // BLOCK_SIZE)} in {dtype}{each}",
+        "Tokens that fit": f"{blocks * BLOCK_SIZE} in a KV cache of {size_text(blocks * block_bytes)}{each}",
         **_fit_rows(facts.geometry, capacity),
+        **({"Warning": misfit} if misfit else {}),
     }
 
 
@@ -100,23 +118,27 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
     limits = sizing.forecast_limits(facts.geometry, options)
     token_bytes = sizing.token_bytes(facts.geometry, dtype, limits.max_model_len)
     rows = {
-        "KV per token": f"{size_text(token_bytes)} in {dtype}",
-        "Activations": f"about {size_text(activation_bytes(facts))}",
-        "Host memory to build": f"about {size_text(build_memory_bytes(facts.weight_bytes))}",
+        "KV per token": f"{size_text(token_bytes)} in {dtype}{_on_each_rank(facts)}",
+        "Activations": f"about {size_text(activation_bytes(facts))}{_on_each_rank(facts)}",
+        "Host memory to build": f"about {size_text(build_memory_bytes(facts.rank_bytes[0]))}",
         "Disk for the bundle": f"about {size_text(2 * facts.weight_bytes)}",
     }
     if engine:
         rows["Engine"] = engine.platform
 
-    cards = {gpu.name: gpu.memory_bytes} if gpu else {f"{size} GiB": size << 30 for size in _COMMON_CARDS_GIB}
-    used = facts.weight_bytes + activation_bytes(facts)
-    used += sizing.forecast_step_bytes(facts.geometry, options, gpu.cuda_version if gpu else None)
-    for card, total in cards.items():
-        try:
-            capacity = sizing.with_pools(limits, facts.geometry, dtype, options, used, total - used, total)
-        except EngineboxError:
-            rows[f"Tokens that fit ({card})"] = "none: there is too little memory"
+    cards = [Card.of(gpu)] if gpu else [Card(f"{size} GiB", size << 30) for size in _COMMON_CARDS_GIB]
+    for card in cards:
+        if capacity := gpu_capacity(facts, options, card):
+            rows[f"Tokens that fit ({card.name})"] = f"about {capacity.num_blocks * BLOCK_SIZE}"
+            rows.update(_fit_rows(facts.geometry, capacity, f" ({card.name})"))
         else:
-            rows[f"Tokens that fit ({card})"] = f"about {capacity.num_blocks * BLOCK_SIZE}"
-            rows.update(_fit_rows(facts.geometry, capacity, f" ({card})"))
+            rows[f"Tokens that fit ({card.name})"] = "none: there is too little memory"
+    if not facts.is_bundle:
+        for card in cards:
+            size = smallest_size(facts, options, card)
+            rows[f"Smallest size that fits ({card.name})"] = (
+                f"--tensor-parallel-size {size}" if size else "none, with a full context"
+            )
+    if gpu and (misfit := gpu_misfit(facts, options, cards[0])):
+        rows["Warning"] = misfit
     return rows

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ... import export
+from ...export.checkpoint.hub import Download
 from ...export.checkpoint.locate import locate
-from ...export.options import require_export_libraries
+from ...export.options import ExportOptions, require_export_libraries
 from ...export.room import check_room_to_export
 from ...runtime.backends.tensorrt.compatibility import Platform
 from ...runtime.bundle.bundle import MANIFEST, Bundle
@@ -18,23 +19,40 @@ from ...runtime.bundle.disk_cache import cache_root
 from ...runtime.bundle.manifest import FORMAT_VERSION
 from ...runtime.errors import EngineboxError
 from ...runtime.resolve import with_matching_engine
+from ...trt_plugins import probe
+from ...trt_plugins.errors import GpuError
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle, refuse_export_settings
+from .fit import check_bundle_fits, check_checkpoint_fits
 from .targets import export_options, refuse_other_gpu
+
+if TYPE_CHECKING:
+    from ...export.checkpoint.config import ModelConfig
 
 
 def runnable_bundle(settings: Settings) -> Bundle:
     refuse_other_gpu(settings)
     folder = named_bundle(settings)
-    bundle = Bundle.open(folder) if folder else _exported(settings)
+    bundle = Bundle.read(folder) if folder else _exported(settings)
     if folder:
         refuse_export_settings(settings, bundle)
+    check_bundle_fits(bundle, settings.engine_options())
+    if folder:
+        bundle = Bundle.open(folder)  # only now, because it may hash every file
     return with_matching_engine(bundle, settings.target)
 
 
 def default_bundle_path(model: str, tensor_parallel_size: str) -> str:
     """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
     return str(runnable_bundle(Settings(model=model, tensor_parallel_size=int(tensor_parallel_size))).path)
+
+
+def _check_gpus(options: ExportOptions) -> None:
+    Platform.find(options.target, f"Serving with --target {options.target}")
+    try:
+        probe.require_gpus(options.tensor_parallel_size)
+    except GpuError as error:
+        raise EngineboxError(str(error)) from None
 
 
 def _exported(settings: Settings) -> Bundle:
@@ -49,8 +67,12 @@ def _exported(settings: Settings) -> Bundle:
 
         pool_dtype("float32", settings.kv_cache_dtype)  # refuses the GPU's types before any download
     else:
-        Platform.find(options.target, f"Serving with --target {options.target}")  # before minutes of building
-    check_room = functools.partial(check_room_to_export, options, cache_root() / "bundles/new")
+        _check_gpus(options)  # before minutes of building
+
+    def check_room(config: ModelConfig, download: Download) -> None:
+        check_checkpoint_fits(config, options, settings.engine_options())
+        check_room_to_export(options, cache_root() / "bundles/new", config, download)
+
     checkpoint = locate(
         settings.model, settings.revision, settings.download_dir, settings.tokenizer, check_room
     )
@@ -60,8 +82,10 @@ def _exported(settings: Settings) -> Bundle:
         from ...export.checkpoint.sizes import geometry_of
         from ...export.pipeline import export_checkpoint
 
+        config = read_config(checkpoint.folder)
         # Refuses too long a --max-model-len before the export.
-        settings.engine_options().context_length(geometry_of(read_config(checkpoint.folder).spec))
+        settings.engine_options().context_length(geometry_of(config.spec))
+        check_checkpoint_fits(config, options, settings.engine_options())
         export_checkpoint(checkpoint, destination, options)
 
     # The exporter's own source is part of the key, so that a mended exporter never serves an old result.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Callable, Iterable
 
 from ...export.checkpoint.locate import locate_config
-from ...export.options import require_export_libraries
+from ...export.options import ExportOptions, require_export_libraries
 from ...runtime.bundle.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ...runtime.bundle.manifest import EngineInfo, Geometry
 from ...trt_plugins.profiles import MAX_TOKENS
@@ -13,7 +15,11 @@ from ..settings.fields import Settings
 from .bundle_settings import named_bundle, refuse_export_settings
 from .targets import export_options
 
+if TYPE_CHECKING:
+    from ...export.checkpoint.config import ModelConfig
+
 _UNKNOWN_ACTIVATION_BYTES = 1 << 30
+_CHECKPOINT = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,24 @@ class ModelFacts:
     target: str
     dtype: str
     geometry: Geometry
-    weight_bytes: int
+    """Of one rank."""
+    rank_bytes: tuple[int, ...]
+    """The size of each rank's weights."""
     engine: EngineInfo | None = None
+    at_every_size: Callable[[], Iterable[ModelFacts]] = tuple
+    """A checkpoint's facts for each number of ranks that it can be divided among, the fewest first."""
+
+    @property
+    def is_bundle(self) -> bool:
+        return self.kind != _CHECKPOINT
+
+    @property
+    def ranks(self) -> int:
+        return len(self.rank_bytes)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.rank_bytes)
 
 
 def describe_model(settings: Settings) -> ModelFacts:
@@ -33,33 +55,64 @@ def describe_model(settings: Settings) -> ModelFacts:
     if folder:
         bundle = Bundle.read(folder)
         refuse_export_settings(settings, bundle)
-        manifest = bundle.manifest
-        stored = (WEIGHTS, VISION_WEIGHTS) if WEIGHTS in manifest.files else (PLAN, VISION_PLAN)
-        kind = f"bundle of {manifest.source.name}"
-        return ModelFacts(
-            kind,
-            manifest.source.model_type,
-            manifest.target,
-            manifest.dtype,
-            manifest.geometry,
-            sum(record.size for name, record in manifest.files.items() if name in stored),
-            manifest.engine,
-        )
+        return bundle_facts(bundle)
 
     require_export_libraries()
     from ...export.checkpoint.config import read_config
-    from ...export.checkpoint.sizes import bundle_dtype, geometry_of, vision_bytes, weight_bytes
+    from ...export.checkpoint.sizes import bundle_dtype, vision_bytes
     from ...export.checkpoint.vision_config import declared_vision
 
     options = export_options(settings)
     folder = locate_config(settings.model, settings.revision, settings.download_dir)
     config = read_config(folder)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
-    size = weight_bytes(config, dtype, options)
     vision = None if options.language_model_only else declared_vision(folder, config)
-    if vision:
-        size += vision_bytes(vision, config.spec, dtype)
-    return ModelFacts("checkpoint", config.model_type, options.target, dtype, geometry_of(config.spec), size)
+    return checkpoint_facts(config, options, dtype, vision_bytes(vision, config.spec, dtype) if vision else 0)
+
+
+def bundle_facts(bundle: Bundle) -> ModelFacts:
+    manifest = bundle.manifest
+    decoder, tower = (WEIGHTS, VISION_WEIGHTS) if bundle.has(WEIGHTS) else (PLAN, VISION_PLAN)
+    sizes = [_file_size(bundle.for_rank(rank), decoder) for rank in range(manifest.tensor_parallel_size)]
+    sizes[0] += _file_size(bundle, tower)
+    return ModelFacts(
+        f"bundle of {manifest.source.name}",
+        manifest.source.model_type,
+        manifest.target,
+        manifest.dtype,
+        manifest.geometry,
+        tuple(sizes),
+        manifest.engine,
+    )
+
+
+def _file_size(bundle: Bundle, name: str) -> int:
+    return bundle.record(name).size if bundle.has(name) else 0
+
+
+def checkpoint_facts(
+    config: ModelConfig, options: ExportOptions, dtype: str, tower_bytes: int = 0
+) -> ModelFacts:
+    from ...export.checkpoint.shards import rank_specs
+    from ...export.checkpoint.sizes import geometry_of, weight_bytes
+    from ...export.model.sharding import possible_sizes
+
+    @functools.lru_cache(maxsize=None)
+    def at_size(size: int) -> ModelFacts:
+        return checkpoint_facts(config, replace(options, tensor_parallel_size=size), dtype, tower_bytes)
+
+    specs = rank_specs(config, options)
+    sizes = [weight_bytes(replace(config, spec=spec), dtype, options) for spec in specs]
+    sizes[0] += tower_bytes
+    return ModelFacts(
+        _CHECKPOINT,
+        config.model_type,
+        options.target,
+        dtype,
+        geometry_of(specs[0]),
+        tuple(sizes),
+        at_every_size=lambda: map(at_size, possible_sizes(config.spec)),
+    )
 
 
 def activation_bytes(facts: ModelFacts) -> int:

@@ -88,7 +88,7 @@ class Bundle:
                     f"{path} has bundle format {version}, and this enginebox reads up to {FORMAT_VERSION}. "
                     "Upgrade enginebox, or export the model again with this version."
                 )
-            return cls(path, msgspec.json.decode(text, type=Manifest))
+            bundle = cls(path, msgspec.json.decode(text, type=Manifest))
         except (FileNotFoundError, NotADirectoryError):
             raise EngineboxError(
                 f"{path} is not a bundle: it has no {MANIFEST}. Make one with `enginebox export`."
@@ -97,6 +97,10 @@ class Bundle:
             raise _not_permitted(file) from None
         except (OSError, UnicodeError, msgspec.DecodeError) as error:
             raise EngineboxError(f"Cannot read {file}: {error}. {_WAY_OUT}") from None
+        last = bundle.for_rank(bundle.manifest.tensor_parallel_size - 1)
+        if last.rank and not (last.has(GRAPH) or last.has(PLAN)):
+            raise EngineboxError(f"The bundle {path} is damaged: it has no rank {last.rank}. {_WAY_OUT}")
+        return bundle
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Bundle:

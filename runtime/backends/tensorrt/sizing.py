@@ -105,7 +105,7 @@ def with_pools(
             f"No GPU memory is left for the KV cache: the model takes {_gib(used)}, --gpu-memory-utilization "
             f"{options.gpu_memory_utilization} allows {_gib(share)}, and {_gib(free)} is free. Raise it, "
             "stop other programs on the GPU, save the CUDA graphs' memory with --enforce-eager, or export with "
-            "--quantize."
+            "--quantize or a larger --tensor-parallel-size."
         )
     slots = state_slots(geometry, options, room // 2, room - block_bytes)
     blocks = max(1, (room - slots * slot_bytes(geometry)) // block_bytes)

@@ -17,7 +17,7 @@ from enginebox.export.quantization.rounding import Quantizer
 from enginebox.runtime import LLM, EngineboxError
 from enginebox.runtime.bundle.bundle import GRAPH, WEIGHTS, Bundle
 
-from support.checkpoints import save_checkpoint
+from support.checkpoints import edit_json, save_checkpoint
 from support.graphs import graph_divergence, write_tensorrt_graph
 from support.quantised import QUANTISED
 from support.variants import VARIANTS
@@ -104,6 +104,9 @@ def test_a_bundle_has_files_for_each_rank_and_none_that_pass_for_a_whole_model(t
     assert second.record(WEIGHTS).size < first.record(WEIGHTS).size
     with pytest.raises(EngineboxError, match=r"size 4 cannot be applied.*size 2\. Drop it, or"):
         LLM(bundle.path, tensor_parallel_size=4)
+    edit_json(bundle.path / "manifest.json", tensor_parallel_size=3)
+    with pytest.raises(EngineboxError, match="damaged: it has no rank 2"):
+        Bundle.read(bundle.path)
 
 
 @pytest.mark.parametrize(
