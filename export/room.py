@@ -50,9 +50,8 @@ def check_room_to_export(
     if download:
         # So that no download ends at a missing GPU or extra.
         resolve_gpu_arch(options.target, options.gpu_arch)
-    weights = [
-        weight_bytes(replace(config, spec=spec), "float16", options) for spec in specs
-    ]  # as in bfloat16
+    # They are as large in bfloat16.
+    weights = [weight_bytes(replace(config, spec=spec), "float16", options) for spec in specs]
     check_room_to_build(weights, destination, keeps_graph=True, download=download)
 
 

@@ -73,7 +73,7 @@ def test_ranks_share_a_gpu_only_if_nccl_is_told_to_allow_it(plug_in, monkeypatch
         ("shm", "creating shared memory segment. /dev/shm has only 64 MiB free.*--shm-size"),
     ],
 )
-def test_a_broken_all_reduce_is_named_at_the_start(plug_in, monkeypatch, fault, message):
+def test_a_broken_all_reduce_is_named_at_the_start(plug_in, monkeypatch, caplog, fault, message):
     from enginebox.runtime.backends.tensorrt import joining
 
     if fault == "hangs":
@@ -83,4 +83,5 @@ def test_a_broken_all_reduce_is_named_at_the_start(plug_in, monkeypatch, fault, 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(EngineboxError, match=message):
         LLM(bundle, **SMALL)
+    assert ("/dev/shm has only" in caplog.text) == (fault == "shm")
     assert not followers_of(os.getpid())
