@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import EngineboxError
-from ..model.spec import WeightNames
+from ..model.spec import ExpertNames, WeightNames
 from .files import read_json
+
+_EXPERT = "feed_forward.experts.{}"
 
 NAMES = WeightNames(
     embedding="tok_embeddings",
@@ -20,6 +22,9 @@ NAMES = WeightNames(
     mlp_norm="ffn_norm",
     mlp_input=("feed_forward.w1", "feed_forward.w3"),
     mlp_output="feed_forward.w2",
+    experts=ExpertNames(
+        router=("feed_forward.gate",), separate=((f"{_EXPERT}.w1", f"{_EXPERT}.w3", f"{_EXPERT}.w2"),)
+    ),
     interleaved_rotary=True,
     vision=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*",
 )
@@ -82,6 +87,8 @@ def read_params(file: Path) -> dict[str, Any]:
     config["rope_parameters"] = {"rope_theta": theta, **_scaling(params.pop("yarn", None), file)}
     if "llama_4_scaling" in params:
         config |= _ministral3(config, params.pop("llama_4_scaling"), file)
+    elif "moe" in params and "layer_types" not in config:
+        config |= _mixtral(params.pop("moe"), file)
 
     for key, value in params.items():
         if key not in _NO_EFFECT_ON_TEXT and value != _NEUTRAL_VALUES.get(key):
@@ -132,6 +139,19 @@ def _ministral3(config: dict[str, Any], scaling: dict[str, Any], file: Path) -> 
         raise EngineboxError(f"In {file}, llama_4_scaling and yarn must have the same {length}.")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     return {"model_type": "ministral3", "head_dim": head_dim, "rope_parameters": rope}
+
+
+def _mixtral(moe: dict[str, Any], file: Path) -> dict[str, Any]:
+    if moe.keys() != {"num_experts", "num_experts_per_tok"}:
+        raise EngineboxError(
+            f"In {file}, moe must have just num_experts and num_experts_per_tok, as Mixtral's does. "
+            "Use another checkpoint."
+        )
+    return {
+        "model_type": "mixtral",
+        "num_local_experts": moe["num_experts"],
+        "num_experts_per_tok": moe["num_experts_per_tok"],
+    }
 
 
 def _unsupported(file: Path, key: str) -> EngineboxError:

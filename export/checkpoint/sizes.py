@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+from collections.abc import Iterator
 
 from ...runtime.bundle.manifest import Geometry
-from ..model.spec import DecoderSpec
+from ..model.matrix import FP4_GROUP_SIZE
+from ..model.spec import DecoderSpec, MatrixShape, WeightNames
 from ..options import ExportOptions
 from ..quantization.config import packed_format
+from ..quantization.exclusions import Exclusions
 from ..quantization.rounding import Quantizer
 from .config import ModelConfig
 from .vision_config import VisionConfig
@@ -54,10 +56,8 @@ def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
 def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
     """Forecasts the size of the decoder's weights. Norms and biases, about a thousandth of it, are left out."""
     spec = config.spec
-    layers = sum(
-        count * _layer_width(config, dtype, options, inputs)
-        for inputs, count in _weights_by_row_length(spec).items()
-    )
+    widths = _LayerWidths(config, dtype, options)
+    layers = sum(_count(shape) * widths.of(shape) for shape in _layer_matrices(spec, config.names))
     if spec.rank.index:
         return int(layers)
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
@@ -73,7 +73,7 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
 
 def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str) -> int:
     tower = vision.tower
-    layers = sum(_weights_by_row_length(tower).values())
+    layers = sum(map(_count, _layer_matrices(tower, vision.names)))
     patches = 3 * vision.patch_size**2 * tower.hidden_size
     merger = (vision.merge_size * tower.hidden_size) ** 2 if vision.merger else 0
     projector = (tower.hidden_size + spec.hidden_size) * spec.hidden_size
@@ -84,33 +84,52 @@ def _width(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def _weights_by_row_length(spec: DecoderSpec) -> Counter[int]:
-    """Counts the layers' weights by the length of their rows, which decides how many share a scale."""
-    counts: Counter[int] = Counter()
-    for layer in spec.layers:
-        for sublayer in (layer.mixer, layer.feed_forward):
-            for outputs, inputs in sublayer.matrix_shapes(spec.hidden_size):
-                counts[inputs] += outputs * inputs
+def _count(shape: MatrixShape) -> int:
+    return shape.copies * shape.outputs * shape.inputs
+
+
+def _layer_matrices(spec: DecoderSpec, names: WeightNames) -> Iterator[MatrixShape]:
+    """Those of all the layers, each under its whole name."""
+    hidden = spec.hidden_size
+    for index, layer in enumerate(spec.layers):
+        shapes = layer.mixer.matrix_shapes(hidden, names) + layer.feed_forward.matrix_shapes(hidden, names)
         if own := spec.layer_embeddings:
-            for inputs in (spec.hidden_size, own.size):  # its gate and its output
-                counts[inputs] += spec.hidden_size * own.size
-    return counts
+            shapes.append(MatrixShape(names.layer_embeddings.gate, own.size, hidden))
+            shapes.append(MatrixShape(names.layer_embeddings.output, hidden, own.size))
+        for shape in shapes:
+            yield shape._replace(module=f"{names.layer.format(index)}.{shape.module}")
 
 
-def _layer_width(config: ModelConfig, dtype: str, options: ExportOptions, inputs: int) -> float:
-    """The bytes of one weight, in a matrix whose rows are `inputs` long."""
-    if quantizer := Quantizer.for_options(options, dtype):
-        code = quantizer.code
-        group_size = quantizer.int4_group_size if code == "int4" else inputs
-    elif config.quantization:
-        packing = packed_format(config.quantization)
-        code, group_size = packing.code, min([inputs, *packing.group_sizes])
-    else:
-        return _width(dtype)
-    is_nibbles = code in ("int4", "fp4")
-    if options.target != "cpu":
-        # A group has a word for its scale and zero, or in NVFP4 a byte. TensorRT's own INT4 takes two bytes.
-        return (0.5 if is_nibbles else 1) + (1 if code == "fp4" else 4) / group_size
-    if is_nibbles:
-        return _FOUR_BIT_BYTES
-    return _GROUPED_INT8_BYTES if quantizer else 1
+class _LayerWidths:
+    """The bytes of one weight in each of the layers' matrices, with its share of the scales."""
+
+    def __init__(self, config: ModelConfig, dtype: str, options: ExportOptions) -> None:
+        self._dtype = dtype
+        self._is_cpu = options.target == "cpu"
+        self._unrounded = config.names.unrounded
+        self._quantizer = Quantizer.for_options(options, dtype)
+        self._packing = packed_format(config.quantization) if config.quantization else None
+        self._exclusions = Exclusions(config.quantization or {})
+
+    def of(self, shape: MatrixShape) -> float:
+        storage = self._storage_of(shape.module)
+        if storage is None:
+            return _width(self._dtype)
+        code, group_size = storage
+        group_size = min(group_size or shape.inputs, shape.inputs)
+        if code == "fp4":
+            # The CPU's scales are float16. The GPU's are FP8, and MXFP4 is given NVFP4's groups.
+            return 0.5 + (2 / group_size if self._is_cpu else 1 / FP4_GROUP_SIZE)
+        if not self._is_cpu:
+            # A group has a word for its scale and zero. TensorRT's own INT4 takes two bytes.
+            return (0.5 if code == "int4" else 1) + 4 / group_size
+        if code == "int4":
+            return _FOUR_BIT_BYTES
+        return _GROUPED_INT8_BYTES if self._quantizer else 1
+
+    def _storage_of(self, module: str) -> tuple[str, int | None] | None:
+        if module.endswith(self._unrounded) or module in self._exclusions:
+            return None
+        if self._quantizer:
+            return self._quantizer.code, self._quantizer.group_size
+        return self._packing.storage_of(module) if self._packing else None

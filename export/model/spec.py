@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from ...runtime.bundle.manifest import FULL_CACHE, RECURRENT_CACHE, SHARED_CACHE, WINDOW_CACHE, CacheSpec
 from .ranks import IndivisibleError, Rank, Share
@@ -37,12 +37,20 @@ class QueryScaling:
     factors: tuple[float, ...]
 
 
+class MatrixShape(NamedTuple):
+    module: str
+    """Its name within the layer. Where it stands for several modules, the first one's."""
+    outputs: int
+    inputs: int
+    copies: int = 1
+
+
 class Sublayer(ABC):
     """Half of a layer, without the norms and the residual around it."""
 
     @abstractmethod
-    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        """The (outputs, inputs) of each of its matrices, from which the size of the weights is forecast."""
+    def matrix_shapes(self, hidden_size: int, names: WeightNames) -> list[MatrixShape]:
+        """Its matrices, from which the size of the weights is forecast."""
 
     def shard(self, rank: Rank) -> Self:
         """The part of it that one rank computes. The outputs of all the ranks' parts add up to its own.
@@ -143,8 +151,11 @@ class Attention(Mixer):
         queries, *others = self.qkv_sizes
         return queries * (2 if self.output_gate else 1), *(others[:1] if self.values_from_keys else others)
 
-    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        return [(sum(self.projection_sizes), hidden_size), (hidden_size, self.qkv_sizes[0])]
+    def matrix_shapes(self, hidden_size: int, names: WeightNames) -> list[MatrixShape]:
+        return [
+            MatrixShape(names.qkv[0], sum(self.projection_sizes), hidden_size),
+            MatrixShape(names.attention_output, hidden_size, self.qkv_sizes[0]),
+        ]
 
     def cache_spec(self) -> CacheSpec:
         if self.kv_source is not None:
@@ -197,9 +208,13 @@ class GatedDeltaNet(Mixer):
         size = matrices + (self.taps - 1) * self.channels
         return size + -size % 16
 
-    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        values = self.value_heads * self.value_dim
-        return [(self.channels + values + 2 * self.value_heads, hidden_size), (hidden_size, values)]
+    def matrix_shapes(self, hidden_size: int, names: WeightNames) -> list[MatrixShape]:
+        values, modules = self.value_heads * self.value_dim, names.delta_net
+        return [
+            MatrixShape(modules.inputs[0], self.channels + values, hidden_size),
+            MatrixShape(modules.gates[0], 2 * self.value_heads, hidden_size),
+            MatrixShape(modules.output, hidden_size, values),
+        ]
 
     def cache_spec(self) -> CacheSpec:
         return CacheSpec(RECURRENT_CACHE, state_size=self.state_size)
@@ -224,8 +239,11 @@ class Mlp(FeedForward):
         """The outputs of the gate, if there is one, and of the up projection."""
         return (self.size, self.size) if self.gated else (self.size,)
 
-    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        return [(sum(self.input_sizes), hidden_size), (hidden_size, self.size)]
+    def matrix_shapes(self, hidden_size: int, names: WeightNames) -> list[MatrixShape]:
+        return [
+            MatrixShape(names.mlp_input[0], sum(self.input_sizes), hidden_size),
+            MatrixShape(names.mlp_output, hidden_size, self.size),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,10 +310,18 @@ class Experts(FeedForward):
     def active_size(self) -> int:
         return self.routing.top_k * self.size + (self.shared.size if self.shared else 0)
 
-    def matrix_shapes(self, hidden_size: int) -> list[tuple[int, int]]:
-        routed = [(2 * self.size, hidden_size), (hidden_size, self.size)] * self.count
-        shared = self.shared.matrix_shapes(hidden_size) if self.shared else []
-        return [(self.count, hidden_size), *routed, *shared]
+    def matrix_shapes(self, hidden_size: int, names: WeightNames) -> list[MatrixShape]:
+        modules = names.experts
+        gate, _, down = modules.separate[0]
+        shapes = [
+            MatrixShape(modules.router[0], self.count, hidden_size),
+            MatrixShape(gate.format(0), 2 * self.size, hidden_size, self.count),
+            MatrixShape(down.format(0), hidden_size, self.size, self.count),
+        ]
+        if self.shared:
+            shared_names = replace(names, mlp_input=modules.shared_input, mlp_output=modules.shared_output)
+            shapes += self.shared.matrix_shapes(hidden_size, shared_names)
+        return shapes
 
 
 @dataclass(frozen=True)
@@ -364,7 +390,8 @@ class ExpertNames:
     )
     """Gate, up and down of experts that are stored one by one, with {} for the expert's number."""
     fused: tuple[tuple[str, str], ...] = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)
-    """Gate with up, and down, as tensors of [experts, outputs, inputs]. Their biases' names end in `_bias`."""
+    """Gate with up, and down, as tensors of [experts, outputs, inputs]. Their biases' names end in `_bias`.
+    The last choice is the one that transformers holds in memory."""
     transposed: bool = False
     """Fused floats are [experts, inputs, outputs]."""
     interleaved: bool = False

@@ -36,6 +36,8 @@ _DECODED_TOKENS = 16
 # Two runs in 16 bits round at different places, so ours may stray several times as far as the reference does.
 _ROUNDING_MARGIN = 5
 _FLOAT32_DIVERGENCE = 1e-6
+# A bundle reverses only some of the near ties between experts, but two reversals may partly cancel.
+_ROUTING_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,15 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
     check_perplexity(reference, encode(PLAIN_TEXT, 2 * _MAX_TOKENS))
     token_ids = encode(_TEXT, _MAX_TOKENS)
     logits = bundle_logits(bundle, token_ids)
-    expected = reference.logits(token_ids)
+    with reference.routing.exactly():
+        expected = reference.logits(token_ids)
     agreement = compare(expected, logits)
     logger.info("Beside transformers on %d tokens: %s", len(token_ids), agreement)
 
     if quantizer:
         reference.quantize(quantizer)
-        expected = reference.logits(token_ids)
+        with reference.routing.exactly():
+            expected = reference.logits(token_ids)
         agreement = compare(expected, logits)
         logger.info("Beside transformers with the same %s weights: %s", quantizer.code, agreement)
     allowed = _FLOAT32_DIVERGENCE
@@ -79,7 +83,13 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
         reference.set_dtype(manifest.dtype)
         if quantizer and quantizer.rounds_inputs:
             reference.round_inputs(quantizer.int4_group_size)
-        allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
+        with reference.routing.with_same_choices():
+            allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
+    if agreement.divergence > allowed and reference.routing.has_routers:
+        with reference.routing.with_ties_reversed():
+            reversal = compare(expected, reference.logits(token_ids)).divergence
+        logger.info("Near ties between experts can cause a KL divergence of %.2e", reversal)
+        allowed += _ROUTING_MARGIN * reversal
     if not agreement.divergence <= allowed:  # also when it is NaN
         way_out = (
             "Try --dtype bfloat16, in case the model overflows float16, or"

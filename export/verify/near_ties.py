@@ -16,16 +16,17 @@ def top_three_ways(rounded: Array, exact: Array, contrary: Array, count: int) ->
     The rounded one follows the exact one's choices, so that it differs by rounding alone. The contrary one chooses
     for itself, but takes the runner-up wherever the exact one's last choice is a near tie.
     """
-    ranking = _ranking(exact)
+    ranking = best_first(exact)
     chosen = ranking[..., :count]
     if count < exact.shape[-1]:
         rivals = ranking[..., count - 1 : count + 1]
         lead = _lead(exact, rivals)
-        changes = np.abs(_lead(rounded, rivals) - lead)
+        with np.errstate(invalid="ignore"):  # a barred runner-up is infinitely far behind
+            changes = np.abs(_lead(rounded, rivals) - lead)
         changes[~np.isfinite(changes)] = 0  # an overflow is reported elsewhere
         is_near = lead <= _NOISE_MARGIN * np.maximum(changes, np.sqrt(np.mean(changes**2)))
         is_last_choice = np.arange(exact.shape[-1]) == rivals[..., :1]
-        other = _ranking(np.where(is_near & is_last_choice, -np.inf, contrary))[..., :count]
+        other = best_first(np.where(is_near & is_last_choice, -np.inf, contrary))[..., :count]
     else:
         other = chosen
     return [
@@ -34,7 +35,8 @@ def top_three_ways(rounded: Array, exact: Array, contrary: Array, count: int) ->
     ]
 
 
-def _ranking(scores: Array) -> Array:
+def best_first(scores: Array) -> Array:
+    """Of equal scores the lower number wins, as in our graphs."""
     return np.argsort(-scores, axis=-1, kind="stable")
 
 

@@ -11,8 +11,9 @@ import torch
 from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..model.matrix import Matrix
+from ..model.spec import Experts, WeightNames
 from ..quantization.packed import PackedReader
-from ..tensors import Tensors
+from ..tensors import Tensors, plain_name
 
 _MISTRAL_MODULES = {
     "tok_embeddings": "embed_tokens",
@@ -49,6 +50,10 @@ def plain_state(config: ModelConfig, tensors: Tensors, packed: PackedReader | No
             weight = _widened(packed.read(owner, *packed.shapes[owner], wide_inputs=True))
             is_transposed = config.names.transposed and owner not in config.names.lm_head
             state[key] = weight.T if is_transposed else weight
+    keys = {plain_name(key): key for key in state}
+    for index, layer in enumerate(config.spec.layers):
+        if isinstance(layer.feed_forward, Experts):
+            _fuse_separate_experts(state, keys, config.names, index, layer.feed_forward)
     if config.names is mistral_params.NAMES:
         return _from_mistral_layout(state, config.spec.attentions[0].head_dim)
     return state
@@ -76,6 +81,28 @@ def _fused_experts(packed: PackedReader, name: str) -> Any:
         weight = _widened(packed.read_expert(name, expert, count, outputs, inputs, transposed))
         fused[expert] = weight.T if transposed else weight
     return fused
+
+
+def _fuse_separate_experts(
+    state: dict[str, Any], keys: dict[str, str], names: WeightNames, layer: int, experts: Experts
+) -> None:
+    """transformers does this itself for only some families. `keys` maps plain names to those of `state`."""
+    prefix, layout = names.layer.format(layer), names.experts
+    stored = next((each for each in layout.separate if f"{prefix}.{each[0].format(0)}.weight" in keys), None)
+    if stored is None:
+        return
+    first = f"{stored[0].format(0)}.weight"
+    stored_prefix = keys[f"{prefix}.{first}"].removesuffix(first)
+
+    def stack(module: str, kind: str) -> Any:
+        modules = [module.format(expert) for expert in range(experts.count)]
+        return torch.stack([state.pop(f"{stored_prefix}{each}.{kind}") for each in modules])
+
+    for kind, suffix in [("weight", ""), ("bias", "_bias")] if experts.bias else [("weight", "")]:
+        gate, up, down = (stack(module, kind) for module in stored)
+        gate_up = torch.stack([gate, up], dim=2 if layout.interleaved else 1).flatten(1, 2)
+        for name, fused in zip(layout.fused[-1], (gate_up, down), strict=True):
+            state[stored_prefix + name + suffix] = fused.transpose(1, -1) if layout.transposed else fused
 
 
 def _widened(matrix: Matrix) -> Any:

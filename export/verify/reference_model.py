@@ -21,9 +21,7 @@ from ..quantization.rounding import Quantizer
 from ..tensors import Array, Tensors, plain_name
 from .plain_state import plain_state, transformers_path
 from .reference_products import rounded_activations
-
-# Routers and the gate of a shared expert, as transformers names them. --quantize leaves them alone.
-_GATING_MODULES = frozenset({"router", "gate", "shared_expert_gate"})
+from .reference_routing import RoutingProbe
 
 
 class ReferenceModel:
@@ -59,6 +57,7 @@ class ReferenceModel:
             self._quantise_activations(packed.activations)
             self._scale_activations(tensors)
         self.is_unpacked_by_us = packed is not None
+        self.routing = RoutingProbe()
 
     def logits(self, token_ids: list[int]) -> Array:
         with torch.no_grad():
@@ -87,22 +86,23 @@ class ReferenceModel:
         for module in self._layers():
             weight = module.weight.data.T if self._names.transposed else module.weight.data
             weight.copy_(_rounded(weight, quantizer.layer))
-        for fused in self._fused_experts():
-            for weight in fused.data.mT if self._names.experts.transposed else fused.data:
-                weight.copy_(_rounded(weight, quantizer.layer))
+        for experts in self._experts():
+            for fused in (experts.gate_up_proj.data, experts.down_proj.data):
+                for weight in fused.mT if self._names.experts.transposed else fused:
+                    weight.copy_(_rounded(weight, quantizer.layer))
 
     def round_inputs(self, group_size: int) -> None:
         """Each layer rounds its inputs to 8 bits, with a scale for each group."""
 
         def rounded(_: Any, arguments: tuple[Any, ...]) -> Any:
-            (inputs,) = arguments
+            inputs, *routing = arguments
             if inputs.shape[-1] % group_size:
-                return inputs
+                return arguments
             groups = inputs.float().unflatten(-1, (-1, group_size))
             scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-15) / 127
-            return ((groups / scales).round() * scales).flatten(-2).to(inputs.dtype)
+            return ((groups / scales).round() * scales).flatten(-2).to(inputs.dtype), *routing
 
-        for module in self._layers():
+        for module in self._layers() + self._experts():
             module.register_forward_pre_hook(rounded)
 
     def set_dtype(self, dtype: str) -> None:
@@ -111,8 +111,7 @@ class ReferenceModel:
 
     def _quantise_activations(self, layers: dict[str, tuple[str, Activations]]) -> None:
         """In just those layers where the bundle does."""
-        if self._names is mistral_params.NAMES:
-            layers = {transformers_path(name): scheme for name, scheme in layers.items()}
+        layers = {self._path(name): scheme for name, scheme in layers.items()}
         for name, module in self._model.named_modules():
             if scheme := layers.get(plain_name(name)):
                 module.register_forward_pre_hook(functools.partial(_with_rounded_inputs, *scheme))
@@ -125,24 +124,24 @@ class ReferenceModel:
                 divisors = torch.from_numpy(tensors.read(scales).astype(np.float32))
                 module.register_forward_hook(functools.partial(_divided, divisors))
 
+    def _path(self, name: str) -> str:
+        """transformers' name for a module of the checkpoint."""
+        return transformers_path(name) if self._names is mistral_params.NAMES else name
+
     def _layers(self) -> list[Any]:
         """The linear layers inside the decoder's blocks that --quantize rounds."""
+        unrounded = tuple(map(self._path, self._names.unrounded))
         return [
             module
             for name, module in self._model.named_modules()
             if any(part.isdigit() for part in name.split("."))
-            and _GATING_MODULES.isdisjoint(name.split("."))
             and getattr(getattr(module, "weight", None), "ndim", 0) == 2
-            and not name.endswith(self._names.unrounded)
+            and not name.endswith(unrounded)
         ]
 
-    def _fused_experts(self) -> list[Any]:
+    def _experts(self) -> list[Any]:
         """transformers fuses a layer's experts as it loads them, however they were stored."""
-        return [
-            parameter
-            for name, parameter in self._model.named_parameters()
-            if parameter.ndim == 3 and "experts" in name.split(".")
-        ]
+        return [module for name, module in self._model.named_modules() if name.endswith(".experts")]
 
 
 def _with_rounded_inputs(code: str, activations: Activations, module: Any, arguments: tuple[Any, ...]) -> Any:

@@ -120,6 +120,31 @@ def test_the_forecast_counts_packed_weights_with_their_scales(tmp_path, quantiza
     assert packed == pytest.approx(share * plain, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "mxfp4"},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": ["model.layers.*.self_attn*"]},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["re:.*self_attn.*", "re:("]},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.0.self_attn", "gate"]},
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}},
+        },
+    ],
+)
+def test_the_forecast_packs_only_what_the_checkpoint_does(tmp_path, quantization):
+    def forecast(**changes):
+        config = config_of(
+            tmp_path, "gpt_oss", num_hidden_layers=1, intermediate_size=64, num_local_experts=8, **changes
+        )
+        return weight_bytes(config, "float16", ExportOptions("tensorrt")), config.spec
+
+    (plain, spec), (packed, _) = forecast(), forecast(quantization_config=quantization)
+    assert plain - packed == 8 * 3 * 64 * spec.hidden_size * (2 - 9 / 16)
+
+
 @pytest.mark.parametrize("has_json", [True, False])
 def test_mpts_own_config_does_not_stop_its_tokenizer(tmp_path, has_json):
     tokenizer = tiny_tokenizer()

@@ -46,6 +46,17 @@ def take_weights(folder):
     return tensors
 
 
+def feed_forward(mlp):
+    if not hasattr(mlp, "experts"):
+        return {"w1": mlp.gate_proj.weight, "w2": mlp.down_proj.weight, "w3": mlp.up_proj.weight}
+    gates, ups = mlp.experts.gate_up_proj.chunk(2, dim=1)
+    stacks = {"w1": gates, "w2": mlp.experts.down_proj, "w3": ups}
+    experts = {
+        f"experts.{index}.{name}": each.clone() for name in stacks for index, each in enumerate(stacks[name])
+    }
+    return experts | {"gate": mlp.gate.weight}
+
+
 def in_mistrals_layout(model):
     def interleaved(projection):
         first, second = projection.weight.unflatten(0, (-1, 2, 8)).unbind(1)
@@ -65,9 +76,7 @@ def in_mistrals_layout(model):
             "attention.wv": layer.self_attn.v_proj.weight,
             "attention.wo": layer.self_attn.o_proj.weight,
             "ffn_norm": layer.post_attention_layernorm.weight,
-            "feed_forward.w1": layer.mlp.gate_proj.weight,
-            "feed_forward.w2": layer.mlp.down_proj.weight,
-            "feed_forward.w3": layer.mlp.up_proj.weight,
+            **{f"feed_forward.{name}": weight for name, weight in feed_forward(layer.mlp).items()},
         }
         tensors |= {f"layers.{index}.{name}": weight for name, weight in modules.items()}
     return {f"{name}.weight": weight.detach() for name, weight in tensors.items()}
@@ -79,6 +88,11 @@ def in_mistrals_layout(model):
         ("mistral", {"sliding_window": None}, {"vision_encoder": {"hidden_size": 3}}),
         ("mistral", {}, {"sliding_window": 20}),
         ("ministral", {}, {"sliding_window": [None, 20]}),
+        (
+            "mixtral",
+            {"intermediate_size": 104, "rope_theta": 1e4, "rms_norm_eps": 1e-6},
+            {"sliding_window": 20, "moe": {"num_experts": 6, "num_experts_per_tok": 2}},
+        ),
         (
             "mistral",
             {
@@ -99,9 +113,9 @@ def test_mistrals_own_layout(tmp_path, model_type, changes, params):
 
 
 def test_an_unknown_key_in_params_json_is_refused(tmp_path):
-    write_json(tmp_path / "params.json", PARAMS | {"moe": {"num_experts": 8}})
+    write_json(tmp_path / "params.json", PARAMS | {"lora": {"rank": 8}})
     save_file({}, tmp_path / "consolidated.safetensors")
-    with pytest.raises(EngineboxError, match=r"params\.json sets moe"):
+    with pytest.raises(EngineboxError, match=r"params\.json sets lora"):
         export(tmp_path, tmp_path / "bundle")
 
 

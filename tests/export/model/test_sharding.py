@@ -129,7 +129,7 @@ def test_a_size_that_cannot_work_is_refused_before_any_weight_is_read(tmp_path, 
 
 def test_a_sublayer_that_cannot_be_divided_is_named():
     class Novel(FeedForward):
-        def matrix_shapes(self, hidden_size):
+        def matrix_shapes(self, hidden_size, names):
             return []
 
     with pytest.raises(IndivisibleError, match="Novel layers"):

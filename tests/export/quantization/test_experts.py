@@ -39,6 +39,17 @@ def test_experts_stored_one_by_one(tmp_path, caplog, kind):
     assert "Widened" not in caplog.text
 
 
+def test_verify_fuses_the_experts_where_transformers_would_not(tmp_path):
+    model = save_gptq(tmp_path, group_size=32, model=save_checkpoint(tmp_path, "granitemoe", **GPT_OSS_SIZES))
+    assert_exports_as(tmp_path, model, verify=True)
+
+
+def test_ranks_divide_quantised_experts_between_groups(tmp_path, caplog):
+    model = ONE_BY_ONE["gptq"](tmp_path, model=save_checkpoint(tmp_path, "qwen3_moe", **QWEN_SIZES))
+    assert_exports_as(tmp_path, model, tensor_parallel_size=2)
+    assert "Widened" not in caplog.text
+
+
 def test_an_expert_whose_halves_cannot_be_joined_is_widened(tmp_path, caplog):
     model = save_checkpoint(tmp_path, "qwen3_moe", **QWEN_SIZES)
     assert_exports_as(tmp_path, save_gptq(tmp_path, group_size=32, act_order=True, model=model))

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,9 +7,10 @@ import torch
 from enginebox.export import export
 from enginebox.export.model.families import FAMILIES
 from enginebox.export.model.families.common import with_mlp
+from enginebox.export.model.families.mixtures import with_experts
 from enginebox.runtime import LLM, EngineboxError
 
-from support.checkpoints import edit_json, random_ids, save_checkpoint
+from support.checkpoints import edit_json, edit_tensors, random_ids, save_checkpoint
 from support.oracle import assert_generates_as
 from support.quantised import QUANTISED
 
@@ -67,6 +69,36 @@ def test_a_wrong_graph_fails_and_leaves_nothing(tmp_path, monkeypatch, dtype, op
     with pytest.raises(EngineboxError, match="Verification failed"):
         export(tmp_path, tmp_path / "bundle", verify=True, **options)
     assert not list(tmp_path.glob("*bundle*"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_near_ties_between_experts_are_no_failure(tmp_path, caplog, dtype):
+    def with_twins(tensors):
+        """Only float32's last bits tell experts 0 and 1 apart, so implementations disagree about the better."""
+        router = tensors["model.layers.0.block_sparse_moe.gate.weight"]
+        router[1] = router[0] + 1e-7 * router[2]
+        return tensors
+
+    save_checkpoint(tmp_path, "mixtral")
+    edit_tensors(tmp_path, with_twins)
+    export(tmp_path, tmp_path / "bundle", dtype=dtype, verify=True)
+    assert "Near ties between experts" in caplog.text and "Verified" in caplog.text
+
+
+def test_near_ties_do_not_excuse_wrong_routing(tmp_path, monkeypatch):
+    right = FAMILIES["mixtral"]
+
+    def wrong(config):
+        spec, names = right(config)
+        experts = spec.layers[0].feed_forward
+        return with_experts(
+            spec, replace(experts, routing=replace(experts.routing, renormalise=False))
+        ), names
+
+    monkeypatch.setitem(FAMILIES, "mixtral", wrong)
+    save_checkpoint(tmp_path, "mixtral", torch.bfloat16)
+    with pytest.raises(EngineboxError, match="Verification failed"):
+        export(tmp_path, tmp_path / "bundle", verify=True)
 
 
 def test_a_tensorrt_bundle_without_a_gpu_has_its_graph_evaluated(tmp_path, caplog, monkeypatch):
