@@ -29,10 +29,6 @@ _NEEDS_BY_KEY = {
     "its audio tower": ("audio_config",),
 }
 _NEEDS_BY_TYPE = {
-    "Mamba layers": (
-        *("bamba", "falcon_h1", "falcon_mamba", "granitemoehybrid", "jamba", "mamba", "mamba2", "nemotron_h"),
-        *("zamba", "zamba2"),
-    ),
     "its own kind of linear attention": ("minimax", "recurrent_gemma", "rwkv", "xlstm"),
     "compressed attention": ("deepseek_v4",),
     "AltUp and LAuReL layers": ("gemma3n", "gemma3n_text"),

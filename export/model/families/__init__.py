@@ -23,6 +23,7 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "gpt_oss": mixtures.gpt_oss,
     "granite": granite.granite,
     "granitemoe": mixtures.granitemoe,
+    "granitemoehybrid": granite.granitemoehybrid,
     "llama": llama.llama,
     "ministral": llama.mistral,
     "ministral3": llama.ministral3,

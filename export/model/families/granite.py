@@ -8,7 +8,7 @@ from typing import Any
 from ....runtime.errors import EngineboxError
 from ..spec import DecoderSpec
 from . import llama
-from .common import Model, with_attention
+from .common import Model, require, with_attention, with_mlp
 
 
 def with_multipliers(spec: DecoderSpec, config: Any) -> DecoderSpec:
@@ -29,4 +29,20 @@ def with_multipliers(spec: DecoderSpec, config: Any) -> DecoderSpec:
 
 def granite(config: Any) -> Model:
     spec, names = llama.llama(config)
+    return with_multipliers(spec, config), names
+
+
+def granitemoehybrid(config: Any) -> Model:
+    """Granite 4.0's dense models share this type with the hybrids, and use neither its Mamba layers nor its experts."""
+    if set(config.layer_types) != {"full_attention"}:
+        raise EngineboxError(
+            "layer_types asks for what enginebox lacks: Mamba layers. Use a Granite with no H in its name."
+        )
+    require(config, "num_local_experts", 0)
+    require(config, "position_embedding_type", "rope")
+    spec = llama.with_attention_bias(llama.llama_like(config), config)
+    spec = with_mlp(spec, size=config.shared_intermediate_size)
+    names = replace(
+        llama.NAMES, mlp_input=("shared_mlp.input_linear",), mlp_output="shared_mlp.output_linear"
+    )
     return with_multipliers(spec, config), names

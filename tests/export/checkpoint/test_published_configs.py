@@ -7,7 +7,7 @@ import transformers
 
 from enginebox.runtime.bundle.bundle import Bundle
 
-from support.checkpoints import VOCAB_SIZE, randomised, tiny_tokenizer
+from support.checkpoints import GRANITE_MULTIPLIERS, VOCAB_SIZE, randomised, tiny_tokenizer
 from support.oracle import assert_exports_as
 
 LLAMA = {
@@ -59,6 +59,13 @@ CONFIGS = {
     "gemma-3-1b": (
         "gemma3_text",
         GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100, "rope_theta": 1000000},
+    ),
+    "granite-4.0": (
+        "granitemoehybrid",
+        GROUPED
+        | GRANITE_MULTIPLIERS
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 8}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 80},
     ),
     "pythia": ("gpt_neox", LLAMA | {"rotary_pct": 0.5, "rotary_emb_base": 500}),
     "bloom": (

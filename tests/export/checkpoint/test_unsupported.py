@@ -17,6 +17,10 @@ REMOTE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
         (LATENT | REMOTE, r"'deepseek_v3'.* lacks: latent attention\. Use"),
         (LATENT | REMOTE | {"model_type": "kimi_k2"}, "latent attention.*remote code"),
         ({"model_type": "nemotron_h", "mamba_num_heads": 64}, r"lacks: Mamba layers\. "),
+        (
+            {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+            r"lacks: Mamba layers\. ",
+        ),
         ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder with cross-attention"),
         (
             {
