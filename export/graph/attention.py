@@ -16,6 +16,7 @@ class AttentionEmitter(Emitter[Attention]):
         super().__init__(weights, target)
         self._angles: dict[Rotary, str] = {}
         self._query_factors: dict[tuple[QueryScaling, tuple[int, ...]], str] = {}
+        self._zeros: dict[int, str] = {}
 
     def emit(self, attention: Attention, layer: int, x: str, norm: Norm | None, residual: str | None) -> str:
         op, target = self._writer.op, self._target
@@ -35,7 +36,10 @@ class AttentionEmitter(Emitter[Attention]):
         if attention.query_scaling:
             qkv = op("Mul", qkv, self._factors_by_position(attention.query_scaling, attention.qkv_sizes))
 
-        attended = self._attend(attention, layer, weights, qkv)
+        if attention.kv_source is None:
+            attended = self._attend(attention, layer, weights, qkv)
+        else:
+            attended = self._attend_from_logit_rows(attention, layer, weights, qkv)
         if attention.output_gate:
             gates = self._writer.columns(projected, qkv_width, qkv_width + attention.qkv_sizes[0])
             attended = op("Mul", attended, op("Sigmoid", gates))
@@ -59,6 +63,19 @@ class AttentionEmitter(Emitter[Attention]):
             },
             sinks=self._writer.constant(weights.sinks(), np.float32) if attention.sinks else None,
         )
+
+    def _attend_from_logit_rows(
+        self, attention: Attention, layer: int, weights: AttentionWeights, queries: str
+    ) -> str:
+        """The operator takes a query for every token, so the tokens that were dropped get zeros."""
+        writer, width = self._writer, attention.qkv_sizes[0]
+        if width not in self._zeros:
+            self._zeros[width] = self._target.zeros(width)
+        places = writer.reshape(writer.cast("logit_rows", np.int64), -1, 1)
+        attended = self._attend(
+            attention, layer, weights, writer.op("ScatterND", self._zeros[width], places, queries)
+        )
+        return writer.op("Gather", attended, "logit_rows", axis=0)
 
     def _normalise_heads(self, attention: Attention, weights: AttentionWeights, qkv: str) -> str:
         """Normalises each head of the queries and the keys, and of the values if the spec says so."""

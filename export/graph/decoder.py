@@ -65,7 +65,8 @@ class DecoderGraph:
         for index, layer in enumerate(self._spec.layers):
             x = self._layer(layer, index, x)
             if self._layer_embeddings:
-                x = self._layer_embeddings.emit(index, x, self._needed_rows(index, layer_inputs))
+                layer_inputs = self._needed_rows(index, layer_inputs)
+                x = self._layer_embeddings.emit(index, x, layer_inputs)
             if self._spec.layer_scalars:
                 scalar = self._weights.layer_vector(index, self._names.layer_scalar, 1)
                 x = self._op("Mul", x, self._target.scalar(scalar.item()))
@@ -137,8 +138,8 @@ class DecoderGraph:
         return self._wired(layer.feed_forward, index, x, names.mlp_norm, names.after_mlp_norm)
 
     def _needed_rows(self, index: int, x: str) -> str:
-        """After the last mixer, tokens no longer affect each other, so only those that need logits are kept."""
-        is_last = index == len(self._spec.layers) - 1
+        """After the last mixer that keeps anything, no token affects another, so only those with logits go on."""
+        is_last = index == self._spec.last_caching_layer
         return self._op("Gather", x, "logit_rows", axis=0) if is_last else x
 
     def _wired(self, sublayer: Sublayer, index: int, x: str, norm_name: str, after_norm_name: str) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from ..model.ranks import Rank
 from .target import Target
 
@@ -25,14 +23,8 @@ class RankLinks:
         """[tokens, width], which rank 0 alone computes. So only it needs the token ids, images and embedding."""
         if self._rank.count == 1:
             return emit()
-        return self._target.all_reduce(emit() if self._rank.index == 0 else self._zeros(width))
+        return self._target.all_reduce(emit() if self._rank.index == 0 else self._target.zeros(width))
 
     def end(self, x: str) -> None:
         """The output of a rank with no LM head: one column, which keeps the last all-reduce in the graph."""
         self._target.to_float32(self._writer.columns(x, 0, 1))
-
-    def _zeros(self, width: int) -> str:
-        writer = self._writer
-        column = writer.reshape(writer.cast("token_ids", np.float32), -1, 1)
-        zeros = writer.op("Mul", column, writer.constant(np.zeros((1, width)), np.float32))
-        return self._target.from_float32(zeros)

@@ -126,6 +126,12 @@ class Target(ABC):
     def scalar(self, value: float) -> str:
         return self.writer.constant(value, self.activation_type)
 
+    def zeros(self, width: int) -> str:
+        """[tokens, width]"""
+        writer = self.writer
+        column = writer.reshape(writer.cast("token_ids", np.float32), -1, 1)
+        return self.from_float32(writer.op("Mul", column, writer.constant(np.zeros((1, width)), np.float32)))
+
     def to_float32(self, x: str) -> str:
         return x if self.activation_type == np.float32 else self.writer.cast(x, np.float32)
 

@@ -107,7 +107,10 @@ class Attention(Mixer):
     values_from_keys: bool = False
     """The key projection gives the values too."""
     kv_source: int | None = None
-    """It projects only queries, and reads the keys and values that this earlier layer has cached."""
+    """It projects only queries, and reads the keys and values that this earlier layer has cached.
+
+    Such layers come after all the others, and are given only the tokens that need logits.
+    """
     qkv_clip: float | None = None
     """Queries, keys and values are clamped to plus or minus this."""
     query_scaling: QueryScaling | None = None
@@ -378,6 +381,11 @@ class DecoderSpec:
     def attentions(self) -> list[Attention]:
         """The mixers that are attention, in the order of their layers."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def last_caching_layer(self) -> int:
+        kinds = [layer.mixer.cache_spec().kind for layer in self.layers]
+        return max(index for index, kind in enumerate(kinds) if kind != SHARED_CACHE)
 
 
 @dataclass(frozen=True, kw_only=True)
