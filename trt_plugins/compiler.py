@@ -138,7 +138,12 @@ def _widest_prefill_tilings(constants: dict[str, int], gpu_arch: str) -> list[Ti
 
 
 def _decode_tilings(constants: dict[str, int]) -> list[Tiling]:
-    """They differ only in stages, since `merge_splits` must know the tile's size."""
+    """They differ only in stages and warps, since `merge_splits` must know the tile's size."""
     rows = max(_MIN_DOT_SIZE, constants["PADDED_GROUP"])
     keys = 32 if constants["PADDED_DIM"] > 128 else 64
-    return [Tiling({"ROWS": rows, "KEYS": keys}, 4, stages) for stages in (3, 2, 1)]
+    warp_counts = (
+        (4, 8) if constants["PADDED_DIM"] > 256 else (4,)
+    )  # widened from FP8, such a tile outgrows four
+    return [
+        Tiling({"ROWS": rows, "KEYS": keys}, warps, stages) for stages in (3, 2, 1) for warps in warp_counts
+    ]

@@ -75,10 +75,10 @@ def test_every_architecture(plug_in, monkeypatch, tmp_path, arch):
     assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) == 0
 
 
-@pytest.mark.parametrize("arch", ["sm100", "sm120"])
-def test_the_widest_heads_with_an_fp8_cache(plug_in, monkeypatch, tmp_path, arch):
+@pytest.mark.parametrize(("arch", "case"), [("sm100", "256-window-soft-cap"), ("sm120", "512-sinks")])
+def test_the_widest_heads_with_an_fp8_cache(plug_in, monkeypatch, tmp_path, arch, case):
     plug_in(arch=arch)
-    kernels = compile_kernels(CASES["256-window-soft-cap"].shape, arch, ["fp8"])
+    kernels = compile_kernels(CASES[case].shape, arch, ["fp8"])
     assert_launches(kernels, monkeypatch)
     assert max(stack_bytes(each.cubin, tmp_path) for each in kernels.values()) == 0
 

@@ -13,8 +13,8 @@ from support.oracle import assert_generates_as, assert_greedy
 SMALL = {"max_num_seqs": 4, "kv_cache_tokens": 256}
 TOLERANCES = {"float16": 0.03, "bfloat16": 0.25}
 # The interpreter is slow, so the doubles get fewer families.
-FAMILIES = [("llama", "float16"), ("gemma2", "bfloat16"), ("gpt2", "float16")]
-MORE_FAMILIES = [("bloom", "float16"), ("qwen3", "bfloat16"), ("gpt_neox", "float16")]
+FAMILIES = [("llama", "float16"), ("gemma4_text", "bfloat16"), ("gpt2", "float16")]
+MORE_FAMILIES = [("gemma2", "bfloat16"), ("bloom", "float16"), ("qwen3", "bfloat16"), ("gpt_neox", "float16")]
 
 
 def on(machines, families):
