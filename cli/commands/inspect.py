@@ -11,7 +11,7 @@ from ...runtime.backends.kv_room import long_sequences_text
 from ...runtime.backends.state_pool import slot_bytes
 from ...runtime.backends.tensorrt import sizing
 from ...runtime.bundle.bundle import REFERENCE_LOGITS, Bundle
-from ...runtime.bundle.manifest import BLOCK_SIZE, Geometry
+from ...runtime.bundle.manifest import BLOCK_SIZE, SHARED_CACHE, Geometry
 from ...runtime.options import Capacity, EngineOptions
 from ...trt_plugins.probe import gpu_at_hand
 from ..models.bundle_settings import named_bundle
@@ -32,6 +32,7 @@ def run(settings: Settings) -> None:
             f"{geometry.num_layers} layers, {geometry.num_heads} heads of {geometry.head_dim}, "
             f"{geometry.num_kv_heads} KV heads{_on_each_rank(facts)}, vocabulary {geometry.vocab_size}"
         ),
+        **_other_head_rows(geometry),
         **_window_rows(geometry),
         **_state_rows(facts),
         "Context length": f"{options.context_length(geometry)} tokens",
@@ -62,6 +63,19 @@ def _rank_rows(facts: ModelFacts) -> dict[str, str]:
     if facts.ranks == 1:
         return {}
     return {"Ranks": str(facts.ranks), "Weights by rank": ", ".join(map(size_text, facts.rank_bytes))}
+
+
+def _other_head_rows(geometry: Geometry) -> dict[str, str]:
+    """The layers that "Shape" does not describe."""
+    specs, layers = geometry.cache_specs, geometry.num_layers
+    layers_with = Counter((spec.num_kv_heads, spec.head_dim) for spec in specs if spec.head_dim)
+    del layers_with[geometry.num_kv_heads, geometry.head_dim]
+    parts = [
+        f"{heads} of {size} in {count} of {layers} layers" for (heads, size), count in layers_with.items()
+    ]
+    if sharing := sum(spec.kind == SHARED_CACHE for spec in specs):
+        parts.append(f"none in {sharing} of {layers} layers, which read an earlier layer's")
+    return {"Other KV heads": "; ".join(parts)} if parts else {}
 
 
 def _window_rows(geometry: Geometry) -> dict[str, str]:

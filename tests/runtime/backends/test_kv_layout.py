@@ -58,6 +58,12 @@ def test_export_records_each_layers_spec_and_inspect_shows_the_window(exported, 
         assert rows["KV per token"] == "0.5 KiB in float32"  # 2 layers, keys and values, 2 heads of 16
 
 
+def test_inspect_tells_of_layers_with_other_heads_or_none(tmp_path, capsys):
+    save_checkpoint(tmp_path, "gemma4_text", with_tokenizer=False)
+    said = inspected(tmp_path, capsys, target="cpu")["Other KV heads"]
+    assert said == "2 of 32 in 1 of 4 layers; none in 2 of 4 layers, which read an earlier layer's"
+
+
 def test_a_window_lets_a_sequence_outgrow_the_cache(exported, capsys):
     checkpoint, bundle = exported
     rows = inspected(bundle, capsys, kv_cache_tokens=4096, max_model_len=256)
