@@ -91,6 +91,15 @@ def test_older_gpus_with_a_quantised_embedding_and_an_odd_head(build, tmp_path, 
     assert rtx.product_types(assert_builds(build, graph, gpu_arch)) == types
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_rank_with_its_all_reduces(build, tmp_path, rank):
+    """In act-order, a rank's share of attention's output also needs its inputs gathered."""
+    QUANTISED["gptq-v2-act-order"](tmp_path)
+    write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm80", tensor_parallel_size=2)
+    plan = assert_builds(build, tmp_path / f"gpu/model.rank{rank}.onnx", "sm80")
+    assert b"AllReduce" in plan.read_bytes()
+
+
 def test_ragged_quantised_matrices(build, tmp_path):
     save_checkpoint(tmp_path, with_tokenizer=False, num_hidden_layers=1)
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", quantize="int4"), "sm120")

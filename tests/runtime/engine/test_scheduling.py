@@ -9,10 +9,13 @@ from functools import partial
 import pytest
 
 from enginebox.runtime import RequestError, SamplingParams
+from enginebox.runtime.backends import open_backend
 from enginebox.runtime.backends.step import NO_BLOCK
+from enginebox.runtime.bundle.bundle import Bundle
+from enginebox.runtime.options import EngineOptions
 from enginebox.runtime.protocol import Abort, Ended, Failed, Scored, Started, Token
 
-from support.toy_model import TOY_GRAMMAR, VOCAB_SIZE, ToyBackend, run_to_end, toy_engine
+from support.toy_model import MAX_LENGTH, TOY_GRAMMAR, VOCAB_SIZE, ToyBackend, run_to_end, toy_engine
 
 # The groups' windows, and whether there are recurrent layers.
 LAYERS = [
@@ -104,24 +107,59 @@ def checked_step(engine):
     return events
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed):
-    """The solo runs have plain attention, which gives the toy the same logits."""
-    rng = random.Random(seed)
+def on_toys(seed, rng):
+    """The settings of a crowded engine, and of solo runs. Those have plain attention, which gives the same logits."""
     short_length = rng.choice([None, None, 40])
     windows, is_recurrent = LAYERS[seed % len(LAYERS)]
-    engine, _, admission = toy_engine(
-        blocks=rng.randint(8, 13),
-        batch_slots=rng.randint(6, 12),
-        budget=rng.randint(5, 48),
-        short_length=short_length,
-        windows=windows,
-        state_slots=rng.randint(5, 20) * is_recurrent,
-        backend=partial(Unreliable, rng=rng) if seed % 3 == 0 else ToyBackend,
-        runs_ahead=seed % 2 == 1,
-        enable_prefix_caching=seed >= 10,
-        speculative_tokens=rng.choice([0, 7]),
-    )
+    crowded = {
+        "blocks": rng.randint(8, 13),
+        "batch_slots": rng.randint(6, 12),
+        "budget": rng.randint(5, 48),
+        "short_length": short_length,
+        "windows": windows,
+        "state_slots": rng.randint(5, 20) * is_recurrent,
+        "backend": partial(Unreliable, rng=rng) if seed % 3 == 0 else ToyBackend,
+        "runs_ahead": seed % 2 == 1,
+        "enable_prefix_caching": seed >= 10,
+        "speculative_tokens": rng.choice([0, 7]),
+    }
+    return crowded, {"budget": 512, "batch_slots": 128, "short_length": short_length}
+
+
+@pytest.fixture
+def on_ranks(tmp_path):
+    """The same for a real model in two processes, which may generate only the toy's tokens."""
+    with contextlib.ExitStack() as stack:
+
+        def settings(family):
+            from enginebox.export import export
+
+            from support.checkpoints import edit_json, save_checkpoint
+
+            save_checkpoint(tmp_path, family)
+            bundle = export(tmp_path, tmp_path / "bundle", target="cpu", tensor_parallel_size=2)
+            vocabulary = {"token_count": VOCAB_SIZE, "longest_token_chars": 1, "special_tokens": {}}
+            edit_json(bundle / "manifest.json", vocabulary=vocabulary)
+            options = EngineOptions(
+                max_model_len=MAX_LENGTH,
+                max_num_seqs=12,
+                max_num_batched_tokens=23,
+                kv_cache_tokens=144,
+                threads=2,
+            )
+            backend = stack.enter_context(contextlib.closing(open_backend(Bundle.read(bundle), options)))
+            alone = {"backend": lambda _: backend}
+            return alone | {"speculative_tokens": 7}, alone
+
+        yield settings
+
+
+# Between them, the families have windows, layers that share a cache, and recurrent layers.
+@pytest.mark.parametrize("seed", [*range(30), "gemma4_text", "qwen3_5_text"])
+def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
+    rng = random.Random(seed)
+    crowded, solo_settings = on_ranks(seed) if isinstance(seed, str) else on_toys(seed, rng)
+    engine, backend, admission = toy_engine(**crowded)
     stems = [rng.choices(range(1, VOCAB_SIZE), k=60) for _ in range(3)]
     jobs, aborted, events = [], set(), []
     while len(jobs) < 40:
@@ -146,14 +184,13 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed):
         events += checked_step(engine)
 
     assert not engine.scheduler.running and engine.load().kv_cache_usage == 0
-    assert engine.load().preemptions > 0 or is_recurrent  # few state slots keep the batch small
+    # Few state slots keep the batch small.
+    assert engine.load().preemptions > 0 or backend.capacity.num_state_slots
     unlucky = [event for event in events if isinstance(event, Failed) and "bad luck" in event.message]
     aborted.update(event.job for event in unlucky)
     together = answers(event for event in events if event not in unlucky)
     for job in jobs:
-        solo, *_ = toy_engine(
-            budget=512, batch_slots=128, short_length=short_length, enable_prefix_caching=False
-        )
+        solo, *_ = toy_engine(**solo_settings, enable_prefix_caching=False)
         solo.add(job)
         alone = answers(run_to_end(solo))[job.id]
         if job.id in aborted:

@@ -1,8 +1,7 @@
-"""Everything that an engine does, over ranks on the CPU."""
+"""Ranks on the CPU. tests/runtime/engine/test_scheduling.py mixes the engine's features over them."""
 
 import dataclasses
 import os
-import random
 import signal
 
 import numpy as np
@@ -13,45 +12,21 @@ from enginebox.export import export
 from enginebox.runtime import LLM, SamplingParams
 from enginebox.runtime.backends.cpu import backend as cpu_backend
 
-from support.checkpoints import VOCAB_SIZE, random_ids, save_checkpoint
+from support.checkpoints import random_ids, save_checkpoint
 from support.images import noise, official_prompt, reference_logprobs_after, user
 from support.oracle import assert_generates_as
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
-KINDS = [
-    {"temperature": 0},
-    {"temperature": 0.8, "repetition_penalty": 1.2},
-    {"temperature": 0.8, "n": 3},
-    {"use_beam_search": True, "n": 3},
-    {"temperature": 0, "echo": True},
-]
 
 
-def test_a_seeded_mix_in_a_tiny_pool_gives_the_bits_of_solo_runs_and_the_tokens_of_transformers(
-    tmp_path, monkeypatch
-):
+def test_three_ranks_give_transformers_tokens_and_the_same_bits_in_any_batch(tmp_path):
     # In bfloat16, so that the ranks also try the int16 cache together.
     model = save_checkpoint(tmp_path / "checkpoint", dtype=torch.bfloat16, num_key_value_heads=3)
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle", target="cpu", tensor_parallel_size=3)
-    rng = random.Random(0)
-    stems = [rng.choices(range(3, VOCAB_SIZE), k=10) * 5 for _ in range(3)]  # repeats make drafts
-    prompts = [rng.choice(stems)[: rng.randint(1, 50)] for _ in range(20)]
-    params = [
-        SamplingParams(max_tokens=rng.randint(1, 24), logprobs=2, seed=seed, **KINDS[seed % len(KINDS)])
-        for seed in range(len(prompts))
-    ]
-    with LLM(bundle, threads=3, enable_prefix_caching=False) as llm:
-        alone = [llm.generate([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
-        assert_generates_as(llm, model, [random_ids(30)], tolerance=0.01)
-
-    options = {"kv_cache_tokens": 192, "max_num_batched_tokens": 23, "speculative_tokens": 4}
-    with LLM(bundle, threads=3, **options) as llm:
-        steps = []
-        monkeypatch.setattr(
-            llm._backend, "run", lambda step, run=llm._backend.run: steps.append(step) or run(step)
-        )
-        assert llm.generate(prompts, params) == alone
-        assert llm._engine.load().preemptions and any(len(step.block_copies) for step in steps)
+    prompts = [random_ids(length, seed=length) for length in (30, 1, 17)]
+    with LLM(bundle, threads=3, max_num_batched_tokens=23, enable_prefix_caching=False) as llm:
+        assert_generates_as(llm, model, prompts, new_tokens=4, tolerance=0.01)
+        assert llm.generate(prompts, GREEDY) == [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
 
 
 def test_images_in_chunks_and_from_the_prefix_cache(two_ranks):
