@@ -1,4 +1,4 @@
-"""Parses the command line. The flags of serve, export and inspect are generated from the settings."""
+"""Parses the command line. The flags of the commands that load a model are generated from the settings."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .settings.values import nearest
 _COMMANDS = {
     "serve": "answer OpenAI clients with a model, exporting it first if need be",
     "export": "turn a checkpoint into a bundle, or rebuild a bundle's TensorRT engine",
+    "run-batch": "answer a file of requests, with no server",
     "chat": "talk to a running server in the terminal",
     "bench": "measure a running server's speed",
     "inspect": "describe a checkpoint or bundle, and forecast its memory",
@@ -26,7 +27,7 @@ _CLIENT_COMMANDS = ("chat", "bench")
 
 def command_module(command: str) -> ModuleType:
     """Imports a command only when it is run, so that none pays for the libraries of the others."""
-    return importlib.import_module(f"{__package__}.commands.{command}")
+    return importlib.import_module(f"{__package__}.commands.{command.replace('-', '_')}")
 
 
 def parse(arguments: list[str]) -> tuple[str, Settings | argparse.Namespace]:
@@ -58,7 +59,9 @@ def _settings(parser: argparse.ArgumentParser, given: dict[str, Any]) -> Setting
     if positional is not None and given.setdefault("model", positional) != positional:
         parser.error(f"two models were named: {positional} and {given['model']}")
     settings = load_settings(config, given, command)
-    if not settings.model:
+    if settings.models and command not in ("serve", "run-batch"):
+        parser.error(f"the config file has a list of models, and {command} takes one. Name it as MODEL")
+    if not (settings.model or settings.models):
         parser.error("name a MODEL (a hub name, a checkpoint folder or a bundle), here or in a --config file")
     return settings
 
@@ -90,7 +93,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument("MODEL", nargs="?", help=SETTINGS["model"].description)
         parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names")
         for setting in SETTINGS.values():
-            if command in setting.commands:
+            if setting.is_for(command):
                 add_flag(parser, setting)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from dataclasses import replace
+from typing import Any, Iterator
 
 from .settings.fields import SETTINGS, Setting
 
@@ -18,23 +19,41 @@ _FORMS: dict[type, dict[str, Any]] = {
 
 
 def schema() -> dict[str, Any]:
-    properties = {}
-    for name, setting in SETTINGS.items():
-        properties[name.replace("_", "-")] = _property(setting)
-        if setting.default is True:
-            opposite = f"turns {name.replace('_', '-')} off"
-            properties[f"no-{name.replace('_', '-')}"] = {"description": opposite, **_FORMS[bool]}
-    with_underscores = {
-        f"^{key.replace('-', '[-_]')}$": {"$ref": f"#/properties/{key}"} for key in properties if "-" in key
+    keys = dict(_keys())
+    for_a_model = {key: _reference(key) for key, setting in keys.items() if setting.per_model}
+    properties = {key: _property(setting) for key, setting in keys.items()}
+    properties["models"] = {
+        "description": "several models behind one port; the top level has their defaults",
+        "type": ["array", "null"],
+        "items": {**_object(for_a_model), "required": ["model"]},
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "enginebox settings",
+        **_object(properties),
+    }
+
+
+def _keys() -> Iterator[tuple[str, Setting]]:
+    for name, setting in SETTINGS.items():
+        key = name.replace("_", "-")
+        yield key, setting
+        if setting.default is True:
+            yield f"no-{key}", replace(setting, description=f"turns {key} off", default=None)
+
+
+def _object(properties: dict[str, Any]) -> dict[str, Any]:
+    with_underscores = {f"^{key.replace('-', '[-_]')}$": _reference(key) for key in properties if "-" in key}
+    return {
         "type": "object",
         "properties": properties,
         "patternProperties": with_underscores,
         "additionalProperties": False,
     }
+
+
+def _reference(key: str) -> dict[str, str]:
+    return {"$ref": f"#/properties/{key}"}
 
 
 def _property(setting: Setting) -> dict[str, Any]:

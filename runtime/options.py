@@ -34,6 +34,7 @@ def setting(
     path: str | None = None,
     secret: bool = False,
     listed_after: str | None = None,
+    per_model: bool = True,
 ) -> Any:
     """Declares a dataclass field that users can set.
 
@@ -46,6 +47,7 @@ def setting(
         "choices": choices,
         "path": path,
         "listed_after": listed_after,
+        "per_model": per_model,
     }
     return field(default=default, repr=not secret, metadata=metadata)
 
@@ -85,6 +87,9 @@ class EngineSettings:
 @dataclass(frozen=True)
 class EngineOptions(EngineSettings):
     """The engine's settings, checked."""
+
+    host_memory_share: float = 1.0
+    """How much of the memory the CPU backend may plan with. It is less where a server has several models."""
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "threads"):

@@ -7,15 +7,13 @@ from importlib import metadata
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp
 
-from ..runtime.frontend.frontend import Frontend
-from .engine.client import EngineClient
 from .errors import error_response, json_response
 from .http.access import KeyCheck, allow_origins
 from .http.backpressure import Backpressure
 from .http.error_handlers import install_error_handlers
 from .http.openapi import Api
-from .model import ServedModel
-from .monitoring.metrics import CONTENT_TYPE, Metrics
+from .models import ServedModels
+from .monitoring.metrics import CONTENT_TYPE
 from .monitoring.request_log import RequestLog
 from .openai import routes as openai_routes
 from .openai.schemas import REPLACEMENTS
@@ -23,15 +21,13 @@ from .options import ServerOptions
 from .page.response import page_response
 
 
-def create_app(
-    frontend: Frontend, engine: EngineClient, metrics: Metrics, options: ServerOptions
-) -> tuple[ASGIApp, Backpressure]:
+def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, Backpressure]:
     # No /docs page: it would load its scripts from the internet.
     api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
     install_error_handlers(api, REPLACEMENTS)
-    openai_routes.add_routes(api, ServedModel(options, frontend, engine, metrics))
-    backpressure = Backpressure(api, engine, metrics, options.max_queued_requests)
-    _add_operator_routes(api, engine, metrics, backpressure, options.step_timeout)
+    openai_routes.add_routes(api, models)
+    backpressure = Backpressure(api, models.engines, models.metrics)
+    _add_operator_routes(api, models, backpressure)
 
     # Middleware, innermost first. CORS wraps the key check, because a browser's preflight has no key.
     app: ASGIApp = backpressure
@@ -42,14 +38,12 @@ def create_app(
     return RequestLog(app, not options.disable_log_requests), backpressure
 
 
-def _add_operator_routes(
-    api: FastAPI, engine: EngineClient, metrics: Metrics, backpressure: Backpressure, step_timeout: float
-) -> None:
+def _add_operator_routes(api: FastAPI, models: ServedModels, backpressure: Backpressure) -> None:
     async def liveness(_: Request) -> Response:
-        if engine.failure:
+        if models.engines.failure:
             return error_response(503, "The engine has failed.", code="engine_failed")
-        if engine.silent_seconds > step_timeout:
-            message = f"The engine has not finished a step for {engine.silent_seconds:.0f} seconds."
+        if seconds := models.engines.stalled_seconds:
+            message = f"The engine has not finished a step for {seconds:.0f} seconds."
             return error_response(503, message, code="engine_stalled")
         return json_response({"status": "ok"})
 
@@ -59,7 +53,7 @@ def _add_operator_routes(
         return await liveness(request)
 
     async def read_metrics(_: Request) -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE)
+        return Response(models.metrics.render(), media_type=CONTENT_TYPE)
 
     async def page(_: Request) -> Response:
         return page_response()

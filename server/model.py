@@ -1,4 +1,4 @@
-"""The served model as every protocol's routes see it: the frontend on worker threads, and the server's limits."""
+"""A served model as every protocol's routes see it: the frontend on worker threads, and the server's limits."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from typing import Callable, TypeVar
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from ..runtime.errors import RequestError
 from ..runtime.frontend.frontend import Frontend
 from ..runtime.frontend.output_collector import OutputCollector
 from ..runtime.frontend.request import ChatRequest, CompletionRequest, Conversation
 from .engine.client import EngineClient
-from .http.backpressure import refusal_for_images
+from .http.backpressure import refusal_for_model
 from .http.generation import GenerationResponse
 from .http.reply_writer import ReplyWriter
 from .image_requests import ImageRequests
@@ -40,6 +39,7 @@ class ServedModel:
     ) -> None:
         self.names = options.names
         self.frontend = frontend
+        self.task = frontend.tokenizer.bundle.manifest.task
         self.created = int(time.time())
         self._engine = engine
         self._metrics = metrics
@@ -51,12 +51,6 @@ class ServedModel:
 
     def name_for(self, asked: str | None) -> str:
         """The name to put in the reply to a request that asks for this model."""
-        if asked and asked not in self.names:
-            raise RequestError(
-                f"The model '{asked}' does not exist. This server has: {', '.join(self.names)}.",
-                "model",
-                "model_not_found",
-            )
         return asked or self.names[0]
 
     async def complete(self, request: CompletionRequest, returns_prompt_ids: bool) -> list[OutputCollector]:
@@ -96,7 +90,7 @@ class ServedModel:
     def respond(self, reply: ReplyWriter) -> Response:
         """The response that runs the reply's jobs."""
         image_bytes = sum(output.job.image_bytes for output in reply.outputs)
-        refusal = refusal_for_images(image_bytes, self._engine, self._metrics)
+        refusal = refusal_for_model(image_bytes, self._engine, self._metrics)
         return refusal or GenerationResponse(self._engine, self._metrics, reply)
 
     async def _on_a_thread(self, prepare: Callable[[], _Result], may_compile_grammar: bool) -> _Result:

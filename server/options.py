@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import List, Optional
 
 from ..runtime.errors import EngineboxError
-from ..runtime.options import EngineSettings, flag, setting
+from ..runtime.options import flag, setting
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
@@ -17,25 +17,35 @@ _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 class ServerSettings:
     """The HTTP server's flags."""
 
-    host: str = setting("127.0.0.1", "the address to listen on")
-    port: int = setting(8000, "the port to listen on")
+    host: str = setting("127.0.0.1", "the address to listen on", per_model=False)
+    port: int = setting(8000, "the port to listen on", per_model=False)
     served_model_name: Optional[List[str]] = setting(None, "the names that clients use (default: MODEL)")
     chat_template: Optional[str] = setting(
         None, "a Jinja file, or its text, to replace the model's template", path="or template"
     )
     allow_control_tokens: bool = setting(False, "let control tokens typed in a message become real ones")
-    disable_log_requests: bool = setting(False, "do not log a line for each request")
+    disable_log_requests: bool = setting(False, "do not log a line for each request", per_model=False)
 
-    api_key: Optional[str] = setting(None, "the bearer token that clients must send", secret=True)
-    ssl_certfile: Optional[str] = setting(None, "serve HTTPS with this PEM certificate chain", path="always")
-    ssl_keyfile: Optional[str] = setting(None, "its private key, if that is in another file", path="always")
+    api_key: Optional[str] = setting(
+        None, "the bearer token that clients must send", secret=True, per_model=False
+    )
+    ssl_certfile: Optional[str] = setting(
+        None, "serve HTTPS with this PEM certificate chain", path="always", per_model=False
+    )
+    ssl_keyfile: Optional[str] = setting(
+        None, "its private key, if that is in another file", path="always", per_model=False
+    )
     allowed_media_domains: Optional[List[str]] = setting(
         None, "hosts that images may be fetched from, as HOST or HOST:PORT"
     )
-    allowed_origins: Optional[List[str]] = setting(None, "web origins whose pages may call the API, or *")
+    allowed_origins: Optional[List[str]] = setting(
+        None, "web origins whose pages may call the API, or *", per_model=False
+    )
     max_queued_requests: int = setting(1024, "requests that may wait for the batch; more get a 429")
-    client_timeout: float = setting(30, "seconds that a client may stall in sending or reading")
-    drain_timeout: float = setting(60, "seconds that requests get to finish after SIGTERM")
+    client_timeout: float = setting(
+        30, "seconds that a client may stall in sending or reading", per_model=False
+    )
+    drain_timeout: float = setting(60, "seconds that requests get to finish after SIGTERM", per_model=False)
 
 
 @dataclass(frozen=True)
@@ -44,8 +54,6 @@ class ServerOptions(ServerSettings):
 
     names: List[str] = field(default_factory=list)
     """The names that the model answers to: `served_model_name`, or else those that follow from MODEL."""
-    step_timeout: float = EngineSettings.step_timeout
-    """The engine's setting, which /health also goes by."""
 
     def __post_init__(self) -> None:
         for name in ("max_queued_requests", "drain_timeout"):

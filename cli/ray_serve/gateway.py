@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from ...server.errors import error_body, error_response
 from ...server.http.body_limits import Refusal, check_size
-from ...server.http.event_stream import KEEP_ALIVE_COMMENT, KEEP_ALIVE_SECONDS, STREAM_HEADERS
+from ...server.http.event_stream import KEEP_ALIVE_SECONDS, SERVER_SENT_EVENTS
 from .affinity import prefix_digests
 from .messages import HOP_HEADERS, Call, Head
 from .metrics import join_metrics
@@ -71,7 +71,7 @@ class Gateway:
             raise
         if forwarding.done():
             return forwarding.result()
-        headers = {name.decode(): value.decode() for name, value in STREAM_HEADERS}
+        headers = {name.decode(): value.decode() for name, value in SERVER_SENT_EVENTS.headers}
         return StreamingResponse(_late_events(forwarding), headers=headers)
 
     async def _forward(self, call: Call) -> Response:
@@ -120,7 +120,7 @@ async def _late_events(forwarding: asyncio.Future[Response]) -> AsyncIterator[An
     """The status has gone out, so a refusal becomes an error event."""
     try:
         while not forwarding.done():
-            yield KEEP_ALIVE_COMMENT
+            yield SERVER_SENT_EVENTS.keep_alive
             await asyncio.wait([forwarding], timeout=KEEP_ALIVE_SECONDS)
         response = forwarding.result()
         if isinstance(response, StreamingResponse):

@@ -43,6 +43,10 @@ def read_options(given: Mapping[str, Any]) -> ClusterOptions:
         ) from None
 
     settings = load_settings(arguments.config)
+    if settings.models:
+        raise EngineboxError(
+            "`models` cannot be used on Ray. Make each model an application of its own, with its own route_prefix."
+        )
     if not settings.model:
         raise EngineboxError("No model is named. Pass config=FILE, with a `model` in that file.")
     if settings.ssl_certfile or settings.ssl_keyfile:

@@ -12,24 +12,39 @@ from ...runtime.errors import EngineboxError
 from .fields import SETTINGS, Setting
 from .values import convert, nearest
 
+_MODELS = "models"
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def read_config(file: Path) -> dict[str, Any]:
+    """The values by their settings' names. `models`, if the file has it, holds more such dictionaries."""
+    return _read_settings(_entries(file), file, is_top_level=True)
+
+
+def _read_settings(
+    entries: list[tuple[yaml.Node, yaml.Node]], file: Path, is_top_level: bool
+) -> dict[str, Any]:
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
-    for key_node, value_node in _entries(file):
-        line = key_node.start_mark.line + 1
-        place = f"{file}, line {line}"
+    for key_node, value_node in entries:
+        place = _place(file, key_node)
         key = key_node.value
         if not isinstance(key, str):
             raise EngineboxError(f"{place}: a key must be the name of a setting.")
-        setting, negated = _setting_for(key, place)
-        if setting.name in lines:
+        setting, negated = (None, False) if key == _MODELS and is_top_level else _setting_for(key, place)
+        name = setting.name if setting else _MODELS
+        if name in lines:
             raise EngineboxError(
-                f"{place}: {key} is set already, on line {lines[setting.name]}. Remove one of the two."
+                f"{place}: {key} is set already, on line {lines[name]}. Remove one of the two."
             )
-        lines[setting.name] = line
+        lines[name] = key_node.start_mark.line + 1
+        if setting is None:
+            values[name] = _read_models(value_node, file)
+            continue
+        if not (is_top_level or setting.per_model):
+            raise EngineboxError(
+                f"{place}: {key} is for the whole server. Move it out of models, to the top level."
+            )
         try:
             value = _value(setting, value_node)
         except ValueError as error:
@@ -37,6 +52,24 @@ def read_config(file: Path) -> dict[str, Any]:
         if value is not None:
             values[setting.name] = not value if negated else _anchored(setting, value, file.absolute().parent)
     return values
+
+
+def _read_models(node: yaml.Node, file: Path) -> list[dict[str, Any]]:
+    if _is_null(node):
+        return []
+    models = []
+    for entry in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        is_entry = entry is not node and isinstance(entry, yaml.MappingNode)
+        models.append(_read_settings(entry.value, file, is_top_level=False) if is_entry else {})
+        if "model" not in models[-1]:
+            raise EngineboxError(
+                f"{_place(file, entry)}: models must be a list, and each entry needs a line such as `- model: NAME`."
+            )
+    return models
+
+
+def _place(file: Path, node: yaml.Node) -> str:
+    return f"{file}, line {node.start_mark.line + 1}"
 
 
 def _entries(file: Path) -> list[tuple[yaml.Node, yaml.Node]]:
@@ -69,6 +102,8 @@ def _setting_for(key: str, place: str) -> tuple[Setting, bool]:
     opposite = SETTINGS.get(name[3:]) if name.startswith("no_") else None
     if opposite and opposite.kind is bool:
         return opposite, True
+    if key == "<<":
+        raise EngineboxError(f"{place}: YAML's << is not read. Put what the models share at the top level.")
     suggestion = str(nearest(name.lower(), SETTINGS))
     if "-" in key:
         suggestion = suggestion.replace("_", "-")

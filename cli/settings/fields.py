@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import typing
-from typing import Any, Optional, TypeVar
+from typing import Any, Dict, Optional, Sequence, TypeVar
 
 from ...export.options import MODEL_COMMANDS, ExportSettings
 from ...runtime.options import EngineOptions, EngineSettings, setting
@@ -46,10 +46,24 @@ class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
         listed_after="tensor_parallel_size",
     )
 
+    input_file: Optional[str] = setting(
+        None, "the requests, in OpenAI's batch format", ("run-batch",), path="always", per_model=False
+    )
+    output_file: Optional[str] = setting(
+        None,
+        "where the results go; a second run adds the missing ones",
+        ("run-batch",),
+        path="always",
+        per_model=False,
+    )
+
+    models: Sequence[Dict[str, Any]] = ()
+    """From a config file's `models` list: the settings in which each model differs from these."""
+
     def options(self, kind: type[_Options], **resolved: Any) -> _Options:
         """One package's share of the settings. `resolved` holds the values that the command worked out itself."""
-        names = [field.name for field in dataclasses.fields(kind) if field.name not in resolved]
-        return kind(**{name: getattr(self, name) for name in names}, **resolved)
+        names = [field.name for field in dataclasses.fields(kind) if field.name in SETTINGS]
+        return kind(**{**{name: getattr(self, name) for name in names}, **resolved})
 
     def engine_options(self) -> EngineOptions:
         return self.options(EngineOptions)
@@ -74,6 +88,13 @@ class Setting:
     """
     listed_after: str | None
     """The setting that it follows in --help and the schema, if that is not the one declared before it."""
+    per_model: bool
+    """False if it concerns the whole server, so that an entry of `models` cannot have it."""
+
+    def is_for(self, command: str) -> bool:
+        """run-batch loads its models as serve does, but listens on no port."""
+        is_borrowed = command == "run-batch" and "serve" in self.commands and self.per_model
+        return is_borrowed or command in self.commands
 
 
 def _kind(annotation: Any) -> type:
@@ -86,6 +107,8 @@ def _listed_settings() -> list[Setting]:
     annotations = typing.get_type_hints(Settings)
     listed: list[Setting] = []
     for field in dataclasses.fields(Settings):
+        if not field.metadata:
+            continue
         entry = Setting(field.name, _kind(annotations[field.name]), field.default, **field.metadata)
         names = [earlier.name for earlier in listed]
         place = names.index(entry.listed_after) + 1 if entry.listed_after else len(listed)

@@ -9,7 +9,7 @@ from ...runtime.options import flag
 from .fields import SETTINGS, Setting
 from .values import convert
 
-_SHORT_FLAGS = {"output": "-o", "tensor_parallel_size": "-tp"}
+_SHORT_FLAGS = {"output": "-o", "input_file": "-i", "output_file": "-o", "tensor_parallel_size": "-tp"}
 
 
 def add_flag(parser: argparse._ActionsContainer, setting: Setting) -> None:

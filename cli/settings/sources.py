@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ...runtime.errors import EngineboxError
 from .fields import SETTINGS, Settings
@@ -36,9 +36,31 @@ def load_settings(
         from .config_file import read_config  # a start with no file need not wait for the YAML parser
 
         values.update(read_config(Path(os.path.expanduser(config))))
-    values.update(_read_environment())
-    values.update(flags or {})
-    return Settings(**{name: value for name, value in values.items() if command in SETTINGS[name].commands})
+    overrides = {**_read_environment(), **(flags or {})}
+    models = values.pop("models", ())
+    values.update(overrides)
+    if models and "model" in values:
+        picked = _entry_for(values["model"], models, command)
+        values, models = {**values, **picked, **overrides, "model": picked["model"]}, ()
+    own = ({name: value for name, value in entry.items() if name not in overrides} for entry in models)
+    return Settings(
+        **_for_command(values, command), models=tuple(_for_command(entry, command) for entry in own)
+    )
+
+
+def _for_command(values: Mapping[str, Any], command: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if SETTINGS[name].is_for(command)}
+
+
+def _entry_for(model: str, models: Sequence[Mapping[str, Any]], command: str) -> Mapping[str, Any]:
+    """A MODEL beside a `models` list picks one of its entries."""
+    for entry in models:
+        if model in entry.get("served_model_name", ()) or entry["model"] in (model, os.path.abspath(model)):
+            return entry
+    raise EngineboxError(
+        f"The config file has a list of models, and {model} is not among them. "
+        f"Add it to the list, or {command} it without that file."
+    )
 
 
 def _read_environment() -> dict[str, Any]:

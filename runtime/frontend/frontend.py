@@ -16,6 +16,7 @@ from ..sampling.params import SamplingParams
 from .admission import Admission
 from .chat import ChatEncoder
 from .conversation import for_template
+from .infill import filling_the_middle
 from .output_collector import OutputCollector
 from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
@@ -61,6 +62,8 @@ class Frontend:
 
     def complete(self, request: CompletionRequest) -> Iterator[OutputCollector]:
         """One job for each prompt. They are made as they are asked for, so a caller can stop at a limit."""
+        if request.suffix:
+            request = filling_the_middle(request, self.tokenizer)
         builder = Grammar("structured_outputs", self.tokenizer)
         expression = output_expression(builder, request)
         grammar = expression and self._finish_grammar(builder, expression)

@@ -113,3 +113,5 @@ class CompletionRequest:
     add_special_tokens: bool = True
     default_max_tokens: int | None = None
     """Used if `params` has no max_tokens. Unlike max_tokens, it shrinks to fit the context."""
+    suffix: str = ""
+    """The text that follows the completion, for a model that can fill in the middle."""

@@ -28,15 +28,16 @@ class _Listener:
 
 
 class EngineClient(asyncio.Protocol):
-    def __init__(self, process: EngineProcess, max_num_seqs: int, metrics: Metrics) -> None:
-        self.batch_slots = max_num_seqs
-        """How many jobs can run at once: --max-num-seqs, or fewer while KV blocks or wide requests limit the batch."""
+    def __init__(self, process: EngineProcess, max_queued: int, metrics: Metrics, label: str | None) -> None:
+        """`label` is the model's name, if the server has others."""
+        self.label = label
+        self._max_num_seqs = self._batch_slots = process.wait_until_ready().capacity.max_num_seqs
         self.failure: str | None = None
         """Why the engine has died."""
         self.refusal: str | None = None
         """Why new jobs fail at once: the engine has died, or a drain has timed out."""
         self._process = process
-        self._max_num_seqs = max_num_seqs
+        self._max_queued = max_queued
         self._metrics = metrics
         self._reader = FrameReader(Notice)
         self._listeners: dict[int, _Listener] = {}
@@ -54,8 +55,9 @@ class EngineClient(asyncio.Protocol):
         self._transport.abort()
 
     @property
-    def open_jobs(self) -> int:
-        return len(self._listeners)
+    def room(self) -> int:
+        """How many more jobs may run or wait. It is less while KV blocks or wide requests limit the batch."""
+        return self._batch_slots + self._max_queued - len(self._listeners)
 
     @property
     def open_image_bytes(self) -> int:
@@ -66,13 +68,16 @@ class EngineClient(asyncio.Protocol):
         """How long the engine has had work without reporting a step."""
         return 0 if self._report_due_since is None else time.monotonic() - self._report_due_since
 
+    @property
+    def is_stalled(self) -> bool:
+        return self.silent_seconds > self._process.options.step_timeout
+
     def check_for_hang(self) -> None:
         """Rank 0 watches the other ranks, and this watches rank 0. An engine of one rank is left to /health."""
-        options = self._process.options
-        is_overdue = self._process.has_ranks and self.silent_seconds > options.step_timeout
+        is_overdue = self._process.has_ranks and self.is_stalled
         self._overdue_checks = self._overdue_checks + 1 if is_overdue else 0
         if self._overdue_checks > _OVERDUE_CHECKS:
-            self._die(options.step_timeout_message())
+            self._die(self._process.options.step_timeout_message())
 
     def start(
         self, output: OutputCollector, request: RequestRecord, on_update: Callable[[OutputCollector], None]
@@ -105,8 +110,8 @@ class EngineClient(asyncio.Protocol):
             self._die(self._process.cause_of_death())
 
     def _die(self, message: str) -> None:
-        self.failure = message
-        self.fail_all(message)
+        self.failure = f"{self.label}: {message}" if self.label else message
+        self.fail_all(self.failure)
 
     def _send(self, command: object) -> None:
         if not self._transport.is_closing():
@@ -126,7 +131,7 @@ class EngineClient(asyncio.Protocol):
                 self._deliver(event)
         # Jobs that ended in this step held a batch slot too.
         in_step = load.running + jobs_before - len(self._listeners)
-        self.batch_slots = min(max(in_step, 1), self._max_num_seqs) if load.waiting else self._max_num_seqs
+        self._batch_slots = min(max(in_step, 1), self._max_num_seqs) if load.waiting else self._max_num_seqs
         self._report_due_since = now if load.running or load.waiting or self._listeners else None
         # Queued behind the streams that were just woken, so that metrics never delay a token.
         asyncio.get_running_loop().call_soon(self._metrics.record_step, stats)

@@ -31,11 +31,16 @@ class EngineProcess:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment
             )
+        self._ready: Ready | None = None
         self.pid = self._process.pid
         self.options = options
         self.has_ranks = bundle.manifest.tensor_parallel_size > 1
 
     def wait_until_ready(self) -> Ready:
+        self._ready = self._ready or self._read_ready()
+        return self._ready
+
+    def _read_ready(self) -> Ready:
         reader = FrameReader(Notice)
         while data := self.connection.recv(1 << 16):
             for notice in reader.feed(data):

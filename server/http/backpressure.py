@@ -10,8 +10,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.client import EngineClient
+from ..engine.group import EngineGroup
 from ..errors import error_response
-from ..monitoring.metrics import Metrics
+from ..monitoring.metrics import Metrics, ServerMetrics
 from ..monitoring.request_log import header
 from .body_limits import BodyMeter, Refusal, check_size
 from .preparation import Preparation, current_preparation
@@ -25,28 +26,28 @@ _IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
 
 
-def refusal_for_images(size: int, engine: EngineClient, metrics: Metrics) -> Response | None:
-    """A 429 if `size` more bytes of resized images would exceed the budget. A request alone always fits."""
-    held = engine.open_image_bytes if size else 0
-    if held == 0 or held + size <= _IMAGE_BUDGET_BYTES:
+def refusal_for_model(image_bytes: int, engine: EngineClient, metrics: Metrics) -> Response | None:
+    """A 429 for what shows only once a request is read. The images of a request alone always fit."""
+    held = engine.open_image_bytes if image_bytes else 0
+    if held and held + image_bytes > _IMAGE_BUDGET_BYTES:
+        message = "The server holds too many images. Try again shortly."
+    elif engine.label and engine.room <= 0:  # the request came in on another model's room
+        message = f"The queue of {engine.label} is full. Try again shortly."
+    else:
         return None
     metrics.record_refusal("queue_full")
-    message = "The server holds too many images. Try again shortly."
     return error_response(429, message, code="queue_full", headers=_RETRY_AFTER)
 
 
 class Backpressure:
     """ASGI middleware that reads each POST's body, and bounds the queue and the memory that bodies take."""
 
-    def __init__(
-        self, app: ASGIApp, engine: EngineClient, metrics: Metrics, max_queued_requests: int
-    ) -> None:
+    def __init__(self, app: ASGIApp, engines: EngineGroup, metrics: ServerMetrics) -> None:
         self.draining = False
         self.open_requests = 0
         self._app = app
-        self._engine = engine
+        self._engines = engines
         self._metrics = metrics
-        self._max_queued = max_queued_requests
         self._preparing = 0
         self._body_bytes = 0
         self._large_body_lock = asyncio.Lock()
@@ -88,7 +89,7 @@ class Backpressure:
         await self._app(scope, _replaying(body, receive), send)
 
     def _check_room(self) -> None:
-        if self._preparing + self._engine.open_jobs >= self._engine.batch_slots + self._max_queued:
+        if self._preparing >= self._engines.room:
             raise Refusal(429, "The server's queue is full. Try again shortly.", "queue_full")
 
     async def _read_body(self, receive: Receive, held: contextlib.ExitStack) -> bytes | None:

@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import asyncio
 import time
+from typing import NamedTuple
 
 from starlette.types import Send
 
 KEEP_ALIVE_SECONDS = 5.0
 """Proxies cut a connection that is idle, commonly after 30 or 60 seconds."""
-KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
-]
+
+class StreamFormat(NamedTuple):
+    content_type: str
+    keep_alive: bytes
+    """What clients skip."""
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [
+            (b"content-type", f"{self.content_type}; charset=utf-8".encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
+        ]
+
+
+SERVER_SENT_EVENTS = StreamFormat("text/event-stream", b": keep-alive\n\n")
+JSON_LINES = StreamFormat("application/x-ndjson", b"\n")
 
 _PIECE_BYTES = 1 << 20
 
 
 class EventStream:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, stream_format: StreamFormat) -> None:
         self._send = send
+        self._format = stream_format
         self._writing = asyncio.Lock()  # or a comment could land between the pieces of an event
         self._last_write = time.monotonic()
         self._is_open = False
 
     async def open(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        await self._send({"type": "http.response.start", "status": 200, "headers": self._format.headers})
         self._is_open = True
 
     async def write(self, events: bytes, is_last: bool = False) -> None:
@@ -45,7 +58,7 @@ class EventStream:
             if silence < KEEP_ALIVE_SECONDS:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
             else:
-                await self.write(KEEP_ALIVE_COMMENT)
+                await self.write(self._format.keep_alive)
 
 
 async def send_body(send: Send, body: bytes, is_last: bool) -> None:

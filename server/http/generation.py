@@ -53,7 +53,7 @@ class GenerationResponse(Response):
             await self._start_jobs(request)
             current_preparation.get().end()
             if self._reply.streamed:
-                stream = EventStream(send)
+                stream = EventStream(send, self._reply.stream_format)
                 answers = [self._stream(stream, request), stream.keep_alive()]
             else:
                 answers = [self._answer_whole(send)]

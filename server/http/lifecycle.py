@@ -1,4 +1,4 @@
-"""How serving ends: by a drain after a signal, or at once when the engine has died."""
+"""How serving ends: by a drain after a signal, or at once when an engine has died."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import time
 
 import uvicorn
 
-from ..engine.client import EngineClient
+from ..engine.group import EngineGroup
 from .backpressure import Backpressure
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,10 @@ class DrainingServer(uvicorn.Server):
     """Keeps the port open during a drain, unlike uvicorn, so that probes see the server alive but not ready."""
 
     def __init__(
-        self, config: uvicorn.Config, engine: EngineClient, backpressure: Backpressure, drain_timeout: float
+        self, config: uvicorn.Config, engines: EngineGroup, backpressure: Backpressure, drain_timeout: float
     ) -> None:
         super().__init__(config)
-        self._engine = engine
+        self._engines = engines
         self._backpressure = backpressure
         self._drain_timeout = drain_timeout
         self._deadline = 0.0
@@ -45,8 +45,9 @@ class DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         await super().on_tick(counter)
-        self._engine.check_for_hang()
-        if self._engine.failure:
+        self._engines.check_for_hang()
+        if self._engines.failure:
+            self._engines.fail_all("The server stopped, because the engine of another model failed.")
             return True
         if not self._backpressure.draining:
             return False
@@ -57,7 +58,7 @@ class DrainingServer(uvicorn.Server):
             logger.warning(
                 "The drain is over, so %d requests are cut short", self._backpressure.open_requests
             )
-            self._engine.fail_all("The server shut down before this request finished.")
+            self._engines.fail_all("The server shut down before this request finished.")
             return True
         return not self._backpressure.open_requests
 

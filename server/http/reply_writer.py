@@ -9,6 +9,7 @@ import msgspec
 
 from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector
+from .event_stream import SERVER_SENT_EVENTS
 
 _encode = msgspec.json.Encoder().encode
 _ITEMS_AT_A_TIME = 64
@@ -26,6 +27,7 @@ class ReplyWriter(ABC):
 
     repeats_prompt = False
     """Whether each choice starts with its prompt, as text or as ids."""
+    stream_format = SERVER_SENT_EVENTS
 
     def __init__(self, reply_id: str, outputs: list[OutputCollector], streamed: bool) -> None:
         """`outputs` has one collector for each of the request's prompts."""
@@ -74,9 +76,13 @@ def json_list(convert: Callable[[_Item], _Value], items: Sequence[_Item]) -> lis
 
 def data_event(payload: Any) -> bytes:
     """A server-sent event that holds `payload` as JSON."""
+    return b"".join((b"data: ", json_line(payload), b"\n"))
+
+
+def json_line(payload: Any) -> bytes:
     data = _encode(payload)
     if not data.isascii():
         # These are legal inside JSON, but some clients split lines at them.
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"".join((b"data: ", data, b"\n\n"))
+    return data + b"\n"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence, get_args
+from typing import Any, Iterable, Sequence, get_args
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
 from .reports import Outcome, RefusalReason
 
@@ -16,19 +16,51 @@ _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 _SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 
 
-class Instruments:
-    def __init__(self, engine_pid: int) -> None:
+class _Registered:
+    def __init__(self) -> None:
         prometheus_client.disable_created_metrics()
         self._registry = CollectorRegistry()
+
+    def collect(self) -> Iterable[Metric]:
+        return self._registry.collect()
+
+    def _gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(name, description, namespace=_PREFIX, registry=self._registry)
+
+    def _counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+        return Counter(name, description, labels, namespace=_PREFIX, registry=self._registry)
+
+    def _labelled_counter(self, name: str, description: str, label: str, values: Any) -> Counter:
+        """`values` is a Literal type. Each value starts at 0, or `rate()` would miss its first event."""
+        counter = self._counter(name, description, [label])
+        for value in get_args(values):
+            counter.labels(value)
+        return counter
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(name, description, namespace=_PREFIX, registry=self._registry, buckets=buckets)
+
+
+class ServerInstruments(_Registered):
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusals = self._labelled_counter(
+            "requests_refused", "Requests turned away unparsed.", "reason", RefusalReason
+        )
+        ProcessCollector(registry=self._registry)
+
+
+class Instruments(_Registered):
+    """Of one model."""
+
+    def __init__(self, engine_pid: int) -> None:
+        super().__init__()
 
         self.running = self._gauge("requests_running", "Requests in the running batch.")
         self.waiting = self._gauge("requests_waiting", "Requests waiting for room in it.")
         self.kv_usage = self._gauge("kv_cache_usage_ratio", "The share of KV blocks that live requests hold.")
 
         self.requests = self._labelled_counter("requests", "Requests that have ended.", "outcome", Outcome)
-        self.refusals = self._labelled_counter(
-            "requests_refused", "Requests turned away unparsed.", "reason", RefusalReason
-        )
         self.preemptions = self._counter("preemptions", "Times a request had to give up its blocks.")
         self.prompt_tokens = self._counter(
             "prompt_tokens", "Prompt tokens of the requests that have started."
@@ -55,24 +87,4 @@ class Instruments:
             "step_kv_cache_usage_ratio", "The KV cache's use after each step.", _SHARES
         )
 
-        ProcessCollector(registry=self._registry)
         ProcessCollector(f"{_PREFIX}_engine", lambda: engine_pid, registry=self._registry)
-
-    def render(self) -> bytes:
-        return prometheus_client.generate_latest(self._registry)
-
-    def _gauge(self, name: str, description: str) -> Gauge:
-        return Gauge(name, description, namespace=_PREFIX, registry=self._registry)
-
-    def _counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
-        return Counter(name, description, labels, namespace=_PREFIX, registry=self._registry)
-
-    def _labelled_counter(self, name: str, description: str, label: str, values: Any) -> Counter:
-        """`values` is a Literal type. Each value starts at 0, or `rate()` would miss its first event."""
-        counter = self._counter(name, description, [label])
-        for value in get_args(values):
-            counter.labels(value)
-        return counter
-
-    def _histogram(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(name, description, namespace=_PREFIX, registry=self._registry, buckets=buckets)

@@ -12,7 +12,8 @@ from msgspec import UNSET, UnsetType
 from ...runtime.frontend.deltas import Delta, Logprob
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..errors import error_body
-from ..http.reply_writer import ReplyWriter, data_event, json_around, json_list
+from ..http.event_stream import JSON_LINES
+from ..http.reply_writer import ReplyWriter, data_event, json_around, json_line, json_list
 from .reply_schemas import (
     Completion,
     CompletionChoice,
@@ -103,7 +104,27 @@ class CompletionWriter(OpenAIWriter):
 
 
 class GenerateWriter(CompletionWriter):
-    """vLLM's plain reply: each choice's text, with the prompt echoed before it."""
+    """vLLM's plain reply: each choice's text, with the prompt echoed before it.
+
+    Each line of a stream is such a reply, with all of the text so far.
+    """
+
+    stream_format = JSON_LINES
+
+    def __init__(self, request: GenerationRequest, model: str, outputs: list[OutputCollector]) -> None:
+        super().__init__(request, model, outputs)
+        self._texts = [""] * request.n
+
+    def events(self, output: OutputCollector, deltas: list[Delta]) -> bytes:
+        for delta in deltas:
+            self._texts[delta.index] += delta.text
+        return json_line(GenerateResponse(self._texts)) if deltas else b""
+
+    def closing_events(self) -> bytes:
+        return b""
+
+    def error_events(self, message: str) -> bytes:
+        return json_line(error_body(500, message))
 
     def whole(self) -> bytes:
         return json_around(

@@ -8,8 +8,10 @@ from starlette.concurrency import run_in_threadpool
 from ...runtime.frontend.field_names import renamed_fields
 from ...runtime.frontend.output_collector import OutputCollector
 from ..errors import ErrorResponse, json_response
+from ..http.event_stream import JSON_LINES
 from ..http.openapi import Api
 from ..model import ServedModel
+from ..models import ServedModels
 from . import translate
 from .chat_replies import ChatWriter
 from .chat_schemas import ChatRequest, TokenizeRequest
@@ -28,17 +30,19 @@ from .reply_schemas import (
 from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest
 
 
-def add_routes(api: Api, model: ServedModel) -> None:
-    _add_generation_routes(api, model)
-    _add_tokenizer_routes(api, model)
-    _add_model_routes(api, model)
+def add_routes(api: Api, models: ServedModels) -> None:
+    _add_generation_routes(api, models)
+    _add_tokenizer_routes(api, models)
+    _add_model_routes(api, models)
 
 
-def _add_generation_routes(api: Api, model: ServedModel) -> None:
+def _add_generation_routes(api: Api, models: ServedModels) -> None:
     chat_replies = api.replies(ChatCompletion, [ChatCompletionChunk, ErrorResponse], DONE)
     completion_replies = api.replies(Completion, [CompletionChunk, ErrorResponse], DONE)
 
-    async def complete(request: Union[CompletionRequest, GenerateRequest]) -> List[OutputCollector]:
+    async def complete(
+        model: ServedModel, request: Union[CompletionRequest, GenerateRequest]
+    ) -> List[OutputCollector]:
         if request.logit_bias:  # each of thousands of entries is checked
             translated = await run_in_threadpool(translate.completion_request, request)
         else:
@@ -47,33 +51,35 @@ def _add_generation_routes(api: Api, model: ServedModel) -> None:
 
     @api.post("/v1/chat/completions", responses=chat_replies)
     async def create_chat_completion(request: ChatRequest) -> Response:
-        name = model.name_for(request.model)
+        model = models.find(request.model, "generate")
         with renamed_fields(translate.field_names(request)):
             # On a thread, since a conversation can have thousands of messages.
             output = await model.chat(await run_in_threadpool(translate.chat_request, request))
-        return model.respond(ChatWriter(request, name, [output]))
+        return model.respond(ChatWriter(request, model.name_for(request.model), [output]))
 
     @api.post("/v1/completions", responses=completion_replies)
     async def create_completion(request: CompletionRequest) -> Response:
-        name = model.name_for(request.model)
+        model = models.find(request.model, "generate")
         with renamed_fields(translate.field_names(request)):
-            outputs = await complete(request)
-        return model.respond(CompletionWriter(request, name, outputs))
+            outputs = await complete(model, request)
+        return model.respond(CompletionWriter(request, model.name_for(request.model), outputs))
 
-    @api.post("/generate", responses=api.replies(GenerateResponse))
+    generate_replies = api.replies(GenerateResponse)
+    generate_replies[200]["content"][JSON_LINES.content_type] = {}
+
+    @api.post("/generate", responses=generate_replies)
     async def generate(request: GenerateRequest) -> Response:
-        name = model.name_for(request.model)
+        model = models.find(request.model, "generate")
         with renamed_fields(translate.field_names(request)):
-            outputs = await complete(request)
-        return model.respond(GenerateWriter(request, name, outputs))
+            outputs = await complete(model, request)
+        return model.respond(GenerateWriter(request, model.name_for(request.model), outputs))
 
 
-def _add_tokenizer_routes(api: Api, model: ServedModel) -> None:
-    frontend = model.frontend
-
+def _add_tokenizer_routes(api: Api, models: ServedModels) -> None:
     @api.post("/tokenize", responses=api.replies(TokenizeResponse))
     async def tokenize(request: TokenizeRequest) -> Response:
-        model.name_for(request.model)
+        model = models.find(request.model)
+        frontend = model.frontend
         if request.prompt is None:
             ids = await model.tokenize_chat(await run_in_threadpool(translate.conversation, request))
         else:
@@ -86,18 +92,19 @@ def _add_tokenizer_routes(api: Api, model: ServedModel) -> None:
     # Not async, so FastAPI runs it on a thread.
     @api.post("/detokenize", responses=api.replies(DetokenizeResponse))
     def detokenize(request: DetokenizeRequest) -> Response:
-        model.name_for(request.model)
+        frontend = models.find(request.model).frontend
         return json_response(DetokenizeResponse(frontend.decode(request.tokens)))
 
 
-def _add_model_routes(api: Api, model: ServedModel) -> None:
+def _add_model_routes(api: Api, models: ServedModels) -> None:
     def describe(name: str) -> Model:
-        return Model(name, model.created, "enginebox", model.frontend.capacity.max_model_len)
+        model = models.find(name)
+        return Model(model.name_for(name), model.created, "enginebox", model.frontend.capacity.max_model_len)
 
     @api.get("/v1/models", responses=api.replies(ModelList))
     async def list_models() -> Response:
-        return json_response(ModelList([describe(name) for name in model.names]))
+        return json_response(ModelList([describe(name) for name in models.names]))
 
     @api.get("/v1/models/{name:path}", responses=api.replies(Model))
     async def retrieve_model(name: str) -> Response:
-        return json_response(describe(model.name_for(name)))
+        return json_response(describe(name))

@@ -142,6 +142,7 @@ class CompletionRequest(GenerationRequest):
     prompt: List[Union[str, List[int]]]
     logprobs: Optional[int] = None
     echo: bool = False
+    suffix: str = ""
     add_special_tokens: bool = True
 
     model_config = whole_and_streamed_examples({"prompt": "Once upon a time", "max_tokens": 8, "logprobs": 1})
@@ -164,11 +165,11 @@ class GenerateRequest(GenerationRequest):
     prompt: str
     add_special_tokens: bool = True
 
-    @field_validator("stream", "return_token_ids")
+    @field_validator("return_token_ids")
     @classmethod
     def _check_is_off(cls, value: bool) -> bool:
         if value:
-            raise ValueError("/generate replies with whole texts only. Use /v1/completions")
+            raise ValueError("/generate replies with texts only. Use /v1/completions")
         return value
 
 

@@ -28,12 +28,17 @@ def field_names(request: GenerationRequest) -> dict[str, str]:
 def completion_request(request: CompletionRequest | GenerateRequest) -> frontend.CompletionRequest:
     if isinstance(request, GenerateRequest):
         prompts: list[Any] = [request.prompt]
-        params = _params(request, echo=True)
+        params, suffix = _params(request, echo=True), ""
     else:
         prompts = request.prompt
-        params = _params(request, logprobs=request.logprobs, echo=request.echo)
+        params, suffix = _params(request, logprobs=request.logprobs, echo=request.echo), request.suffix
     return frontend.CompletionRequest(
-        prompts, params, _response_schema(request), request.add_special_tokens, _DEFAULT_COMPLETION_TOKENS
+        prompts,
+        params,
+        _response_schema(request),
+        request.add_special_tokens,
+        _DEFAULT_COMPLETION_TOKENS,
+        suffix,
     )
 
 

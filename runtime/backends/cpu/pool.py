@@ -74,7 +74,7 @@ def pool_capacity(
     step_tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
     layout = kv_layout(geometry, context_length)
     size = ranks * block_bytes(layout, dtype)
-    memory = usable_memory()
+    memory = int(usable_memory() * options.host_memory_share)
     room = max(memory - weight_bytes, memory // 8)
     if options.kv_cache_tokens is None:
         context = blocks_for(context_length)

@@ -119,6 +119,10 @@ def _parses_probe(tool_format: ToolFormat, rendered: str, reply_start: int) -> b
     opens_reply = opener_start >= 0 and opener_start + len(tool_format.opener) > reply_start
     reply = rendered[opener_start if opens_reply else reply_start :]
     parser = tool_format.parser(Expectation(tool_names={PROBE_NAME}, parameters={PROBE_NAME: _PARAMETERS}))
+    if not opens_reply and tool_format.other_openers:
+        return (
+            False  # those are slips that its models make, and a template that writes one means another format
+        )
     _, _, calls = group_parts(parser.feed(reply, is_last=True))
     try:
         return (

@@ -180,6 +180,13 @@ def test_generate_returns_the_prompt_with_each_output(server):
     assert server.ok("/generate", **ask) == {"text": expected}
 
 
+def test_generate_streams_lines_that_grow_into_the_whole_reply(server):
+    ask = {"prompt": "The boats", "max_tokens": 40, "n": 2, "seed": 1}
+    lines = [json.loads(line) for line in server.post("/generate", stream=True, **ask).iter_lines()]
+    assert lines[-1] == server.ok("/generate", **ask)
+    assert all(lines[-1]["text"][1].startswith(line["text"][1]) for line in lines)
+
+
 def test_tokenize_and_detokenize_undo_each_other(server):
     text = "Die Straße 港口 🦜<|end|>" * 40
     reply = server.ok("/tokenize", prompt=text, return_token_strs=True)
@@ -261,7 +268,7 @@ def test_the_openai_client_streams_a_reply(server):
         (TEXT, {"prompt": "x", "max_tokens": 0}, "max_tokens", "echo"),
         (TEXT, {"prompt": ""}, "prompt", "empty"),
         (TEXT, {"prompt": [400]}, "prompt", "399"),
-        (TEXT, {"prompt": "x", "suffix": "y"}, "suffix", "not supported"),
+        (TEXT, {"prompt": "x", "suffix": "y"}, "suffix", "fill-in-the-middle"),
         (TEXT, {"prompt": "x", "n": 33}, "n", "32"),
         (TEXT, {"prompt": ["x"] * 65, "n": 32, "max_tokens": 1}, "prompt", "2048 choices"),
         (TEXT, {"prompt": "x", "best_of": 2}, "best_of", "use_beam_search"),

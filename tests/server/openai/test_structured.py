@@ -180,8 +180,10 @@ def test_required_calls_can_be_parallel(server_with, family):
 def test_auto_reads_the_template_s_format_and_none_reads_nothing(server_with, family, text):
     server = server_with(TOOL_TEMPLATES[family])
     ask = {"tools": [CLOCK], "structured_outputs": {"choice": [f"<think>Hm</think>{text}"]}}
-    message = server.chat("Hi", **ask)["choices"][0]["message"]
-    assert (message["reasoning_content"], message["content"]) == ("Hm", None)
+    reply = server.chat("Hi", **ask)
+    message, usage = reply["choices"][0]["message"], reply["usage"]
+    assert (message["reasoning"], message["reasoning_content"], message["content"]) == ("Hm", "Hm", None)
+    assert 2 < usage["completion_tokens_details"]["reasoning_tokens"] < usage["completion_tokens"] - 2
     assert [call["function"] for call in message["tool_calls"]] == [
         {"name": "clock", "arguments": '{"a": 1}'}
     ]

@@ -1,0 +1,101 @@
+"""All the models behind the port, and which of them a request is for."""
+
+from __future__ import annotations
+
+import logging
+from typing import Iterator, Sequence
+
+from ..runtime.backends.kv_room import long_sequences_text, longest_sequence
+from ..runtime.bundle.manifest import BLOCK_SIZE, Task
+from ..runtime.errors import RequestError
+from ..runtime.frontend.chat import ChatEncoder
+from ..runtime.frontend.frontend import Frontend
+from ..runtime.text.tokenizer import Tokenizer
+from .engine.client import EngineClient
+from .engine.group import EngineGroup
+from .engine.wire import Ready
+from .model import ServedModel
+from .monitoring.metrics import ServerMetrics
+from .starting import StartingModel, errors_about
+
+logger = logging.getLogger(__name__)
+
+_USES: dict[Task, str] = {
+    "generate": "generates text. Use it at /v1/chat/completions or /v1/completions",
+    "embed": "makes embeddings. Use it at /v1/embeddings",
+    "score": "scores pairs of texts. Use it at /v1/rerank or /score",
+}
+
+
+class ServedModels:
+    def __init__(self, starting: Sequence[StartingModel]) -> None:
+        """Waits until every model has loaded."""
+        self.metrics = ServerMetrics()
+        self._models: list[ServedModel] = []
+        engines = []
+        for model in starting:
+            with errors_about(model.label):
+                frontend = _frontend_when_ready(model)
+            metrics = self.metrics.add_model(model.label, model.process.pid)
+            engines.append(
+                EngineClient(model.process, model.options.max_queued_requests, metrics, model.label)
+            )
+            self._models.append(ServedModel(model.options, frontend, engines[-1], metrics))
+        self.engines = EngineGroup(engines)
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for model in self for name in model.names]
+
+    def find(self, asked: str | None, *tasks: Task) -> ServedModel:
+        """The model of that name, or with no name the first that does one of `tasks`. No tasks means any."""
+        suitable = [model for task in tasks for model in self if model.task == task]
+        if not asked:
+            model = (suitable or self._models)[0]
+        elif (named := next((model for model in self if asked in model.names), None)) is not None:
+            model = named
+        else:
+            message = f"The model '{asked}' does not exist. This server has: {', '.join(self.names)}."
+            raise RequestError(message, "model", "model_not_found")
+        if tasks and model.task not in tasks:
+            names = ", ".join(other.names[0] for other in suitable)
+            instead = (
+                f"The models for this route are: {names}." if names else "No model here is for this route."
+            )
+            raise RequestError(f"The model '{model.name_for(asked)}' {_USES[model.task]}. {instead}", "model")
+        return model
+
+
+def _frontend_when_ready(model: StartingModel) -> Frontend:
+    bundle, options, engine_options = model.bundle, model.options, model.process.options
+    context_length = engine_options.context_length(bundle.manifest.geometry)
+    encoder = ChatEncoder(
+        bundle, Tokenizer(bundle), context_length, options.chat_template, options.allow_control_tokens
+    )
+    ready = model.process.wait_until_ready()
+    _log_capacity(ready, f"{model.label}: " if model.label else "")
+    return Frontend(encoder, ready.capacity, engine_options.seed, options.allowed_media_domains or ())
+
+
+def _log_capacity(ready: Ready, prefix: str) -> None:
+    capacity = ready.capacity
+    pool_tokens = capacity.num_blocks * BLOCK_SIZE
+    logger.info("%sRunning on %s, with a KV cache of %d tokens", prefix, ready.description, pool_tokens)
+    if any(capacity.windows):
+        logger.info(
+            "%sSliding windows give blocks back, so it holds %s", prefix, long_sequences_text(capacity)
+        )
+    if capacity.max_running < capacity.max_num_seqs:
+        logger.info(
+            "%sMemory for recurrent state limits the batch to %d sequences", prefix, capacity.max_running
+        )
+    if longest_sequence(capacity) < capacity.max_model_len - 1:
+        logger.warning(
+            "%sThe KV cache is smaller than the context length of %d, so longer requests will be refused. "
+            "See --kv-cache-tokens.",
+            prefix,
+            capacity.max_model_len,
+        )
