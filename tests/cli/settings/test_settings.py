@@ -239,8 +239,8 @@ def test_each_package_gets_its_own_settings_and_checks_them():
     assert settings.options(ExportOptions, **resolved) == ExportOptions(dtype="float16")
     with pytest.raises(EngineboxError, match="--step-timeout must be above 0"):
         settings.engine_options()
-    server = settings.options(ServerOptions, names=["a"], step_timeout=5)
-    assert server == ServerOptions(names=["a"], api_key="s3cret", step_timeout=5)
+    server = settings.options(ServerOptions, names=["a"])
+    assert server == ServerOptions(names=["a"], api_key="s3cret")
     assert "s3cret" not in repr(server)
 
 
