@@ -30,6 +30,7 @@ class Case:
     window: int = 0
     alibi: int = 0
     soft_cap: float = 0.0
+    sinks: tuple[float, ...] = ()
 
     @property
     def slopes(self):
@@ -47,8 +48,9 @@ class Case:
         distances = np.subtract.outer(range(LENGTH), range(LENGTH))
         scores -= self.alibi * self.slopes[:, None, None] * distances
         scores[:, (distances < 0) | (distances >= (self.window or LENGTH))] = -np.inf
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(LENGTH, -1)
+        sinks = np.reshape(self.sinks or -np.inf, (-1, 1, 1))
+        log_totals = np.logaddexp(np.logaddexp.reduce(scores, -1, keepdims=True), sinks)
+        return (np.exp(scores - log_totals) @ values).swapaxes(0, 1).reshape(LENGTH, -1)
 
 
 @pytest.fixture
@@ -62,7 +64,9 @@ def attend(tmp_path, instruction_set):
             inputs += [writer.input(name, np.int32, shape) for name, shape in INDICES.items()]
             fixed = {"layer": 0, "rotary_dim": 0, "rotary_gain": 1.0, "scale": case.head_dim**-0.5}
             target = CpuTarget(writer, None, is_float32=False)
-            target.attention([*inputs, writer.constant(case.slopes, np.float32)], vars(case) | fixed)
+            attributes = {name: value for name, value in vars(case).items() if name != "sinks"}
+            sinks = writer.constant(case.sinks, np.float32) if case.sinks else None
+            target.attention([*inputs, writer.constant(case.slopes, np.float32)], attributes | fixed, sinks)
         writer.save(tmp_path / "graph.onnx", "y", ["t", "width"])
         session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads=2)
 
@@ -91,7 +95,12 @@ def attend(tmp_path, instruction_set):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     "case",
-    [Case(6, 2, 64), Case(2, 2, 8, alibi=1), Case(7, 1, 88, window=37), Case(2, 1, 256, 150, soft_cap=1.5)],
+    [
+        Case(6, 2, 64),
+        Case(2, 2, 8, alibi=1),
+        Case(7, 1, 88, window=37),
+        Case(2, 1, 512, 150, soft_cap=1.5, sinks=(-2, 6)),
+    ],
 )
 def test_it_equals_dense_attention_in_any_chunks(attend, case, dtype):
     qkv = case.random_qkv()
@@ -103,7 +112,7 @@ def test_it_equals_dense_attention_in_any_chunks(attend, case, dtype):
 
 @pytest.mark.parametrize("value", [-1e12, 1e-9, 0])
 def test_integers_do_not_overflow_where_all_keys_and_values_line_up(attend, value):
-    case = Case(2, 1, 64)
+    case = Case(2, 1, 512)
     qkv = np.ones_like(case.random_qkv())
     qkv[:, -1] = value
     np.testing.assert_allclose(attend(case, "int16", qkv, [LENGTH]), value, rtol=1e-3)
