@@ -63,7 +63,8 @@ class ModelConfig:
     @property
     def declared_dtype(self) -> str:
         """What config.json says. Only the tensors themselves are sure."""
-        declared = str(self.transformers_config.dtype).removeprefix("torch.")
+        config = self.transformers_config
+        declared = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
         return declared if declared in ("float16", "bfloat16") else "float32"
 
 

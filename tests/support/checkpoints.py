@@ -54,7 +54,7 @@ MINISTRAL3_ROPE = {
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
+    "linear_num_value_heads": 4,
     "linear_key_head_dim": 24,
     "linear_value_head_dim": 20,
 }
@@ -128,9 +128,13 @@ def randomised(model):
     """Norms and biases too: ones and zeros would hide a tensor that went to the wrong place."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(parameter + noise / 4 if parameter.ndim == 1 else noise / 7)
+            if name.endswith(
+                "A_log"
+            ):  # as it is initialised, a recurrent head forgets nearly all at every token
+                parameter.copy_(torch.linspace(-5, 1, len(parameter)))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(torch.randn(buffer.shape, generator=generator) / 4)
@@ -156,6 +160,21 @@ def save_checkpoint(folder, model_type="llama", dtype=torch.float32, with_tokeni
     if with_tokenizer:
         tiny_tokenizer().save_pretrained(folder)
     return model.float()
+
+
+def save_published(folder, model_type, settings):
+    """With config.json exactly as given, where transformers would write it in its own newest form."""
+    stored = json.dumps({"model_type": model_type, "vocab_size": VOCAB_SIZE, "pad_token_id": 1} | settings)
+    (folder / "config.json").write_text(stored)
+    has_vision = "vision_config" in settings
+    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = randomised(auto.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(stored)
+    (folder / "generation_config.json").unlink()
+    return model
 
 
 def random_ids(length, seed=0):

@@ -18,7 +18,8 @@ def attributes(key_heads, value_heads, key_dim, value_dim, taps=4):
 
 
 QWEN3_5_9B = attributes(16, 32, 128, 128)
-RAGGED = attributes(1, 2, 24, 20)
+RAGGED = attributes(2, 4, 24, 20)
+"""As in the tiny checkpoints, so that the tests compile its kernels only once."""
 
 
 class Problem:

@@ -91,7 +91,16 @@ def _experts_one_by_one(name, experts, quantise_layer):
     return state
 
 
-def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, symmetric=False, model=None):
+def save_gptq(
+    folder,
+    bits=4,
+    group_size=64,
+    version="gptq",
+    act_order=False,
+    symmetric=False,
+    model=None,
+    ignore=_USUALLY_PLAIN,
+):
     random = np.random.default_rng(0)
 
     def quantise(weight):
@@ -99,10 +108,12 @@ def save_gptq(folder, bits=4, group_size=64, version="gptq", act_order=False, sy
         return gptq_tensors(*parts, bits, version) | {"bias": torch.zeros(len(weight))}, weights
 
     config = {"bits": bits, "group_size": group_size, "desc_act": act_order, "checkpoint_format": version}
-    return _save(folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise, model=model)
+    return _save(
+        folder, config | {"quant_method": "gptq", "sym": symmetric}, quantise, model=model, ignore=ignore
+    )
 
 
-def save_awq(folder, model=None):
+def save_awq(folder, model=None, ignore=_USUALLY_PLAIN):
     random = np.random.default_rng(0)
 
     def quantise(weight):
@@ -110,7 +121,7 @@ def save_awq(folder, model=None):
         return awq_tensors(codes, zeros, scales), weights
 
     config = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
-    return _save(folder, config, quantise, "qwen2", model)
+    return _save(folder, config, quantise, "qwen2", model, ignore)
 
 
 def save_compressed(folder, preset, model=None, fused=True, ignore=_USUALLY_PLAIN, **changes):
@@ -182,7 +193,7 @@ def quantising_activations(model):
         yield model
 
 
-def save_fp8_blocks(folder, model=None):
+def save_fp8_blocks(folder, model=None, ignore=_USUALLY_PLAIN):
     """As Qwen3's FP8 checkpoints are."""
 
     def quantise(weight):
@@ -193,7 +204,7 @@ def save_fp8_blocks(folder, model=None):
         return tensors, (codes.float() * scales).reshape(weight.shape)
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
-    return _save(folder, config, quantise, "qwen3", model)
+    return _save(folder, config, quantise, "qwen3", model, ignore)
 
 
 def save_modelopt(folder, algorithm, model=None, fused=True):

@@ -32,7 +32,7 @@ def test_prompts_drafts_and_single_tokens_in_one_step(machine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layers, message",
+    ("layers", "message"),
     [([replace(RAGGED, key_dim=512)], "not 512"), ([RAGGED, QWEN3_5_9B], "the same sizes in every")],
 )
 def test_what_the_kernels_cannot_take_is_refused(layers, message):

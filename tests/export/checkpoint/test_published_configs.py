@@ -3,11 +3,10 @@
 import json
 
 import pytest
-import transformers
 
 from enginebox.runtime.bundle.bundle import Bundle
 
-from support.checkpoints import GRANITE_MULTIPLIERS, VOCAB_SIZE, randomised, tiny_tokenizer
+from support.checkpoints import GRANITE_MULTIPLIERS, VOCAB_SIZE, save_published
 from support.oracle import assert_exports_as
 
 LLAMA = {
@@ -86,20 +85,6 @@ CONFIGS = {
         },
     ),
 }
-
-
-def save_published(folder, model_type, settings):
-    stored = json.dumps({"model_type": model_type, "vocab_size": VOCAB_SIZE, "pad_token_id": 1} | settings)
-    (folder / "config.json").write_text(stored)
-    has_vision = "vision_config" in settings
-    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = randomised(auto.from_config(config, attn_implementation="eager"))
-    model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    (folder / "config.json").write_text(stored)
-    (folder / "generation_config.json").unlink()
-    return model
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -51,6 +51,19 @@ def test_graphs_give_the_tokens_of_eager_steps(machine, monkeypatch):
     assert replays == {False: 4}
 
 
+def test_recurrent_state_survives_chunks_padding_forks_and_the_prefix_cache(machine):
+    made = machine.model("qwen3_5_text")
+    prompt, tolerance = random_ids(18), TOLERANCES["float16"]
+    params = SamplingParams(max_tokens=2, n=2, temperature=1e-3, ignore_eos=True, logprobs=0)
+    with LLM(made.bundle, max_num_batched_tokens=12, max_num_seqs=3, kv_cache_tokens=128) as llm:
+        for cached_tokens in (0, 16):
+            (result,) = llm.generate([prompt], params)
+            assert result.cached_tokens == cached_tokens
+            for choice in result.choices:
+                logprobs = [entry.logprob for entry in choice.logprobs]
+                assert_greedy(made.model, prompt, choice.token_ids, logprobs, tolerance)
+
+
 def test_fp8_cache(machine):
     if machine.arch in ("sm80", "sm86", "sm87"):
         pytest.skip(f"{machine.arch} has no FP8")
