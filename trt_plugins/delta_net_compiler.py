@@ -59,9 +59,9 @@ def _constants(shape: DeltaNetAttributes, gpu_arch: str) -> dict[str, int]:
         "VALUE_DIM": shape.value_dim,
         "PADDED_VALUE_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.value_dim)),
         "CHANNELS": shape.channels,
-        "WIDTH": shape.channels + shape.value_heads * (shape.value_dim + 2),
+        "WIDTH": shape.input_size,
         "TAPS": shape.taps,
-        "TAIL_START": shape.value_heads * shape.value_dim * shape.key_dim,
+        "TAIL_START": shape.output_size * shape.key_dim,
         "STATE_SIZE": shape.state_size,
         # The longer one fits in registers only where the tensor cores read shared memory.
         "CHUNK": 64 if gpu_arch == "sm90" else 32,
@@ -72,7 +72,7 @@ def _constants(shape: DeltaNetAttributes, gpu_arch: str) -> dict[str, int]:
 def _tilings(shape: DeltaNetAttributes, constants: dict[str, int]) -> dict[str, list[Tiling]]:
     """Best first."""
     keys, values = constants["PADDED_KEY_DIM"], constants["PADDED_VALUE_DIM"]
-    # A warp takes 16 rows of the state, the height of a tensor core's tile.
+    # A warp takes 16 rows of the state, the height of a tensor core's tile. If that spills, two warps share them.
     chunk_rows = [rows for rows in (64, 32, 16) if rows <= min(values, constants["CHUNK"])]
     state_rows = min(values, 4096 // keys)
     return {
@@ -82,7 +82,10 @@ def _tilings(shape: DeltaNetAttributes, constants: dict[str, int]) -> dict[str, 
         "recur": [Tiling({"ROWS": state_rows}, max(1, state_rows * keys // 512))],
         "solve_chunks": [Tiling({}, constants["CHUNK"] // 16)],
         "recur_by_chunks": [
-            Tiling({"ROWS": rows}, rows // 16, stages) for rows in chunk_rows for stages in (2, 1)
+            Tiling({"ROWS": rows}, rows // rows_per_warp, stages)
+            for rows in chunk_rows
+            for stages in (2, 1)
+            for rows_per_warp in (16, 8)
         ],
         "gate_heads": [Tiling({"ROWS": max(1, 1024 // values)}, warps=4)],
     }

@@ -30,7 +30,7 @@ class EngineRun:
     launchers: Mapping[str, Any]
     """By plugin name, what holds each other plugin's kernels and memory. Empty in a warm-up."""
     layers: int = 0
-    """How many attention layers have run."""
+    """How many attention and recurrent layers have run."""
 
 
 class Mailbox(Generic[Note]):

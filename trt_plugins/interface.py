@@ -154,7 +154,16 @@ class DeltaNetAttributes:
     @property
     def channels(self) -> int:
         """Of the convolution: the queries, keys and values."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        return 2 * self.key_heads * self.key_dim + self.output_size
+
+    @property
+    def input_size(self) -> int:
+        """The channels, the output gates, and each head's write strength and time step."""
+        return self.channels + self.output_size + 2 * self.value_heads
+
+    @property
+    def output_size(self) -> int:
+        return self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)

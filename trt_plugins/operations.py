@@ -132,7 +132,7 @@ OPERATIONS = (
         DELTA_NET_PLUGIN_NAME,
         DeltaNetAttributes,
         _DELTA_NET_WEIGHTS,
-        lambda layer: layer.value_heads * layer.value_dim,
+        lambda layer: layer.output_size,
         _recur,
     ),
     Operation(

@@ -31,7 +31,7 @@ class GatedDeltaNet(OpRun):
             **{field.name: attributes[field.name] for field in fields(DeltaNetAttributes)}
         )
         tokens, heads = len(projected), net.value_heads
-        ends = np.cumsum([net.channels, heads * net.value_dim, heads])
+        ends = np.cumsum([net.channels, net.output_size, heads])
         inputs, gates, strengths, time_steps = np.split(projected.astype(np.float32), ends, axis=1)
 
         padded = np.pad(inputs, ((net.taps - 1, 0), (0, 0)))

@@ -38,7 +38,7 @@ class Problem:
 
     def sequence(self, length):
         """Its tokens have much in common, as real ones do, so their writes interfere."""
-        width = self.net.channels + self.net.value_heads * (self.net.value_dim + 2)
+        width = self.net.input_size
         return (self._normal(width) + self._normal(length, width)).to(self.dtype)
 
     def expected(self, projected):

@@ -33,7 +33,7 @@ def load_delta_nets(device, net, dtype, gpu_arch, folder, max_tokens):
 
 def batch_for(device, problem, inputs, states):
     tokens, net = len(inputs["projected"]), problem.net
-    output = torch.full((tokens, net.value_heads * net.value_dim), torch.nan, dtype=problem.dtype)
+    output = torch.full((tokens, net.output_size), torch.nan, dtype=problem.dtype)
     return DeltaNetBatch(
         **{
             name: upload(device, each)
@@ -68,9 +68,7 @@ def check_delta_net(device, net, dtype, gpu_arch, folder, steps):
         batch = batch_for(device, problem, inputs, states)
         device.replay(device.capture(lambda batch=batch: nets.enqueue(net, batch, device.stream)))
 
-        output = download(
-            device, batch.output, (batch.tokens, net.value_heads * net.value_dim), problem.dtype
-        )
+        output = download(device, batch.output, (batch.tokens, net.output_size), problem.dtype)
         results, padding = output.double().split([sum(steps[step]), _PADDING_TOKENS])
         assert not padding.any()
         wanted = torch.cat([each[step] for each in expected])

@@ -1,39 +1,14 @@
 """The CPU's GatedDeltaNet alone, beside the recurrence in float64."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pytest
 
-from enginebox.export.graph.onnx_writer import DOMAIN, OnnxWriter
 from enginebox.runtime.backends.cpu.library import supported_instruction_sets
-from enginebox.runtime.backends.cpu.session import Session
 
-from support.delta_net import RAGGED, Problem, attributes, step_inputs
+from support.delta_net import RAGGED, Problem, attributes
+from support.delta_net_operator import Operator
 
 pytestmark = pytest.mark.parametrize("instruction_set", supported_instruction_sets())
-
-
-class Operator:
-    """Its pool starts out full of NaN."""
-
-    def __init__(self, folder, instruction_set, problem, threads):
-        folder.mkdir(exist_ok=True)
-        with (folder / "weights").open("wb") as weights:
-            writer = OnnxWriter(weights)
-            inputs = [writer.input("projected", np.float32, ["t", "w"])]
-            inputs += [writer.weight(name, values.numpy()) for name, values in problem.weights.items()]
-            inputs += [writer.input("query_starts", np.int32, ["e"])]
-            inputs += [writer.input("state_slots", np.int32, ["s", 2])]
-            inputs += [writer.input("pool", np.float32, ["slots", "size"])]
-            writer.op("GatedDeltaNet", *inputs, domain=DOMAIN, **asdict(problem.net))
-        writer.save(folder / "graph.onnx", "y", ["t", "width"])
-        self._session = Session(folder / "graph.onnx", folder / "weights", instruction_set, threads)
-        self.pool = np.full((4, problem.net.state_size), np.nan, np.float32)
-
-    def run(self, parts, slots):
-        feed = {name: values.numpy() for name, values in step_inputs(parts, slots).items()}
-        return np.split(self._session.run(feed | {"pool": self.pool}), feed["query_starts"][1:-1])
 
 
 @pytest.mark.parametrize("net", [RAGGED, attributes(2, 6, 128, 128), attributes(3, 3, 7, 41, taps=2)])

@@ -51,14 +51,19 @@ def test_graphs_give_the_tokens_of_eager_steps(machine, monkeypatch):
     assert replays == {False: 4}
 
 
-def test_recurrent_state_survives_chunks_padding_forks_and_the_prefix_cache(machine):
+def test_recurrent_state_survives_chunks_padding_forks_and_the_prefix_cache(machine, monkeypatch):
     made = machine.model("qwen3_5_text")
     prompt, tolerance = random_ids(18), TOLERANCES["float16"]
     params = SamplingParams(max_tokens=2, n=2, temperature=1e-3, ignore_eos=True, logprobs=0)
     with LLM(made.bundle, max_num_batched_tokens=12, max_num_seqs=3, kv_cache_tokens=128) as llm:
+        steps = []
+        monkeypatch.setattr(
+            llm._backend, "run", lambda step, run=llm._backend.run: steps.append(step) or run(step)
+        )
         for cached_tokens in (0, 16):
+            steps.clear()
             (result,) = llm.generate([prompt], params)
-            assert result.cached_tokens == cached_tokens
+            assert steps[0].positions[0] == cached_tokens
             for choice in result.choices:
                 logprobs = [entry.logprob for entry in choice.logprobs]
                 assert_greedy(made.model, prompt, choice.token_ids, logprobs, tolerance)
