@@ -53,7 +53,7 @@ def test_graphs_give_the_tokens_of_eager_steps(machine, monkeypatch):
 
 def test_recurrent_state_survives_chunks_padding_forks_and_the_prefix_cache(machine, monkeypatch):
     made = machine.model("qwen3_5_text")
-    prompt, tolerance = random_ids(18), TOLERANCES["float16"]
+    prompt, tolerance = random_ids(24), TOLERANCES["float16"]
     params = SamplingParams(max_tokens=2, n=2, temperature=1e-3, ignore_eos=True, logprobs=0)
     with LLM(made.bundle, max_num_batched_tokens=12, max_num_seqs=3, kv_cache_tokens=128) as llm:
         steps = []
