@@ -44,8 +44,10 @@ struct Tokens {
 // Takes a strip from `source` to `destination`, which may be the same, and replaces its `values` with the results.
 //
 // The pass that writes a token into the strip also reads it with that token's query and with the next token's key. Only
-// the first token's key needs a pass of its own, which adds the same terms in the same order.
-NEVER_INLINE inline void advance_strip(const Tokens& tokens, float* values, const float* source, float* destination) {
+// the first token's key needs a pass of its own, which adds the same terms in the same order. The first
+// token's pass also fetches the strip `ahead`, since memory would otherwise stand idle for half of a decode step.
+NEVER_INLINE inline void advance_strip(const Tokens& tokens, float* values, const float* source, float* destination,
+                                       const float* ahead) {
   const int key_dim = tokens.key_dim;
   Floats recalled[kStripVectors] = {};
   for (int row = 0; row < key_dim; ++row) {
@@ -56,7 +58,7 @@ NEVER_INLINE inline void advance_strip(const Tokens& tokens, float* values, cons
     }
   }
 
-  for (int token = 0; token < tokens.count; ++token, values += tokens.value_stride, source = destination) {
+  for (int token = 0; token < tokens.count; ++token, values += tokens.value_stride, source = ahead = destination) {
     const float* query = tokens.queries + token * tokens.key_stride;
     const float* key = tokens.keys + token * tokens.key_stride;
     const float* next_key = token + 1 < tokens.count ? key + tokens.key_stride : key;
@@ -68,6 +70,7 @@ NEVER_INLINE inline void advance_strip(const Tokens& tokens, float* values, cons
     }
     UNROLL_BY_4 for (int row = 0; row < key_dim; ++row) {
       const Floats writing = splat(key[row]), reading = splat(query[row]), recalling = splat(next_key[row]);
+      UNROLL for (int at = 0; at < kStripWidth; at += kChunk) prefetch<Fetch::kSoon>(ahead + row * kStripWidth + at);
       UNROLL for (int v = 0; v < kStripVectors; ++v) {
         const int at = row * kStripWidth + v * kLanes;
         const Floats state = multiply_add(writing, written[v], decay * load(source + at));

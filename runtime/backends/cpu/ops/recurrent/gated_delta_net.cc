@@ -162,7 +162,8 @@ class GatedDeltaNet {
       float* destination = sequence.destination ? sequence.destination + at : spare_strip;
       const float* source = sequence.source ? sequence.source + at : destination;
       if (!sequence.source) std::fill_n(destination, strip_floats, 0.0f);
-      advance_strip(tokens, values + column, source, destination);
+      const bool has_next = sequence.source && column + kStripWidth < padded;
+      advance_strip(tokens, values + column, source, destination, has_next ? source + strip_floats : source);
     }
 
     for (int64_t token = 0; token < count; ++token) {
