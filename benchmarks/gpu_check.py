@@ -20,7 +20,17 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
-_PARTS = ("kernels", "products", "model-timings", "attention-timings", "product-timings", "ranks", "models")
+_PARTS = (
+    "kernels",
+    "products",
+    "delta-net",
+    "model-timings",
+    "attention-timings",
+    "product-timings",
+    "delta-net-timings",
+    "ranks",
+    "models",
+)
 _FOR_WHOLE_MODELS = (
     "pytest",
     "onnx",
@@ -122,6 +132,7 @@ def check_models(scratch, dry_run, with_ranks):
 
 def run_on_device(parts, scratch, dry_run, outcomes):
     import torch
+    from gpu_delta_net import check_delta_nets, print_delta_net_timings
     from gpu_products import check_products, print_product_timings
     from gpu_timings import print_timings
 
@@ -134,6 +145,7 @@ def run_on_device(parts, scratch, dry_run, outcomes):
         "model-timings": lambda: time_whole_model(gpu, scratch, dry_run),
         "attention-timings": lambda: print_timings(gpu.arch, scratch / "timed", dry_run),
         "product-timings": lambda: print_product_timings(gpu.arch, scratch / "products", dry_run),
+        "delta-net-timings": lambda: print_delta_net_timings(gpu.arch, scratch / "delta-net", dry_run),
     }
     # Held throughout, or the driver would make its context again for each check.
     with contextlib.closing(Device()):
@@ -141,6 +153,8 @@ def run_on_device(parts, scratch, dry_run, outcomes):
             check_kernels(gpu.arch, scratch, dry_run, outcomes)
         if "products" in parts:
             check_products(gpu.arch, scratch / "products", dry_run, outcomes)
+        if "delta-net" in parts:
+            check_delta_nets(gpu.arch, scratch / "delta-net", dry_run, outcomes)
         for name, print_table in timings.items():
             if name in parts:
                 with outcomes.of(name, "done"):
