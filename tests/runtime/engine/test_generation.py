@@ -116,7 +116,12 @@ def test_prompt_logprobs_equal_transformers_with_a_warm_cache_too(tiny_llama, ba
 
 @pytest.mark.parametrize(
     ("variant", "dtype"),
-    [("llama", torch.float32), ("llama", torch.bfloat16), ("gemma3_text", torch.bfloat16)],
+    [
+        ("llama", torch.float32),
+        ("llama", torch.bfloat16),
+        ("gemma3_text", torch.bfloat16),
+        ("qwen3_5_text", torch.bfloat16),
+    ],
 )
 def test_output_is_bit_identical_however_it_is_computed(tmp_path, variant, dtype):
     save_checkpoint(tmp_path / "checkpoint", variant, dtype=dtype)
