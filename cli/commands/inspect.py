@@ -33,6 +33,7 @@ def run(settings: Settings) -> None:
             f"{geometry.num_kv_heads} KV heads{_on_each_rank(facts)}, vocabulary {geometry.vocab_size}"
         ),
         **_other_head_rows(geometry),
+        **_routing_rows(geometry),
         **_window_rows(geometry),
         **_state_rows(facts),
         "Context length": f"{options.context_length(geometry)} tokens",
@@ -76,6 +77,11 @@ def _other_head_rows(geometry: Geometry) -> dict[str, str]:
     if sharing := sum(spec.kind == SHARED_CACHE for spec in specs):
         parts.append(f"none in {sharing} of {layers} layers, which read an earlier layer's")
     return {"Other KV heads": "; ".join(parts)} if parts else {}
+
+
+def _routing_rows(geometry: Geometry) -> dict[str, str]:
+    routing = f"{geometry.experts_per_token} of {geometry.num_experts} experts for each token"
+    return {"Routing": routing} if geometry.num_experts else {}
 
 
 def _window_rows(geometry: Geometry) -> dict[str, str]:

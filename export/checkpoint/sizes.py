@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...runtime.bundle.manifest import Geometry
 from ..model.matrix import FP4_GROUP_SIZE
-from ..model.spec import DecoderSpec, MatrixShape, WeightNames
+from ..model.spec import DecoderSpec, Experts, MatrixShape, WeightNames
 from ..options import ExportOptions
 from ..quantization.config import packed_format
 from ..quantization.exclusions import Exclusions
@@ -24,6 +24,7 @@ _GROUPED_INT8_BYTES = 1.03
 def geometry_of(spec: DecoderSpec) -> Geometry:
     attention = spec.attentions[0]
     rotary = attention.rotary
+    mixtures = [layer.feed_forward for layer in spec.layers if isinstance(layer.feed_forward, Experts)]
     return Geometry(
         num_layers=len(spec.layers),
         num_heads=attention.num_heads,
@@ -36,6 +37,8 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
         mlp_size=max(layer.feed_forward.active_size for layer in spec.layers),
         cache=tuple(layer.mixer.cache_spec() for layer in spec.layers),
         cache_groups=True,
+        num_experts=mixtures[0].count if mixtures else 0,
+        experts_per_token=mixtures[0].routing.top_k if mixtures else 0,
     )
 
 

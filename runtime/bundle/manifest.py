@@ -64,6 +64,9 @@ class Geometry(Struct, frozen=True):
     """A spec for each layer. A bundle may lack them, so read `cache_specs` instead."""
     cache_groups: bool = False
     """Whether the graph lets layers have block tables and head sizes of their own."""
+    num_experts: int = 0
+    experts_per_token: int = 0
+    """In each layer that is a mixture of experts."""
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:

@@ -55,4 +55,6 @@ def _rounding_error(manifest: Manifest, run: Callable[[Step, str], NDArray[np.fl
         np.stack([row - np.float32(log_total(row)) for row in run(step, dtype)])
         for dtype in ("float32", "int16")
     )
-    return float(np.sqrt((np.exp(exact) * (rounded - exact) ** 2).sum() / length))
+    squares = (np.exp(exact) * (rounded - exact) ** 2).sum(-1)
+    # Any rounding at all sends a few tokens to other experts, so those tokens say nothing about the cache.
+    return float(np.sqrt(np.median(squares) if manifest.geometry.num_experts else squares.mean()))

@@ -9,6 +9,7 @@ import torch
 from enginebox.export import export
 from enginebox.runtime.backends import open_backend
 from enginebox.runtime.backends.cpu.backend import CpuBackend
+from enginebox.runtime.backends.cpu.cache_precision import safe_cache_dtype
 from enginebox.runtime.backends.step import step_over
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.options import EngineOptions
@@ -51,3 +52,16 @@ def test_other_models_keep_int16_and_are_tried_only_once(tmp_path, monkeypatch, 
         with opened(bundle) as backend:
             assert backend.pools.kv.dtype == np.int16
         monkeypatch.setattr(CpuBackend, "_run_trial", lambda *_: pytest.fail("it was tried again"))
+
+
+@pytest.mark.parametrize(("changed_tokens", "expected"), [(3, "int16"), (32, "float32")])
+def test_a_few_tokens_that_go_to_other_experts_do_not_count(tmp_path, monkeypatch, changed_tokens, expected):
+    monkeypatch.setenv("ENGINEBOX_CACHE", str(tmp_path / "cache"))
+    save_checkpoint(tmp_path, "mixtral")
+
+    def run(step, dtype):
+        logits = np.zeros((len(step.token_ids), 2), np.float32)
+        logits[:changed_tokens, 0] = dtype == "int16"
+        return logits
+
+    assert safe_cache_dtype(Bundle.open(export(tmp_path, tmp_path / "bundle")), run) == expected
