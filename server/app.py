@@ -7,7 +7,8 @@ from importlib import metadata
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp
 
-from .errors import error_response, json_response
+from .anthropic import routes as anthropic_routes
+from .errors import OPENAI_ERRORS, json_response
 from .http.access import KeyCheck, allow_origins
 from .http.backpressure import Backpressure
 from .http.error_handlers import install_error_handlers
@@ -19,6 +20,8 @@ from .openai import routes as openai_routes
 from .openai.schemas import REPLACEMENTS
 from .options import ServerOptions
 from .page.response import page_response
+from .responses import routes as responses_routes
+from .responses.store import ResponseStore
 
 
 def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, Backpressure]:
@@ -26,6 +29,9 @@ def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, B
     api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
     install_error_handlers(api, REPLACEMENTS)
     openai_routes.add_routes(api, models)
+    store = ResponseStore(options.response_store_mb << 20, options.response_store_seconds)
+    responses_routes.add_routes(api, models, store)
+    anthropic_routes.add_routes(api, models)
     backpressure = Backpressure(api, models.engines, models.metrics)
     _add_operator_routes(api, models, backpressure)
 
@@ -41,15 +47,15 @@ def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, B
 def _add_operator_routes(api: FastAPI, models: ServedModels, backpressure: Backpressure) -> None:
     async def liveness(_: Request) -> Response:
         if models.engines.failure:
-            return error_response(503, "The engine has failed.", code="engine_failed")
+            return OPENAI_ERRORS.response(503, "The engine has failed.", code="engine_failed")
         if seconds := models.engines.stalled_seconds:
             message = f"The engine has not finished a step for {seconds:.0f} seconds."
-            return error_response(503, message, code="engine_stalled")
+            return OPENAI_ERRORS.response(503, message, code="engine_stalled")
         return json_response({"status": "ok"})
 
     async def readiness(request: Request) -> Response:
         if backpressure.draining:
-            return error_response(503, "The server is shutting down.", code="shutting_down")
+            return OPENAI_ERRORS.response(503, "The server is shutting down.", code="shutting_down")
         return await liveness(request)
 
     async def read_metrics(_: Request) -> Response:

@@ -1,4 +1,4 @@
-"""The body of an error reply. It has OpenAI's shape, which every route uses."""
+"""Errors in the shape that each protocol's clients expect. The path decides which, so middleware can use it too."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from typing import Any, Literal, Mapping, Optional
 import msgspec
 from starlette.responses import Response
 
+from .stream_formats import JSON_LINES, SERVER_SENT_EVENTS
+
 _MAX_MESSAGE_CHARS = 2000
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class Error(msgspec.Struct):
@@ -21,28 +31,109 @@ class ErrorResponse(msgspec.Struct):
     error: Error
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> ErrorResponse:
-    error = Error(
-        message=_printable(message),
-        type="server_error" if status >= 500 else "invalid_request_error",
-        param=param and _printable(param),
-        code=code,
-    )
-    return ErrorResponse(error)
+class ErrorEvent(msgspec.Struct, tag_field="type", tag="error"):
+    """In a stream of /v1/responses. OpenAI documents the flat fields, but its client raises only on `error`."""
+
+    sequence_number: int
+    message: str
+    param: Optional[str]
+    code: Optional[str]
+    error: Error
+
+
+class AnthropicError(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorResponse(msgspec.Struct, tag_field="type", tag="error"):
+    error: AnthropicError
+
+
+class ErrorFormat:
+    """OpenAI's, which every route uses unless its protocol has another."""
+
+    body_type: type = ErrorResponse
+    request_id_headers: tuple[bytes, ...] = (b"x-request-id",)
+    stream_format = SERVER_SENT_EVENTS
+
+    def body(self, status: int, message: str, param: str | None = None, code: str | None = None) -> bytes:
+        error = Error(
+            message=_printable(message),
+            type="server_error" if status >= 500 else "invalid_request_error",
+            param=param and _printable(param),
+            code=code,
+        )
+        return msgspec.json.encode(ErrorResponse(error))
+
+    def response(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        return json_response(msgspec.Raw(self.body(status, message, param, code)), status, headers)
+
+    def last_events(self, body: bytes, events_sent: int = 0) -> bytes:
+        """Ends a stream, whose status has gone out already, with the error that `body` holds."""
+        return b"data: " + body + b"\n\ndata: [DONE]\n\n"
+
+
+class _GenerateFormat(ErrorFormat):
+    stream_format = JSON_LINES
+
+    def last_events(self, body: bytes, events_sent: int = 0) -> bytes:
+        return body + JSON_LINES.event_end
+
+
+class _ResponsesFormat(ErrorFormat):
+    def last_events(self, body: bytes, events_sent: int = 0) -> bytes:
+        error = msgspec.json.decode(body, type=ErrorResponse).error
+        event = ErrorEvent(events_sent, error.message, error.param, error.code or error.type, error)
+        return _error_event(msgspec.json.encode(event))
+
+
+class _AnthropicFormat(ErrorFormat):
+    body_type = AnthropicErrorResponse
+    request_id_headers = (*ErrorFormat.request_id_headers, b"request-id")
+
+    def body(self, status: int, message: str, param: str | None = None, code: str | None = None) -> bytes:
+        if code == "context_length_exceeded":
+            # The shape has no code. Agents look for these words, and then shorten their history.
+            message = f"prompt is too long: {message}"
+        error = AnthropicError(_ANTHROPIC_TYPES.get(status, "invalid_request_error"), _printable(message))
+        return msgspec.json.encode(AnthropicErrorResponse(error))
+
+    def last_events(self, body: bytes, events_sent: int = 0) -> bytes:
+        return _error_event(body)
+
+
+OPENAI_ERRORS = ErrorFormat()
+GENERATE_ERRORS = _GenerateFormat()
+RESPONSES_ERRORS = _ResponsesFormat()
+ANTHROPIC_ERRORS = _AnthropicFormat()
+_FORMATS = {
+    "/generate/": GENERATE_ERRORS,
+    "/v1/responses/": RESPONSES_ERRORS,
+    "/v1/messages/": ANTHROPIC_ERRORS,
+}
+
+
+def errors_at(path: str) -> ErrorFormat:
+    for prefix, errors in _FORMATS.items():
+        if f"{path}/".startswith(prefix):
+            return errors
+    return OPENAI_ERRORS
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
-def error_response(
-    status: int,
-    message: str,
-    param: str | None = None,
-    code: str | None = None,
-    headers: Mapping[str, str] | None = None,
-) -> Response:
-    return json_response(error_body(status, message, param, code), status, headers)
+def _error_event(data: bytes) -> bytes:
+    return b"event: error\ndata: " + data + b"\n\n"
 
 
 def _printable(text: str) -> str:

@@ -46,6 +46,10 @@ class ServerSettings:
         30, "seconds that a client may stall in sending or reading", per_model=False
     )
     drain_timeout: float = setting(60, "seconds that requests get to finish after SIGTERM", per_model=False)
+    response_store_mb: int = setting(
+        256, "memory for what /v1/responses stores; 0 stores nothing", per_model=False
+    )
+    response_store_seconds: float = setting(86400, "how long a stored response is kept", per_model=False)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class ServerOptions(ServerSettings):
     """The names that the model answers to: `served_model_name`, or else those that follow from MODEL."""
 
     def __post_init__(self) -> None:
-        for name in ("max_queued_requests", "drain_timeout"):
+        for name in ("max_queued_requests", "drain_timeout", "response_store_mb", "response_store_seconds"):
             if getattr(self, name) < 0:
                 raise EngineboxError(f"{flag(name)} must be 0 or more, not {getattr(self, name)}.")
         if self.client_timeout <= 0:

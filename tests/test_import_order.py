@@ -32,8 +32,8 @@ ORDER = {
     "source_model pipeline rebuild rebuild_worker __init__",
     "runtime": "errors util bundle options protocol sampling text grammar backends engine frontend resolve results "
     "llm __init__",
-    "server": "errors options threads page monitoring engine http "
-    "starting request_limits image_requests model models openai app batch serve",
+    "server": "stream_formats errors options threads page monitoring engine http "
+    "starting request_limits image_requests model models turns openai responses anthropic app batch serve",
     "cli": "settings schema api_client models bench commands ray_serve arguments main __main__",
 }
 

@@ -12,10 +12,11 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from ...server.errors import error_body, error_response
+from ...server.errors import OPENAI_ERRORS, ErrorFormat, errors_at
 from ...server.http.body_limits import Refusal, check_size
-from ...server.http.event_stream import KEEP_ALIVE_SECONDS, SERVER_SENT_EVENTS
+from ...server.http.event_stream import KEEP_ALIVE_SECONDS
 from .affinity import prefix_digests
+from .follow_ups import home_of_call
 from .messages import HOP_HEADERS, Call, Head
 from .metrics import join_metrics
 
@@ -41,29 +42,30 @@ class Gateway:
         if request.method == "GET" and path == "/metrics":
             return await self._metrics()
 
+        errors = errors_at(path)
         body = bytearray()
         try:
             async for piece in request.stream():
                 body += piece
                 check_size(len(body))
         except Refusal as refusal:
-            return error_response(refusal.status, str(refusal), code=refusal.code)
+            return errors.response(refusal.status, str(refusal), code=refusal.code)
         except ClientDisconnect:
-            return error_response(400, "The body was cut off.")
+            return errors.response(400, "The body was cut off.")
         query = request.scope["query_string"].decode("latin-1")
         headers = [(name, value) for name, value in request.headers.items() if name not in HOP_HEADERS]
         call = Call(request.method, f"{path}?{query}" if query else path, headers, bytes(body))
         if _asks_for_stream(call.body):
-            return await self._forward_stream(call)
+            return await self._forward_stream(call, errors)
         try:
             patience = _PROBE_SECONDS if path.startswith("/health") else None
-            return await asyncio.wait_for(self._forward(call), patience)
+            return await asyncio.wait_for(self._forward(call, errors), patience)
         except asyncio.TimeoutError:
-            return error_response(503, "No replica is ready.")
+            return errors.response(503, "No replica is ready.")
 
-    async def _forward_stream(self, call: Call) -> Response:
+    async def _forward_stream(self, call: Call, errors: ErrorFormat) -> Response:
         """A request may wait in Ray's queue for longer than a proxy would wait for its first byte."""
-        forwarding = asyncio.ensure_future(self._forward(call))
+        forwarding = asyncio.ensure_future(self._forward(call, errors))
         try:
             await asyncio.wait([forwarding], timeout=KEEP_ALIVE_SECONDS)
         except asyncio.CancelledError:
@@ -71,20 +73,21 @@ class Gateway:
             raise
         if forwarding.done():
             return forwarding.result()
-        headers = {name.decode(): value.decode() for name, value in SERVER_SENT_EVENTS.headers}
-        return StreamingResponse(_late_events(forwarding), headers=headers)
+        headers = {name.decode(): value.decode() for name, value in errors.stream_format.headers}
+        return StreamingResponse(_late_events(forwarding, errors), headers=headers)
 
-    async def _forward(self, call: Call) -> Response:
+    async def _forward(self, call: Call, errors: ErrorFormat) -> Response:
         """Until its first byte has gone out, a request can move to another replica."""
         digests = prefix_digests(call.body)
+        home = home_of_call(call)
         failed: list[str] = []
-        response = error_response(503, "No replica could take the request. Try again.", headers=_RETRY_SOON)
+        response = errors.response(503, "No replica could take the request. Try again.", headers=_RETRY_SOON)
         for attempt in range(_ATTEMPTS):
-            reply = self._relay.remote(call, digests=digests, failed=tuple(failed))
+            reply = self._relay.remote(call, digests=digests, failed=tuple(failed), home=home)
             try:
                 head: Head = await reply.__anext__()
             except BackPressureError:
-                return error_response(429, "Every replica's queue is full. Try again.", headers=_RETRY_SOON)
+                return errors.response(429, "Every replica's queue is full. Try again.", headers=_RETRY_SOON)
             except (RayError, RayServeException):
                 await asyncio.sleep(_FIRST_RETRY_SECONDS * 2**attempt)
                 continue
@@ -92,7 +95,7 @@ class Gateway:
                 reply.cancel()
                 raise
 
-            response = _response(head, reply)
+            response = _response(head, reply, errors)
             if head.status not in _STATUSES_TO_RETRY or head.replica in failed:
                 break
             failed.append(head.replica)
@@ -104,7 +107,7 @@ class Gateway:
                 timeout_s=_PROBE_SECONDS, return_exceptions=True
             )
         except (TimeoutError, RayServeException):
-            return error_response(503, "The replicas did not report their metrics.")
+            return OPENAI_ERRORS.response(503, "The replicas did not report their metrics.")
         answered: dict[str, str] = dict(page for page in pages if isinstance(page, tuple))
         return Response(join_metrics(answered), media_type=CONTENT_TYPE_LATEST)
 
@@ -116,29 +119,25 @@ def _asks_for_stream(body: bytes) -> bool:
         return False  # the server will say what is wrong
 
 
-async def _late_events(forwarding: asyncio.Future[Response]) -> AsyncIterator[Any]:
+async def _late_events(forwarding: asyncio.Future[Response], errors: ErrorFormat) -> AsyncIterator[Any]:
     """The status has gone out, so a refusal becomes an error event."""
     try:
         while not forwarding.done():
-            yield SERVER_SENT_EVENTS.keep_alive
+            yield errors.stream_format.keep_alive
             await asyncio.wait([forwarding], timeout=KEEP_ALIVE_SECONDS)
         response = forwarding.result()
         if isinstance(response, StreamingResponse):
             async for events in response.body_iterator:
                 yield events
         else:
-            yield _last_events(bytes(response.body))
+            yield errors.last_events(bytes(response.body))
     finally:
         forwarding.cancel()
 
 
-def _last_events(error: bytes) -> bytes:
-    return b"data: " + error + b"\n\ndata: [DONE]\n\n"
-
-
-def _response(head: Head, reply: Any) -> Response:
+def _response(head: Head, reply: Any, errors: ErrorFormat) -> Response:
     response = (
-        StreamingResponse(_events(reply), head.status)
+        StreamingResponse(_events(reply, errors), head.status)
         if head.body is None
         else Response(head.body, head.status)
     )
@@ -147,12 +146,14 @@ def _response(head: Head, reply: Any) -> Response:
     return response
 
 
-async def _events(reply: Any) -> AsyncIterator[bytes]:
+async def _events(reply: Any, errors: ErrorFormat) -> AsyncIterator[bytes]:
+    sent = 0
     try:
         async for events in reply:
+            sent += events.count(b"\ndata: ")  # only named events are numbered
             yield events
     except (RayError, RayServeException):
-        error = error_body(503, "The replica stopped in the middle of this reply. Try again.")
-        yield _last_events(msgspec.json.encode(error))
+        error = errors.body(503, "The replica stopped in the middle of this reply. Try again.")
+        yield errors.last_events(error, sent)
     finally:
         reply.cancel()  # if the client has hung up, this frees the request's KV blocks

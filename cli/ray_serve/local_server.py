@@ -13,6 +13,7 @@ from ...runtime.errors import EngineboxError
 from ...runtime.util.child import python_command
 from ...runtime.util.logs import configure_logging
 from ...server.http.listener import bind, url_of
+from ...server.responses.ids import REPLICA_VARIABLE
 from ..commands import serve
 from ..settings.fields import Settings
 
@@ -21,7 +22,7 @@ _SETTINGS_VARIABLE = "_ENGINEBOX_SETTINGS"
 
 
 class LocalServer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, replica: str) -> None:
         # Bound but not listening: that keeps the port from others, and still lets the child bind it.
         self._reservation = bind("127.0.0.1", 0)
         self.url = url_of(self._reservation, secure=False)
@@ -33,7 +34,7 @@ class LocalServer:
             python_command(__name__, str(self._complaint.fileno())),
             stdin=subprocess.PIPE,
             pass_fds=[self._complaint.fileno()],
-            env={**os.environ, _SETTINGS_VARIABLE: encoded},
+            env={**os.environ, _SETTINGS_VARIABLE: encoded, REPLICA_VARIABLE: replica},
         )
 
     def why_it_ended(self) -> str:

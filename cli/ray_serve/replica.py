@@ -11,20 +11,18 @@ import threading
 from typing import AsyncIterator, Collection, Sequence
 
 import aiohttp
-import msgspec
 import ray
 from ray import serve
 from yarl import URL
 
 from ...runtime.errors import EngineboxError
-from ...server.errors import error_body
+from ...server.errors import errors_at
 from ..settings.fields import Settings
 from .local_server import LocalServer
 from .messages import HOP_HEADERS, Call, Head
 
 logger = logging.getLogger("ray.serve")
 
-_EVENT_END = b"\n\n"
 _POLL_SECONDS = 0.2
 # Ray's proxy adds its own.
 _PROXY_HEADERS = ("date", "server", "x-request-id")
@@ -37,7 +35,7 @@ class Replica:
             # Left alone, each replica on a machine would take all of its cores.
             cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
             settings = dataclasses.replace(settings, threads=max(1, cores))
-        self._server = LocalServer(settings)
+        self._server = LocalServer(settings, self._name)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=None),
@@ -57,10 +55,11 @@ class Replica:
             raise EngineboxError("The replica's server fails its health check.")
 
     async def relay(
-        self, call: Call, *, digests: Sequence[bytes], failed: Collection[str]
+        self, call: Call, *, digests: Sequence[bytes], failed: Collection[str], home: str | None
     ) -> AsyncIterator[Head | bytes]:
         """The keyword arguments are for the router."""
         url = URL(self._server.url + call.target, encoded=True)
+        errors = errors_at(url.path)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 reply = await stack.enter_async_context(
@@ -68,9 +67,9 @@ class Replica:
                         call.method, url, headers=call.headers, data=call.body or None, allow_redirects=False
                     )
                 )
-                body = None if reply.content_type == "text/event-stream" else await reply.read()
+                body = None if reply.content_type == errors.stream_format.content_type else await reply.read()
             except aiohttp.ClientError:
-                refusal = msgspec.json.encode(error_body(503, "A replica has stopped. Try again."))
+                refusal = errors.body(503, "A replica has stopped. Try again.")
                 yield Head(self._name, 503, [("content-type", "application/json")], refusal)
                 return
 
@@ -78,7 +77,7 @@ class Replica:
             headers = [(name, value) for name, value in reply.headers.items() if name.lower() not in dropped]
             yield Head(self._name, reply.status, headers, body)
             if body is None:
-                async for events in _whole_events(reply.content.iter_any()):
+                async for events in _whole_events(reply.content.iter_any(), errors.stream_format.event_end):
                     yield events
 
     async def metrics(self) -> tuple[str, str]:
@@ -99,10 +98,10 @@ class Replica:
         os._exit(1)
 
 
-async def _whole_events(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _whole_events(pieces: AsyncIterator[bytes], event_end: bytes) -> AsyncIterator[bytes]:
     """If the replica dies, the gateway can then follow the last event with an error."""
     pending = b""
     async for piece in pieces:
-        events, end, pending = (pending + piece).rpartition(_EVENT_END)
+        events, end, pending = (pending + piece).rpartition(event_end)
         if end:
             yield events + end

@@ -11,6 +11,7 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from ...server.responses.ids import home_named
 from .affinity import Affinity
 
 _PROBE_SECONDS = 0.5
@@ -18,7 +19,7 @@ _UNKNOWN_LOAD = sys.maxsize  # a replica that does not answer is the last to be 
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """Reads the keyword arguments `digests` and `failed` of `Replica.relay`."""
+    """Reads the keyword arguments `digests`, `failed` and `home` of `Replica.relay`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -33,10 +34,14 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # or Ray spins while all replicas are full
 
+        hints = pending_request.kwargs
+        for replica in candidate_replicas if hints.get("home") else ():
+            if home_named(replica.replica_id.unique_id) == hints["home"]:
+                return [[replica]]  # however busy it is, no other has the stored response
+
         shuffled = random.sample(candidate_replicas, len(candidate_replicas))  # equals take turns
         replicas = {replica.replica_id.unique_id: replica for replica in shuffled}
         loads = await self._loads(shuffled)
-        hints = pending_request.kwargs
         ranking = self._affinity.rank(loads, hints.get("digests", ()), hints.get("failed", ()))
         return [[replicas[name]] for name in ranking]
 

@@ -98,7 +98,9 @@ class Frontend:
             expected = dataclasses.replace(expected, answer_so_far="")
 
         params = self._stopping_after_calls(request.params) if tools else request.params
-        job = self._admission.admit(prompt.ids, params, "messages", None, grammar, prompt.images)
+        job = self._admission.admit(
+            prompt.ids, params, "messages", request.default_max_tokens, grammar, prompt.images
+        )
         pieces = [
             piece for marker in tool_format.visible_markers(expected) for piece in marker_pieces(marker)
         ]

@@ -103,6 +103,8 @@ class ChatRequest:
     tool_choice: ToolChoice = ToolChoice()
     response_schema: JsonSchema | None = None
     """Constrains the answer, but lets the model call a tool instead. `params.structured_outputs` does not."""
+    default_max_tokens: int | None = None
+    """As in `CompletionRequest`."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..errors import error_response
+from ..errors import errors_at
 from ..monitoring.request_log import PROBE_PATHS, header
 from ..page.response import page_response
 
@@ -27,16 +27,20 @@ class KeyCheck:
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = header(scope, b"authorization").partition(b" ")
-        return hmac.compare_digest(_digest(key.strip()), self._digest) and scheme.lower() == b"bearer"
+        is_bearer = self._is_key(key) and scheme.lower() == b"bearer"
+        return is_bearer or self._is_key(header(scope, b"x-api-key"))
+
+    def _is_key(self, given: bytes) -> bool:
+        return hmac.compare_digest(_digest(given.strip()), self._digest)
 
 
 def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=origins,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=["Retry-After", "X-Request-Id"],
+        expose_headers=["Retry-After", "Request-Id", "X-Request-Id"],
     )
 
 
@@ -50,7 +54,9 @@ def _refusal(scope: Scope) -> Response:
         # A browser cannot send the key until it has a page that asks for it. The page holds no data.
         response = page_response(401)
     else:
-        message = "The API key is missing or wrong. Send it in the header `Authorization: Bearer KEY`."
-        response = error_response(401, message, code="invalid_api_key")
+        message = (
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        )
+        response = errors_at(scope["path"]).response(401, message, code="invalid_api_key")
     response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -11,22 +11,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.client import EngineClient
 from ..engine.group import EngineGroup
-from ..errors import error_response
+from ..errors import ErrorFormat, errors_at
 from ..monitoring.metrics import Metrics, ServerMetrics
 from ..monitoring.request_log import header
 from .body_limits import BodyMeter, Refusal, check_size
-from .preparation import Preparation, current_preparation
+from .preparation import LARGE_BODY_BYTES, Preparation, current_preparation
 
-# Tokenising takes about 200 times a text's size in memory, so larger bodies are prepared one at a time.
-_LARGE_BODY_BYTES = 1 << 16
-# The limit on the total size of such bodies, over all open requests.
+# The limit on the total size of large bodies, over all open requests.
 _BODY_BUDGET_BYTES = 256 << 20
 # An image of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
 _IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
 
 
-def refusal_for_model(image_bytes: int, engine: EngineClient, metrics: Metrics) -> Response | None:
+def refusal_for_model(
+    image_bytes: int, engine: EngineClient, metrics: Metrics, errors: ErrorFormat
+) -> Response | None:
     """A 429 for what shows only once a request is read. The images of a request alone always fit."""
     held = engine.open_image_bytes if image_bytes else 0
     if held and held + image_bytes > _IMAGE_BUDGET_BYTES:
@@ -36,7 +36,7 @@ def refusal_for_model(image_bytes: int, engine: EngineClient, metrics: Metrics) 
     else:
         return None
     metrics.record_refusal("queue_full")
-    return error_response(429, message, code="queue_full", headers=_RETRY_AFTER)
+    return errors.response(429, message, code="queue_full", headers=_RETRY_AFTER)
 
 
 class Backpressure:
@@ -65,7 +65,8 @@ class Backpressure:
             headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
             if self.draining:
                 headers["Connection"] = "close"  # so that the retry reaches another replica
-            response = error_response(refusal.status, str(refusal), code=refusal.code, headers=headers)
+            errors = errors_at(scope["path"])
+            response = errors.response(refusal.status, str(refusal), code=refusal.code, headers=headers)
             await response(scope, receive, send)
         finally:
             self.open_requests -= 1
@@ -81,11 +82,10 @@ class Backpressure:
         # A request takes a place in the queue only once its body is here, or slow senders could fill the queue.
         self._check_room()
         self._preparing += 1
-        preparation = Preparation(receive, self._end_preparing)
+        preparation = Preparation(receive, self._end_preparing, self._large_body_lock)
         held.callback(preparation.end)
         held.callback(current_preparation.reset, current_preparation.set(preparation))
-        if len(body) > _LARGE_BODY_BYTES:
-            await preparation.take_turn(self._large_body_lock)
+        await preparation.take_turn_if_large(len(body))
         await self._app(scope, _replaying(body, receive), send)
 
     def _check_room(self) -> None:
@@ -101,7 +101,7 @@ class Backpressure:
         while (message := await receive())["type"] == "http.request":
             meter.feed(message["body"])
             pieces.append(message["body"])
-            if meter.size > _LARGE_BODY_BYTES:
+            if meter.size > LARGE_BODY_BYTES:
                 self._body_bytes += meter.size - charged
                 charged = meter.size
                 if self._body_bytes > _BODY_BUDGET_BYTES:

@@ -10,30 +10,35 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ...runtime.errors import RequestError
-from ..errors import error_response
+from ..errors import ErrorFormat, errors_at
 from .json_route import InvalidBody
 
 _STATUS_OF_CODE = {"model_not_found": 404}
+
+
+class NotFoundError(RequestError):
+    """A 404 that has no code."""
 
 
 def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> None:
     """`replacements` maps fields that are not supported to what a client can send instead."""
 
     @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
-        return error_response(_STATUS_OF_CODE.get(error.code or "", 400), str(error), error.param, error.code)
+    async def refused(request: Request, error: RequestError) -> Response:
+        status = 404 if isinstance(error, NotFoundError) else _STATUS_OF_CODE.get(error.code or "", 400)
+        return _errors(request).response(status, str(error), error.param, error.code)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if isinstance(error.body, bytes) and "json" not in request.headers.get("content-type", ""):
-            return error_response(
+            return _errors(request).response(
                 400, "Send the body as JSON, with the header Content-Type: application/json."
             )
-        return error_response(400, *_describe(error.errors(), replacements))
+        return _errors(request).response(400, *_describe(error.errors(), replacements))
 
     @app.exception_handler(InvalidBody)
-    async def invalid_and_large(_: Request, error: InvalidBody) -> Response:
-        return error_response(400, *_describe(error.problems, replacements))
+    async def invalid_and_large(request: Request, error: InvalidBody) -> Response:
+        return _errors(request).response(400, *_describe(error.problems, replacements))
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(_: Request, error: ClientDisconnect) -> Response:
@@ -42,11 +47,17 @@ def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> Non
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {request.scope['path']}: {error.detail}."
-        return error_response(error.status_code, message, headers=error.headers)
+        return _errors(request).response(error.status_code, message, headers=error.headers)
 
     @app.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> Response:
-        return error_response(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return _errors(request).response(
+            500, f"The server failed with {type(error).__name__}. Its log has the details."
+        )
+
+
+def _errors(request: Request) -> ErrorFormat:
+    return errors_at(request.scope["path"])
 
 
 def _describe(problems: Sequence[Any], replacements: Mapping[str, str]) -> tuple[str, str | None]:

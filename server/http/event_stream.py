@@ -4,30 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import NamedTuple
 
 from starlette.types import Send
 
+from ..stream_formats import StreamFormat
+
 KEEP_ALIVE_SECONDS = 5.0
 """Proxies cut a connection that is idle, commonly after 30 or 60 seconds."""
-
-
-class StreamFormat(NamedTuple):
-    content_type: str
-    keep_alive: bytes
-    """What clients skip."""
-
-    @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return [
-            (b"content-type", f"{self.content_type}; charset=utf-8".encode()),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
-        ]
-
-
-SERVER_SENT_EVENTS = StreamFormat("text/event-stream", b": keep-alive\n\n")
-JSON_LINES = StreamFormat("application/x-ndjson", b"\n")
 
 _PIECE_BYTES = 1 << 20
 

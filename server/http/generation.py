@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..engine.client import EngineClient
-from ..errors import error_response
 from ..monitoring.metrics import Metrics
 from ..monitoring.reports import Outcome
 from ..monitoring.request_log import RequestRecord, log_fault, record_of
@@ -53,7 +52,7 @@ class GenerationResponse(Response):
             await self._start_jobs(request)
             current_preparation.get().end()
             if self._reply.streamed:
-                stream = EventStream(send, self._reply.stream_format)
+                stream = EventStream(send, self._reply.errors.stream_format)
                 answers = [self._stream(stream, request), stream.keep_alive()]
             else:
                 answers = [self._answer_whole(send)]
@@ -104,7 +103,7 @@ class GenerationResponse(Response):
     async def _answer_whole(self, send: Send) -> None:
         await self._wake.wait()
         if self._error is not None:
-            response = error_response(503 if self._engine.refusal else 500, self._error)
+            response = self._reply.errors.response(503 if self._engine.refusal else 500, self._error)
         elif sum(map(self._values_in_whole, self._reply.outputs)) > _MAX_VALUES_ON_THE_LOOP:
             response = Response(await _on_a_thread(self._reply.whole), media_type="application/json")
         else:

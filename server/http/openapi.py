@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import msgspec
 from fastapi import FastAPI
 
-from ..errors import ErrorResponse
+from ..errors import OPENAI_ERRORS, ErrorFormat
 from .json_route import JsonRoute
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -24,7 +24,11 @@ class Api(FastAPI):
         self._reply_types: set[type] = set()
 
     def replies(
-        self, whole: type, events: Sequence[type] = (), last_event: str | None = None
+        self,
+        whole: type,
+        events: Sequence[type] = (),
+        last_event: str | None = None,
+        errors: ErrorFormat = OPENAI_ERRORS,
     ) -> dict[int | str, dict[str, Any]]:
         """A route's `responses`. A stream's events hold one of `events` as JSON, or the text `last_event`."""
         success = self._json_reply(whole, "The reply.")
@@ -33,8 +37,8 @@ class Api(FastAPI):
             success["content"]["text/event-stream"] = {"schema": self._event_schema(events, last_event)}
         return {
             200: success,
-            "4XX": self._json_reply(ErrorResponse, "The request is refused. The message says why."),
-            "5XX": self._json_reply(ErrorResponse, "The server failed, or is shutting down."),
+            "4XX": self._json_reply(errors.body_type, "The request is refused. The message says why."),
+            "5XX": self._json_reply(errors.body_type, "The server failed, or is shutting down."),
         }
 
     def openapi(self) -> dict[str, Any]:

@@ -12,22 +12,31 @@ from starlette.types import Receive
 
 _Result = TypeVar("_Result")
 
+# Tokenising takes about 200 times a text's size in memory, so larger bodies are prepared one at a time.
+LARGE_BODY_BYTES = 1 << 16
+
 
 class Preparation:
-    def __init__(self, receive: Receive, on_end: Callable[[], None]) -> None:
+    def __init__(self, receive: Receive, on_end: Callable[[], None], large_body_lock: asyncio.Lock) -> None:
         """`receive` has given the whole body already."""
         self._receive = receive
+        self._large_body_lock = large_body_lock
+        self._is_large = False
         self._turn = contextlib.ExitStack()
         self._held = contextlib.ExitStack()
         self._held.callback(on_end)
         self._held.callback(self.end_turn)
 
-    async def take_turn(self, lock: asyncio.Lock) -> None:
-        async def acquire() -> None:
-            await lock.acquire()
-            self._turn.callback(lock.release)
+    async def take_turn_if_large(self, size: int) -> None:
+        """Call it with the body's size, and again if the request brings in more, such as a stored conversation."""
 
-        await self.unless_client_leaves(acquire())
+        async def acquire() -> None:
+            await self._large_body_lock.acquire()
+            self._turn.callback(self._large_body_lock.release)
+
+        if size > LARGE_BODY_BYTES and not self._is_large:
+            self._is_large = True
+            await self.unless_client_leaves(acquire())
 
     def end_turn(self) -> None:
         self._turn.close()

@@ -9,7 +9,7 @@ import msgspec
 
 from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector
-from .event_stream import SERVER_SENT_EVENTS
+from ..errors import OPENAI_ERRORS
 
 _encode = msgspec.json.Encoder().encode
 _ITEMS_AT_A_TIME = 64
@@ -25,9 +25,9 @@ class ReplyWriter(ABC):
     built with `json_list` and `json_around`.
     """
 
+    errors = OPENAI_ERRORS
     repeats_prompt = False
     """Whether each choice starts with its prompt, as text or as ids."""
-    stream_format = SERVER_SENT_EVENTS
 
     def __init__(self, reply_id: str, outputs: list[OutputCollector], streamed: bool) -> None:
         """`outputs` has one collector for each of the request's prompts."""
@@ -50,9 +50,9 @@ class ReplyWriter(ABC):
     def closing_events(self) -> bytes:
         """The end of a stream that has finished."""
 
-    @abstractmethod
     def error_events(self, message: str) -> bytes:
         """The end of a stream that has failed."""
+        return self.errors.last_events(self.errors.body(500, message))
 
 
 def json_around(items: Iterable[_Value], wrap: Callable[[list[_Value]], Any]) -> bytes:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...runtime.util.logs import describe_fault
-from ..errors import error_response
+from ..errors import errors_at
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,14 @@ class RequestLog:
         given = header(scope, b"x-request-id")
         request_id = given.decode() if _SAFE_ID.fullmatch(given) else f"req-{os.urandom(12).hex()}"
         record = scope["enginebox.record"] = RequestRecord(request_id, time.monotonic())
+        errors = errors_at(scope["path"])
 
         # Not `async`: every streamed token passes through here, and another coroutine would cost time.
         def send_with_id(message: Message) -> Awaitable[None]:
             if record.status is None:
                 record.status = message["status"]
-                message = {
-                    **message,
-                    "headers": [*message["headers"], (b"x-request-id", request_id.encode())],
-                }
+                id_headers = [(name, request_id.encode()) for name in errors.request_id_headers]
+                message = {**message, "headers": [*message["headers"], *id_headers]}
             return send(message)
 
         try:
@@ -68,7 +67,7 @@ class RequestLog:
         except Exception as error:  # not left to uvicorn, which would log the message and drop the connection
             log_fault(request_id, error)
             if record.status is None:
-                response = error_response(500, f"The server failed with {type(error).__name__}.")
+                response = errors.response(500, f"The server failed with {type(error).__name__}.")
                 await response(scope, receive, send_with_id)
         if self._log_requests and scope["path"] not in PROBE_PATHS:
             _log(scope, record)

@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
+from typing_extensions import Annotated
 
 from ...runtime.frontend.chat_dicts import TOOL_NAME_PATTERN
 from .schemas import GenerationRequest, Strict, whole_and_streamed_examples
@@ -87,18 +88,21 @@ class ChatMessage(Strict):
         return self
 
 
-class Function(Strict):
-    name: str = Field(pattern=TOOL_NAME_PATTERN)
-    description: Optional[str] = None
-    parameters: Optional[Dict[str, Any]] = None
-    strict: bool = False
+def _check_is_object(schema: Dict[str, Any]) -> Dict[str, Any]:
+    if schema.get("type", "object") != "object":
+        raise ValueError("must be the schema of an object")
+    return schema
 
-    @field_validator("parameters")
-    @classmethod
-    def _check_is_object(cls, schema: Dict[str, Any]) -> Dict[str, Any]:
-        if schema.get("type", "object") != "object":
-            raise ValueError("must be the schema of an object")
-        return schema
+
+ToolName = Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
+ToolParameters = Annotated[Dict[str, Any], AfterValidator(_check_is_object)]
+
+
+class Function(Strict):
+    name: ToolName
+    description: Optional[str] = None
+    parameters: Optional[ToolParameters] = None
+    strict: bool = False
 
 
 class Tool(Strict):

@@ -11,8 +11,7 @@ from msgspec import UNSET, UnsetType
 
 from ...runtime.frontend.deltas import Delta, Logprob
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
-from ..errors import error_body
-from ..http.event_stream import JSON_LINES
+from ..errors import GENERATE_ERRORS
 from ..http.reply_writer import ReplyWriter, data_event, json_around, json_line, json_list
 from .reply_schemas import (
     Completion,
@@ -52,9 +51,6 @@ class OpenAIWriter(ReplyWriter):
     def closing_events(self) -> bytes:
         usage = data_event(self._chunk([], self._usage())) if self._streams_usage else b""
         return usage + _DONE_EVENT
-
-    def error_events(self, message: str) -> bytes:
-        return data_event(error_body(500, message)) + _DONE_EVENT
 
     @abstractmethod
     def _chunk(self, choices: list[Any], usage: Usage | UnsetType | None) -> Any: ...
@@ -109,7 +105,7 @@ class GenerateWriter(CompletionWriter):
     Each line of a stream is such a reply, with all of the text so far.
     """
 
-    stream_format = JSON_LINES
+    errors = GENERATE_ERRORS
 
     def __init__(self, request: GenerationRequest, model: str, outputs: list[OutputCollector]) -> None:
         super().__init__(request, model, outputs)
@@ -122,9 +118,6 @@ class GenerateWriter(CompletionWriter):
 
     def closing_events(self) -> bytes:
         return b""
-
-    def error_events(self, message: str) -> bytes:
-        return json_line(error_body(500, message))
 
     def whole(self) -> bytes:
         return json_around(

@@ -8,10 +8,10 @@ from starlette.concurrency import run_in_threadpool
 from ...runtime.frontend.field_names import renamed_fields
 from ...runtime.frontend.output_collector import OutputCollector
 from ..errors import ErrorResponse, json_response
-from ..http.event_stream import JSON_LINES
 from ..http.openapi import Api
 from ..model import ServedModel
 from ..models import ServedModels
+from ..stream_formats import JSON_LINES
 from . import translate
 from .chat_replies import ChatWriter
 from .chat_schemas import ChatRequest, TokenizeRequest

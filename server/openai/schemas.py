@@ -77,36 +77,41 @@ class StructuredOutputs(Strict):
     }
 
 
-class GenerationRequest(Strict):
+class SamplingRequest(Strict):
+    """What the requests of all protocols take. Each protocol defines some of these, and the rest extend it."""
+
     model: Optional[str] = None
-    max_tokens: Optional[int] = None
+    stream: bool = False
     temperature: Optional[float] = None
     top_p: Optional[float] = None
-    n: int = 1
+    top_k: Optional[int] = None
+    min_p: Optional[float] = None
     seed: Optional[int] = None
-    stop: Union[str, List[str]] = Field(default_factory=list)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: Optional[float] = None
+    ignore_eos: bool = False
+    cache_salt: Optional[str] = Field(None, max_length=4096)
+    structured_outputs: Optional[StructuredOutputs] = None
+
+
+class GenerationRequest(SamplingRequest):
+    max_tokens: Optional[int] = None
+    n: int = 1
+    stop: Union[str, List[str]] = Field(default_factory=list)
     logit_bias: Dict[int, float] = Field(default_factory=dict)
-    stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
 
     # vLLM's extensions.
-    top_k: Optional[int] = None
-    min_p: Optional[float] = None
-    repetition_penalty: Optional[float] = None
     min_tokens: int = 0
-    ignore_eos: bool = False
     stop_token_ids: List[int] = Field(default_factory=list, fail_fast=True)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
-    cache_salt: Optional[str] = Field(None, max_length=4096)
     use_beam_search: bool = False
     best_of: Optional[int] = None
     length_penalty: float = 1.0
-    structured_outputs: Optional[StructuredOutputs] = None
 
     # Accepted, because they cannot change the result.
     request_id: Optional[str] = None

@@ -10,7 +10,7 @@ from ...runtime.frontend import request as frontend
 from ...runtime.frontend.chat_dicts import read_messages, read_tool_choice, read_tools
 from ...runtime.sampling.params import SamplingParams
 from .chat_schemas import ChatRequest, Conversation
-from .schemas import CompletionRequest, GenerateRequest, GenerationRequest
+from .schemas import CompletionRequest, GenerateRequest, GenerationRequest, SamplingRequest
 
 _DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API
 _PARAMS = {field.name for field in dataclasses.fields(SamplingParams)}
@@ -28,10 +28,13 @@ def field_names(request: GenerationRequest) -> dict[str, str]:
 def completion_request(request: CompletionRequest | GenerateRequest) -> frontend.CompletionRequest:
     if isinstance(request, GenerateRequest):
         prompts: list[Any] = [request.prompt]
-        params, suffix = _params(request, echo=True), ""
+        params, suffix = sampling_params(request, echo=True), ""
     else:
         prompts = request.prompt
-        params, suffix = _params(request, logprobs=request.logprobs, echo=request.echo), request.suffix
+        params, suffix = (
+            sampling_params(request, logprobs=request.logprobs, echo=request.echo),
+            request.suffix,
+        )
     return frontend.CompletionRequest(
         prompts,
         params,
@@ -45,7 +48,7 @@ def completion_request(request: CompletionRequest | GenerateRequest) -> frontend
 def chat_request(request: ChatRequest) -> frontend.ChatRequest:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    params = _params(
+    params = sampling_params(
         request,
         logprobs=(request.top_logprobs or 0) if request.logprobs else None,
         max_tokens=request.max_completion_tokens or request.max_tokens,
@@ -67,8 +70,8 @@ def conversation(request: Conversation) -> frontend.Conversation:
     )
 
 
-def _params(request: GenerationRequest, **overrides: Any) -> SamplingParams:
-    fields = {name: getattr(request, name) for name in _SHARED_FIELDS}
+def sampling_params(request: SamplingRequest, **overrides: Any) -> SamplingParams:
+    fields = {name: getattr(request, name) for name in _SHARED_FIELDS & type(request).model_fields.keys()}
     if request.structured_outputs:
         fields["structured_outputs"] = request.structured_outputs.model_dump(by_alias=True)
     return SamplingParams(**{**fields, **overrides})

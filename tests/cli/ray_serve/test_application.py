@@ -93,6 +93,9 @@ def test_whole_and_streamed_replies_equal_the_python_apis(cluster, bundle):
     assert cluster.complete(**body)["choices"][0]["text"] == expected.text
     chunks = cluster.stream("/v1/completions", **body)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text
+    lines = cluster.post("/generate", **body, temperature=0, stream=True)
+    assert "content-length" not in lines.headers
+    assert json.loads(lines.text.splitlines()[-1]) == {"text": ["The tide" + expected.text]}
 
 
 def test_the_servers_own_checks_and_errors_come_through(cluster):
@@ -116,6 +119,22 @@ def test_requests_with_a_shared_prefix_meet_on_one_replica(cluster):
         (replica,) = {replica_for(cluster, f"{prefix} Question {number}?") for number in range(2)}
         used.add(replica)
     assert len(used) == 2
+
+
+def test_a_follow_up_finds_the_replica_that_stored_its_response(cluster):
+    for number in range(6):  # short prompts go to either replica
+        first = cluster.post("/v1/responses", input=f"Tide {number}", max_output_tokens=2)
+        made = first.json()
+        reference = {"type": "item_reference", "id": made["output"][0]["id"]}
+        follow_ups = [
+            cluster.post("/v1/responses", input="And?", previous_response_id=made["id"], max_output_tokens=1),
+            cluster.post("/v1/responses", input=[reference], max_output_tokens=1),
+            cluster.http.delete(f"/v1/responses/{made['id']}"),
+        ]
+        answers = {(reply.status_code, reply.headers["x-enginebox-replica"]) for reply in follow_ups}
+        assert answers == {(200, first.headers["x-enginebox-replica"])}
+    of_no_replica = cluster.post("/v1/responses", input="And?", previous_response_id="resp_" + "0" * 40)
+    assert of_no_replica.json()["error"]["code"] == "previous_response_not_found"
 
 
 @pytest.mark.parametrize("streamed", [True, False])

@@ -7,11 +7,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from enginebox.cli.ray_serve import affinity
 from enginebox.cli.ray_serve.affinity import Affinity, prefix_digests
+from enginebox.cli.ray_serve.follow_ups import home_of_call
 from enginebox.cli.ray_serve.local_server import LocalServer
+from enginebox.cli.ray_serve.messages import Call
 from enginebox.cli.ray_serve.metrics import join_metrics
 from enginebox.cli.ray_serve.options import read_options
 from enginebox.cli.settings.fields import Settings
 from enginebox.runtime import EngineboxError
+from enginebox.server.responses import ids
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 
@@ -29,6 +32,36 @@ def test_digests_follow_the_prompt_alone():
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"prompt": "short"}', b"\xff", b'{"prompt":' + b"[" * 99_999])
 def test_a_body_with_no_long_prompt_has_no_digests(body):
     assert prefix_digests(body) == []
+
+
+@pytest.mark.parametrize("field", ["input", "instructions", "system"])
+def test_the_prompts_of_the_other_protocols_have_digests(field):
+    assert prefix_digests(json.dumps({field: "x" * 300}).encode())
+
+
+def test_only_a_call_that_needs_the_store_has_a_home(monkeypatch):
+    monkeypatch.setenv(ids.REPLICA_VARIABLE, "a")
+    response = ids.new_response_id()
+    item = ids.item_id(response, "message", 12)
+
+    def home(target="/v1/responses", **body):
+        return home_of_call(Call("POST", target, [], json.dumps(body).encode()))
+
+    assert {
+        home(f"/v1/responses/{response}?stream=false"),
+        home(f"/v1/responses/{response}/input_items"),
+        home(input="Go on", previous_response_id=response),
+        home(input=[{"role": "user", "id": "mine"}, {"type": "item_reference", "id": item}]),
+        home(input=[{"id": item}]),
+    } == {ids.home_named("a")}
+    assert {
+        home(input="Hi"),
+        home(input=[{"role": "assistant", "id": item}, {"type": "reasoning", "id": item}]),
+        home(input=7),
+        home(previous_response_id="resp_theirs"),
+        home("/v1/responses/"),
+        home("/v1/messages", previous_response_id=response),
+    } == {None}
 
 
 def test_a_conversation_returns_to_the_replica_that_has_most_of_it():
@@ -120,6 +153,6 @@ def test_what_cannot_be_honoured_is_refused(options, yaml, arguments, words):
 
 
 def test_a_server_that_cannot_start_tells_its_replica_why(tiny_bundle):
-    server = LocalServer(Settings(model=str(tiny_bundle), max_model_len=999_999))
+    server = LocalServer(Settings(model=str(tiny_bundle), max_model_len=999_999), "a")
     assert server.process.wait(120) == 1
     assert "--max-model-len is 999999" in server.why_it_ended()

@@ -38,15 +38,20 @@ class QueuedReply:
         return self.items.pop(0)
 
 
-async def waiting_stream(reply):
+async def waiting_stream(reply, path=b"/v1/completions"):
     async def receive():
         return {"type": "http.request", "body": b'{"prompt": "a", "stream": true}'}
 
-    scope = {"type": "http", "method": "POST", "raw_path": b"/v1/completions", "root_path": ""}
+    scope = {"type": "http", "method": "POST", "raw_path": path, "root_path": ""}
     response = await gateway.Gateway(reply)(Request({**scope, "query_string": b"", "headers": []}, receive))
-    assert response.headers["content-type"].startswith("text/event-stream")
+    content_type, keep_alive = (
+        ("application/x-ndjson", b"\n")
+        if path == b"/generate"
+        else ("text/event-stream", b": keep-alive\n\n")
+    )
+    assert response.headers["content-type"].startswith(content_type)
     for _ in range(2):
-        assert await response.body_iterator.__anext__() == b": keep-alive\n\n"
+        assert await response.body_iterator.__anext__() == keep_alive
     return response.body_iterator
 
 
@@ -56,18 +61,24 @@ def short_waits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "items, expected",
+    "path, items, expected",
     [
-        ([Head("a", 200, [], None), b"data: 1\n\n"], b"data: 1\n\n"),
-        ([Head("a", 400, [], b'{"error": 1}')], b'data: {"error": 1}\n\ndata: [DONE]\n\n'),
+        (b"/v1/completions", [Head("a", 200, [], None), b"data: 1\n\n"], b"data: 1\n\n"),
+        (
+            b"/v1/completions",
+            [Head("a", 400, [], b'{"error": 1}')],
+            b'data: {"error": 1}\n\ndata: [DONE]\n\n',
+        ),
+        (b"/generate", [Head("a", 400, [], b'{"error": 1}')], b'{"error": 1}\n'),
+        (b"/v1/messages", [Head("a", 400, [], b'{"error": 1}')], b'event: error\ndata: {"error": 1}\n\n'),
     ],
 )
-def test_a_stream_in_rays_queue_gets_comments_and_then_its_reply(items, expected):
+def test_a_stream_in_rays_queue_gets_comments_and_then_its_reply(path, items, expected):
     async def scenario():
         reply = QueuedReply(*items)
-        events = await waiting_stream(reply)
+        events = await waiting_stream(reply, path)
         reply.routed.set()
-        return b"".join([event async for event in events if not event.startswith(b":")])
+        return b"".join([event async for event in events if not event.startswith((b":", b"\n"))])
 
     assert asyncio.run(scenario()) == expected
 

@@ -37,7 +37,8 @@ def test_the_key_guards_every_route_but_health_and_metrics(server, stranger):
         for method in ("GET", "POST", "OPTIONS"):
             reply = stranger.request(method, path)
             assert reply.status_code == 401, (method, path)
-            assert reply.json()["error"]["code"] == "invalid_api_key"
+            error = reply.json()["error"]
+            assert error.get("code", error["type"]) in ("invalid_api_key", "authentication_error")
             assert reply.headers["www-authenticate"] == "Bearer"
     for path in ("/health", "/health/ready", "/metrics"):
         assert stranger.get(path).status_code == stranger.head(path).status_code == 200

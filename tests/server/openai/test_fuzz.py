@@ -34,5 +34,5 @@ def test_generated_requests_get_documented_replies_and_no_server_error(tiny_bund
         assert result.returncode == 0 and "generated" in result.stdout, result.stdout + result.stderr
         assert "Traceback" not in server.log
         # Few random requests are valid. The document's examples make sure that real replies were checked too.
-        for route in ("/v1/chat/completions", "/v1/completions"):
+        for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
             assert server.log.count(f"POST {route} 200") >= 2
