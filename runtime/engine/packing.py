@@ -44,7 +44,7 @@ def pack(schedule: Schedule, capacity: Capacity) -> Step:
 
     row_bytes = 4 * groups * blocks_for(max(context_lens))
     joined = b"".join([sequence.blocks.tobytes().ljust(row_bytes, b"\0") for sequence, _ in schedule.chunks])
-    tables = np.frombuffer(joined, np.int32).reshape(len(context_lens), row_bytes // 4)
+    tables: NDArray[np.int32] = np.frombuffer(joined, np.int32).reshape(len(context_lens), row_bytes // 4)
     if groups > 1:
         tables = tables.reshape(len(tables), -1, groups).transpose(2, 0, 1)
     state_slots = None
