@@ -1,10 +1,13 @@
 """An architecture that is not supported is refused from its config alone, with what it would need."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from enginebox.export.checkpoint.config import read_config
+from enginebox.export.model.families import FAMILIES
 from enginebox.runtime import EngineboxError
 
 LATENT = {"model_type": "deepseek_v3", "kv_lora_rank": 512}
@@ -50,3 +53,12 @@ def test_the_refusal_names_what_is_lacking(tmp_path, stored, said):
     (tmp_path / "config.json").write_text(json.dumps(stored))
     with pytest.raises(EngineboxError, match=said):
         read_config(tmp_path)
+
+
+def test_the_manuals_table_lists_just_the_families_that_run():
+    page = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
+    table = page[page.index("| `model_type` |") :].split("\n\n")[0]
+    first_cells = " ".join(row.split("|")[1] for row in table.splitlines()[2:])
+    listed = set(re.findall(r"`([a-z]\w*)`", first_cells))
+    assert listed <= FAMILIES.keys()
+    assert {name.removesuffix("_text") for name in FAMILIES} <= listed
