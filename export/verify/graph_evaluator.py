@@ -61,7 +61,7 @@ class _Run:
 
     def apply(self, operation: OpRun, inputs: list[Any]) -> tuple[Array, ...]:
         arrays = [each.whole() if isinstance(each, LazyWeight) else each for each in inputs]
-        if operation.op_type == "PagedAttention" and operation.layer in self.shared:
+        if operation.op_type == "PagedAttention":
             arrays[0] = self._with_shared(operation, arrays[0])
         if not self._in_float32:
             return operation.run(*arrays)
@@ -71,8 +71,10 @@ class _Run:
             return (arrays[0].astype(np.float32),)
         return results
 
-    def _with_shared(self, attention: OpRun, qkv: Array) -> Array:
+    def _with_shared(self, attention: Any, qkv: Array) -> Array:
         """A layer that reads another's cache brings only queries. The two rotate alike."""
+        if attention.layer not in self.shared:
+            return qkv
         queries = attention.num_heads * attention.head_dim
         if qkv.shape[1] > queries:
             self.shared[attention.layer] = qkv[:, queries:]
