@@ -122,10 +122,11 @@ class SourceModel:
 
 
 def _warn_of_wide_activations(packed: PackedReader) -> None:
-    if wide := len(packed.shapes) - len(packed.activations):
+    matrices = len(packed.shapes) + sum(experts for experts, *_ in packed.fused.values())
+    if wide := matrices - len(packed.activations):
         logger.warning(
             "The checkpoint also quantises activations. For %d of its %d quantised matrices they stay in 16 bits "
             "or more: only FP8 by tensor or row from sm89, and NVFP4 from sm100, run in their own arithmetic.",
             wide,
-            len(packed.shapes),
+            matrices,
         )

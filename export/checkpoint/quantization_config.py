@@ -23,7 +23,7 @@ def take_quantization(stored: dict[str, Any], file: Path) -> dict[str, Any] | No
     """Removed from `stored`, so that transformers has no say in which formats are valid."""
     sections = [section for section in (stored, stored.get("text_config")) if isinstance(section, dict)]
     found = [section.pop(key, None) for section in sections for key in _KEYS]
-    quantization = next(filter(None, found), {})
+    quantization: Any = next(filter(None, found), {})
     if not isinstance(quantization, dict):
         raise EngineboxError(f"In {file}, quantization_config must be a JSON object.")
     if "qformat_weight" in quantization:

@@ -57,7 +57,7 @@ class RoutingProbe:
         return _SteeredTopK(choose)
 
 
-class _SteeredTopK(TorchFunctionMode):
+class _SteeredTopK(TorchFunctionMode):  # type: ignore[misc]
     """Every router in transformers chooses with `topk` along the last axis, and nothing else there uses it."""
 
     def __init__(self, choose: Callable[[int, Array, int], Array]) -> None:

@@ -1,10 +1,12 @@
-"""Mixtures of experts give transformers' logits, in every layout and stored format."""
+"""Mixtures of experts give transformers' logits, in every layout."""
 
 import onnx
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from enginebox.cli.commands import inspect
+from enginebox.cli.settings.fields import Settings
 from enginebox.export import export
 from enginebox.runtime import EngineboxError
 
@@ -14,8 +16,11 @@ from support.oracle import assert_exports_as
 
 
 @pytest.mark.parametrize("model_type", MIXTURES)
-def test_the_published_layout_matches_transformers(tmp_path, model_type):
-    assert_exports_as(tmp_path, save_checkpoint(tmp_path, model_type))
+def test_the_published_layout_matches_transformers(tmp_path, capsys, model_type):
+    model = save_checkpoint(tmp_path, model_type)
+    inspect.run(Settings(str(assert_exports_as(tmp_path, model))))
+    config = model.config
+    assert f"{config.num_experts_per_tok} of {config.num_local_experts} experts" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,7 @@ def test_prompt_logprobs_equal_transformers_with_a_warm_cache_too(tiny_llama, ba
         ("llama", torch.bfloat16),
         ("gemma3_text", torch.bfloat16),
         ("qwen3_5_text", torch.bfloat16),
+        ("glm4_moe", torch.bfloat16),
     ],
 )
 def test_output_is_bit_identical_however_it_is_computed(tmp_path, variant, dtype):

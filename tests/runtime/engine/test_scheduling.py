@@ -154,8 +154,8 @@ def on_ranks(tmp_path):
         yield settings
 
 
-# Between them, the families have windows, layers that share a cache, and recurrent layers.
-@pytest.mark.parametrize("seed", [*range(30), "gemma4_text", "qwen3_5_text"])
+# Between them, the families have windows, layers that share a cache, recurrent layers and experts.
+@pytest.mark.parametrize("seed", [*range(30), "gemma4_text", "qwen3_5_text", "gpt_oss"])
 def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
     rng = random.Random(seed)
     crowded, solo_settings = on_ranks(seed) if isinstance(seed, str) else on_toys(seed, rng)

@@ -10,8 +10,9 @@ thread_local Scratch one_row;
 
 // The form that the activations take for each weight format. It selects the kernel's `sweep`.
 template <class Format>
-using RowsFor = std::conditional_t<std::is_same_v<Format, QuadFormat>, RoundedRows<Int8Inputs>,
-                                   std::conditional_t<kHasIntegerProducts<Format>, RoundedRows<Int16Inputs>, PackedRows>>;
+using RowsFor =
+    std::conditional_t<std::is_same_v<Format, QuadFormat>, RoundedRows<Int8Inputs>,
+                       std::conditional_t<kHasIntegerProducts<Format>, RoundedRows<Int16Inputs>, PackedRows>>;
 
 }  // namespace
 
