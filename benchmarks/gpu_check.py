@@ -24,10 +24,12 @@ _PARTS = (
     "kernels",
     "products",
     "delta-net",
+    "experts",
     "model-timings",
     "attention-timings",
     "product-timings",
     "delta-net-timings",
+    "expert-timings",
     "ranks",
     "models",
 )
@@ -133,6 +135,7 @@ def check_models(scratch, dry_run, with_ranks):
 def run_on_device(parts, scratch, dry_run, outcomes):
     import torch
     from gpu_delta_net import check_delta_nets, print_delta_net_timings
+    from gpu_experts import check_mixtures, print_expert_timings
     from gpu_products import check_products, print_product_timings
     from gpu_timings import print_timings
 
@@ -146,6 +149,7 @@ def run_on_device(parts, scratch, dry_run, outcomes):
         "attention-timings": lambda: print_timings(gpu.arch, scratch / "timed", dry_run),
         "product-timings": lambda: print_product_timings(gpu.arch, scratch / "products", dry_run),
         "delta-net-timings": lambda: print_delta_net_timings(gpu.arch, scratch / "delta-net", dry_run),
+        "expert-timings": lambda: print_expert_timings(gpu.arch, scratch / "experts", dry_run),
     }
     # Held throughout, or the driver would make its context again for each check.
     with contextlib.closing(Device()):
@@ -155,6 +159,8 @@ def run_on_device(parts, scratch, dry_run, outcomes):
             check_products(gpu.arch, scratch / "products", dry_run, outcomes)
         if "delta-net" in parts:
             check_delta_nets(gpu.arch, scratch / "delta-net", dry_run, outcomes)
+        if "experts" in parts:
+            check_mixtures(gpu.arch, scratch / "experts", dry_run, outcomes)
         for name, print_table in timings.items():
             if name in parts:
                 with outcomes.of(name, "done"):

@@ -45,7 +45,7 @@ class Timer:
             times.append(time.perf_counter() - began)
         return min(times[1:]) / (self.replays * self.layers)
 
-    def torch_seconds(self, run_layer):
+    def torch_seconds(self, run_layer, in_a_graph=True):
         def run():
             for layer in range(self.layers):
                 run_layer(layer)
@@ -53,6 +53,8 @@ class Timer:
         run()
         if self.torch_device == "cpu":
             return self.seconds(run, lambda: None)
+        if not in_a_graph:
+            return self.seconds(run, torch.cuda.synchronize)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run()

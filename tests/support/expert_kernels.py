@@ -8,13 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from enginebox.trt_plugins.cubins import Cubins
 from enginebox.trt_plugins.expert_compiler import compile_experts
 from enginebox.trt_plugins.expert_weights import ExpertLayer, ExpertMatrix
 from enginebox.trt_plugins.experts import Experts, Routed
-from enginebox.trt_plugins.interface import KernelIndex, KernelShape
 
-from .kernels import TORCH_TYPES, download, upload
+from .kernels import TORCH_TYPES, download, stored_cubins, upload
 from .products import FORMATS, Format, random_matrix
 
 EXPERT_FORMATS = {
@@ -53,12 +51,7 @@ class Shape:
 
 def load_kernels(device, layer, gpu_arch, folder, tile_rows=()):
     kernels = compile_experts([layer], gpu_arch, tile_rows)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, kernel in kernels.items():
-        (folder / f"{name}.cubin").write_bytes(kernel.cubin)
-    records = {name: kernel.record for name, kernel in kernels.items()}
-    KernelIndex(gpu_arch, KernelShape(layer.down.dtype, 16, 1, 1, 16), records).write(folder)
-    return Cubins(device, folder)
+    return stored_cubins(device, kernels, layer.down.dtype, gpu_arch, folder)
 
 
 def random_expert(layer, seed):
@@ -101,11 +94,11 @@ def _fill(record, matrix, random):
     return torch.from_numpy(weights / lengths[:, None]), torch.from_numpy(record["biases"][0].copy())
 
 
-def random_routing(layer, tokens, seed=0, among=None):
-    """Uneven, so that some experts get several tiles and some none."""
+def random_routing(layer, tokens, seed=0, among=None, skew=2):
+    """With a skew, some experts get several tiles and some none."""
     random = np.random.default_rng(seed)
     among = np.arange(layer.experts) if among is None else np.array(among)
-    scores = random.gumbel(size=(tokens, len(among))) + 2 * random.normal(size=len(among))
+    scores = random.gumbel(size=(tokens, len(among))) + skew * random.normal(size=len(among))
     ids = among[np.argsort(-scores, axis=1)[:, : layer.top_k]].astype(np.int32)
     return ids, random.uniform(0.1, 1, ids.shape).astype(np.float32)
 

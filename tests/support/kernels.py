@@ -13,7 +13,7 @@ import torch
 
 from enginebox.trt_plugins.compiler import write_kernels
 from enginebox.trt_plugins.cubins import Cubins
-from enginebox.trt_plugins.interface import KernelShape, LayerAttributes
+from enginebox.trt_plugins.interface import KernelIndex, KernelShape, LayerAttributes
 from enginebox.trt_plugins.kv_pool import KVPool
 from enginebox.trt_plugins.paged_attention import Batch, PagedAttention
 
@@ -75,6 +75,16 @@ LONG_STEP = [(1500, 700), (9000, 1), (0, 300)]
 def load_kernels(device, case, gpu_arch, folder):
     write_kernels(case.shape, gpu_arch, Path(folder), [case.cache_dtype])
     return Cubins(device, Path(folder))
+
+
+def stored_cubins(device, kernels, dtype, gpu_arch, folder):
+    """Compiled kernels other than attention's, as a bundle would hold them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, kernel in kernels.items():
+        (folder / f"{name}.cubin").write_bytes(kernel.cubin)
+    records = {name: kernel.record for name, kernel in kernels.items()}
+    KernelIndex(gpu_arch, KernelShape(dtype, 16, 1, 1, 16), records).write(folder)
+    return Cubins(device, folder)
 
 
 def attention_with_pool(device, cubins, case, layers, blocks):

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from enginebox.trt_plugins.cubins import Cubins
-from enginebox.trt_plugins.interface import KernelIndex, KernelShape, ProductAttributes
+from enginebox.trt_plugins.interface import ProductAttributes
 from enginebox.trt_plugins.packed_products import Operands, PackedProducts
 from enginebox.trt_plugins.packed_weights import pack_weights
 from enginebox.trt_plugins.product_compiler import compile_products
 
-from .kernels import TORCH_TYPES, download, upload
+from .kernels import TORCH_TYPES, download, stored_cubins, upload
 
 _FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # Of the type's rounding, which a scale, a weight and the result each meet once.
@@ -48,12 +47,7 @@ FORMATS = {
 
 def load_products(device, format, gpu_arch, folder, tile_rows=()):
     kernels = compile_products([format.product(1024, 1024)], gpu_arch, tile_rows)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, kernel in kernels.items():
-        (folder / f"{name}.cubin").write_bytes(kernel.cubin)
-    records = {name: kernel.record for name, kernel in kernels.items()}
-    KernelIndex(gpu_arch, KernelShape(format.dtype, 16, 1, 1, 16), records).write(folder)
-    return PackedProducts(device, Cubins(device, folder))
+    return PackedProducts(device, stored_cubins(device, kernels, format.dtype, gpu_arch, folder))
 
 
 def _fp8_values(bits):

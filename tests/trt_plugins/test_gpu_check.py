@@ -20,9 +20,10 @@ def test_dry_run_without_the_libraries_of_export_and_serving(tmp_path):
     command = [sys.executable, SCRIPT, "--dry-run"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(": passed") == 10 and "Whole models: NOT RUN" in result.stdout
+    assert result.stdout.count(": passed") == 11 and "Whole models: NOT RUN" in result.stdout
     assert re.search(r"\| decode .*%", result.stdout) and "| prefill" in result.stdout
     assert "int4-128 products: passed" in result.stdout and re.search(r"\| int4-128 .*%", result.stdout)
+    assert "float16 experts: passed" in result.stdout and re.search(r"\| toy .*%", result.stdout)
     assert re.search(r"\| 2 \| penalties \|.*%", result.stdout)
     assert "delta net: toy: passed" in result.stdout and re.search(r"\| 1 token .*%", result.stdout)
     assert "ranks: passed" in result.stdout and "All-reduce over 2 ranks" in result.stdout
