@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ..runtime.bundle.bundle import (
+    EXPERTS,
     GRAPH,
     KERNELS,
     PLAN,
@@ -28,7 +29,7 @@ from .targets.build import build_engine, resolve_gpu_arch
 def rebuild_engine(
     bundle: Bundle, destination: Path, target: str, gpu_arch: str | None, keep_graph: bool
 ) -> None:
-    """Without its graph a bundle is half the size and can be served, but not rebuilt again."""
+    """Without its graph a bundle is smaller and can be served, but not rebuilt again."""
     if not bundle.has(GRAPH):
         raise EngineboxError(
             f"{bundle.path} has no {GRAPH} to build from. Use the bundle that it was made from."
@@ -36,8 +37,9 @@ def rebuild_engine(
     arch = resolve_gpu_arch(target, gpu_arch)
     check_destination(destination)
     ranks = bundle.manifest.tensor_parallel_size
-    sizes = [bundle.for_rank(rank).record(WEIGHTS).size for rank in range(ranks)]
-    check_room_to_build(sizes, destination, keep_graph)
+    check_room_to_build(
+        bundle.rank_sizes(WEIGHTS), destination, keep_graph, experts=sum(bundle.rank_sizes(EXPERTS))
+    )
     kinds = (PLAN, VISION_PLAN) + (() if keep_graph else (GRAPH, WEIGHTS, VISION_GRAPH, VISION_WEIGHTS))
     left_out = {file.name for kind in kinds for file in rank_paths(bundle.path, kind, ranks)}
     with staged(destination) as folder:

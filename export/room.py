@@ -34,6 +34,11 @@ def build_memory_bytes(weight_bytes: int) -> int:
     return int(_USUAL_BUILD_COPIES * weight_bytes) + _LIBRARY_BYTES
 
 
+def bundle_disk_bytes(in_engines: int, experts: int, keeps_graph: bool = True) -> int:
+    """The graph has a second copy of the engines' weights. Experts are stored once."""
+    return in_engines * (2 if keeps_graph else 1) + experts
+
+
 def check_room_to_export(
     options: ExportOptions, destination: Path, config: ModelConfig, download: Download | None = None
 ) -> None:
@@ -44,24 +49,32 @@ def check_room_to_export(
         _check_disk(destination, 0, download)
         return
 
-    from .checkpoint.sizes import weight_bytes
+    from .checkpoint.sizes import expert_bytes, weight_bytes
     from .targets.build import resolve_gpu_arch
 
     if download:
         # So that no download ends at a missing GPU or extra.
         resolve_gpu_arch(options.target, options.gpu_arch)
-    # They are as large in bfloat16.
-    weights = [weight_bytes(replace(config, spec=spec), "float16", options) for spec in specs]
-    check_room_to_build(weights, destination, keeps_graph=True, download=download)
+    ranks = [replace(config, spec=spec) for spec in specs]
+    dtype = "float16"  # as large as bfloat16
+    experts = [expert_bytes(rank, dtype, options) for rank in ranks]
+    others = [weight_bytes(rank, dtype, options) - size for rank, size in zip(ranks, experts, strict=True)]
+    check_room_to_build(others, destination, keeps_graph=True, download=download, experts=sum(experts))
 
 
 def check_room_to_build(
-    rank_bytes: list[int], destination: Path, keeps_graph: bool, download: Download | None = None
+    rank_bytes: list[int],
+    destination: Path,
+    keeps_graph: bool,
+    download: Download | None = None,
+    experts: int = 0,
 ) -> None:
-    """`rank_bytes` has the size of each rank's weights. Their engines are built one at a time."""
+    """`rank_bytes` has the size of the weights in each rank's engine. The engines are built one at a time.
+
+    `experts` is the size of the weights that no engine holds.
+    """
     _check_memory(max(rank_bytes))
-    # The plan holds the weights, and so does the graph.
-    _check_disk(destination, sum(rank_bytes) * (2 if keeps_graph else 1), download)
+    _check_disk(destination, bundle_disk_bytes(sum(rank_bytes), experts, keeps_graph), download)
 
 
 def _check_memory(weight_bytes: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ...export.room import build_memory_bytes
+from ...export.room import build_memory_bytes, bundle_disk_bytes
 from ...runtime.backends.cpu import pool
 from ...runtime.backends.kv_layout import kv_layout
 from ...runtime.backends.kv_room import long_sequences_text
@@ -137,11 +137,15 @@ def _gpu_rows(facts: ModelFacts, options: EngineOptions, arch: str | None) -> di
     dtype = sizing.cache_dtype(facts.dtype, arch, options.kv_cache_dtype)
     limits = sizing.forecast_limits(facts.geometry, options)
     token_bytes = sizing.token_bytes(facts.geometry, dtype, limits.max_model_len)
+    experts = sum(facts.rank_expert_bytes)
+    largest_engine = facts.rank_bytes[0] - facts.rank_expert_bytes[0]
+    disk = bundle_disk_bytes(facts.weight_bytes - experts, experts)
     rows = {
+        **({"Experts": f"{size_text(experts)} of the weights, outside the engine"} if experts else {}),
         "KV per token": f"{size_text(token_bytes)} in {dtype}{_on_each_rank(facts)}",
         "Activations": f"about {size_text(activation_bytes(facts))}{_on_each_rank(facts)}",
-        "Host memory to build": f"about {size_text(build_memory_bytes(facts.rank_bytes[0]))}",
-        "Disk for the bundle": f"about {size_text(2 * facts.weight_bytes)}",
+        "Host memory to build": f"about {size_text(build_memory_bytes(largest_engine))}",
+        "Disk for the bundle": f"about {size_text(disk)}",
     }
     if engine:
         rows["Engine"] = engine.platform

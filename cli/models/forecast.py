@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Iterable
 
 from ...export.checkpoint.locate import locate_config
 from ...export.options import ExportOptions, require_export_libraries
-from ...runtime.bundle.bundle import PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
+from ...runtime.bundle.bundle import EXPERTS, PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
 from ...runtime.bundle.manifest import EngineInfo, Geometry
 from ...trt_plugins.profiles import MAX_TOKENS
 from ..settings.fields import Settings
@@ -32,6 +32,8 @@ class ModelFacts:
     """Of one rank."""
     rank_bytes: tuple[int, ...]
     """The size of each rank's weights."""
+    rank_expert_bytes: tuple[int, ...]
+    """For TensorRT, how much of that is experts, which lie outside the engine."""
     engine: EngineInfo | None = None
     at_every_size: Callable[[], Iterable[ModelFacts]] = tuple
     """A checkpoint's facts for each number of ranks that it can be divided among, the fewest first."""
@@ -73,8 +75,9 @@ def describe_model(settings: Settings) -> ModelFacts:
 def bundle_facts(bundle: Bundle) -> ModelFacts:
     manifest = bundle.manifest
     decoder, tower = (WEIGHTS, VISION_WEIGHTS) if bundle.has(WEIGHTS) else (PLAN, VISION_PLAN)
-    sizes = [_file_size(bundle.for_rank(rank), decoder) for rank in range(manifest.tensor_parallel_size)]
-    sizes[0] += _file_size(bundle, tower)
+    experts = bundle.rank_sizes(EXPERTS)
+    sizes = [sum(parts) for parts in zip(bundle.rank_sizes(decoder), experts)]
+    sizes[0] += bundle.rank_sizes(tower)[0]
     return ModelFacts(
         f"bundle of {manifest.source.name}",
         manifest.source.model_type,
@@ -82,19 +85,16 @@ def bundle_facts(bundle: Bundle) -> ModelFacts:
         manifest.dtype,
         manifest.geometry,
         tuple(sizes),
+        tuple(experts),
         manifest.engine,
     )
-
-
-def _file_size(bundle: Bundle, name: str) -> int:
-    return bundle.record(name).size if bundle.has(name) else 0
 
 
 def checkpoint_facts(
     config: ModelConfig, options: ExportOptions, dtype: str, tower_bytes: int = 0
 ) -> ModelFacts:
     from ...export.checkpoint.shards import rank_specs
-    from ...export.checkpoint.sizes import geometry_of, weight_bytes
+    from ...export.checkpoint.sizes import expert_bytes, geometry_of, weight_bytes
     from ...export.model.sharding import possible_sizes
 
     @functools.lru_cache(maxsize=None)
@@ -102,7 +102,8 @@ def checkpoint_facts(
         return checkpoint_facts(config, replace(options, tensor_parallel_size=size), dtype, tower_bytes)
 
     specs = rank_specs(config, options)
-    sizes = [weight_bytes(replace(config, spec=spec), dtype, options) for spec in specs]
+    ranks = [replace(config, spec=spec) for spec in specs]
+    sizes = [weight_bytes(rank, dtype, options) for rank in ranks]
     sizes[0] += tower_bytes
     return ModelFacts(
         _CHECKPOINT,
@@ -111,6 +112,7 @@ def checkpoint_facts(
         dtype,
         geometry_of(specs[0]),
         tuple(sizes),
+        tuple(expert_bytes(rank, dtype, options) for rank in ranks),
         at_every_size=lambda: map(at_size, possible_sizes(config.spec)),
     )
 

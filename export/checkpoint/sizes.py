@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...runtime.bundle.manifest import Geometry
 from ..model.matrix import FP4_GROUP_SIZE
@@ -72,6 +73,18 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
         tables += own.vocab_size * width
         layers += spec.hidden_size * width * _width(dtype)  # their projection, which --quantize leaves alone
     return int(layers + tables * table_width)
+
+
+def expert_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
+    """The part of `weight_bytes` that is routed experts, which TensorRT's engine does not hold."""
+    layers = tuple(
+        replace(layer, feed_forward=replace(layer.feed_forward, count=0))
+        if isinstance(layer.feed_forward, Experts)
+        else layer
+        for layer in config.spec.layers
+    )
+    without = replace(config, spec=replace(config.spec, layers=layers))
+    return weight_bytes(config, dtype, options) - weight_bytes(without, dtype, options)
 
 
 def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str) -> int:

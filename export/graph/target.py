@@ -55,6 +55,7 @@ class Target(ABC):
     def all_reduce(self, x: str) -> str:
         """The sum of `x`, which is [rows, width], over all ranks. Every rank gets the same bits."""
 
+    @abstractmethod
     def experts(
         self,
         x: str,
@@ -65,7 +66,6 @@ class Target(ABC):
         residual: str | None = None,
     ) -> str:
         """residual + the sum over j of gains[:, j] * expert(expert_ids[:, j], norm(x)), added up in that order."""
-        raise NotImplementedError
 
     def route(self, x: str, router: Router, norm: Norm | None) -> tuple[str, str]:
         """Each row's experts in int32 and their gains in float32, both [rows, top_k]."""

@@ -73,7 +73,7 @@ class Bundle:
     path: Path
     manifest: Manifest
     rank: int = 0
-    """Whose graph, weights and plan `file` and `record` give."""
+    """Whose graph, weights, experts and plan `file` and `record` give."""
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Bundle:
@@ -124,6 +124,11 @@ class Bundle:
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self.manifest.files
+
+    def rank_sizes(self, name: str) -> list[int]:
+        """Of each rank's file, or 0 where there is none."""
+        ranks = map(self.for_rank, range(self.manifest.tensor_parallel_size))
+        return [rank.record(name).size if rank.has(name) else 0 for rank in ranks]
 
     def check_tensor_parallel_size(self, asked: int | None) -> None:
         size = self.manifest.tensor_parallel_size

@@ -21,7 +21,13 @@ from support.machine_kinds import needs_extra
 
 GIB = 1 << 30
 # 30 TiB of weights, for which no machine has the memory.
-HUGE = {"model_type": "llama", "hidden_size": 65536, "intermediate_size": 1 << 21, "num_hidden_layers": 40}
+HUGE = {
+    "model_type": "llama",
+    "hidden_size": 65536,
+    "intermediate_size": 1 << 21,
+    "num_hidden_layers": 40,
+    "head_dim": 128,
+}
 
 
 @pytest.fixture
@@ -122,6 +128,14 @@ def huge(tmp_path_factory, tmp_path):
 @needs_extra
 def test_a_checkpoint_that_cannot_be_built_is_refused_before_its_weights_are_read(huge):
     with pytest.raises(EngineboxError, match="of host memory"):
+        export(huge, huge / "bundle", target="tensorrt")
+
+
+@needs_extra
+def test_experts_need_the_disk_once_and_no_memory(huge, host):
+    (huge / "config.json").write_text(json.dumps({"model_type": "mixtral"}))
+    host(memory=8, available=8, disk=80)
+    with pytest.raises(EngineboxError, match=r"bundle in .* about 90\.0 GiB"):
         export(huge, huge / "bundle", target="tensorrt")
 
 

@@ -51,6 +51,16 @@ def test_inspect_gives_each_ranks_memory_and_the_smallest_size(plug_in, inspecte
     assert smallest == ["8", "4", "2"]
 
 
+def test_experts_take_gpu_memory_but_none_to_build(plug_in, inspected, tmp_path):
+    plug_in(has_card=False)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"}))  # the defaults are 8x7B's
+    rows = inspected(target="tensorrt", tensor_parallel_size=2)
+    # 32 layers of 8 * 3 * 4096 * 14336 weights.
+    assert rows["Weights"].startswith("87.0 GiB") and rows["Experts"].startswith("84.0 GiB")
+    assert (rows["Host memory to build"], rows["Disk for the bundle"]) == ("about 3.6 GiB", "about 90.0 GiB")
+    assert rows["Smallest size that fits (80 GiB)"].endswith("size 2")
+
+
 def test_a_model_that_does_not_fit_says_so(plug_in, opt, inspected, tmp_path, caplog):
     plug_in(memory_bytes=80 << 30)
     words = r"does not fit this GPU \(Test double, 80.0 GiB\): with 122.4 GiB .*--tensor-parallel-size 2, "

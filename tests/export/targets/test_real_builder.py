@@ -66,8 +66,8 @@ def test_every_family(build, tmp_path, variant):
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86"), "sm86")
 
 
-@pytest.mark.parametrize("model_type", ["glm4_moe"])
-def test_every_kind_of_routing(build, tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["glm4_moe", "gpt_oss"])
+def test_both_kinds_of_routing(build, tmp_path, model_type):
     save_checkpoint(tmp_path, model_type, torch.float16, with_tokenizer=False)
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86"), "sm86")
 
