@@ -72,6 +72,8 @@ def gpu_misfit(facts: ModelFacts, options: EngineOptions, card: Card) -> str | N
     cache = (
         "a KV cache" if options.kv_cache_tokens is None else f"--kv-cache-tokens {options.kv_cache_tokens}"
     )
+    if options.state_slots and facts.geometry.state_sizes:
+        cache += f" and --state-slots {options.state_slots}"
     if facts.is_bundle:
         way_out = (
             "Export its checkpoint with a larger --tensor-parallel-size, which `enginebox inspect` works out, "

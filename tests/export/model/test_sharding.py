@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ from enginebox.export.quantization.rounding import Quantizer
 from enginebox.runtime import LLM, EngineboxError
 from enginebox.runtime.bundle.bundle import GRAPH, WEIGHTS, Bundle
 
-from support.checkpoints import edit_json, save_checkpoint
+from support.checkpoints import GEMMA4_EXPERTS, edit_json, save_checkpoint
 from support.graphs import graph_divergence, write_tensorrt_graph
 from support.quantised import QUANTISED
 from support.variants import VARIANTS
@@ -39,6 +40,26 @@ def test_the_ranks_graphs_match_transformers(tmp_path, variant, ranks):
     model = save_checkpoint(tmp_path, model_type, torch.float16, with_tokenizer=False, **changes)
     graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", dtype="float16", tensor_parallel_size=ranks)
     assert graph_divergence(graph, model, length=10) < 5e-5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("gpt_neox", {}), ("gemma4_text", {}), ("gemma4_text", GEMMA4_EXPERTS)]
+)
+def test_each_all_reduce_depends_on_all_before_it(tmp_path, model_type, changes):
+    """Otherwise two ranks' runtimes could put them in different orders, and sum unrelated terms."""
+    save_checkpoint(tmp_path, model_type, **changes)
+    bundle = Bundle.read(export(tmp_path, tmp_path / "bundle", target="cpu", tensor_parallel_size=2))
+    counts = []
+    for rank in range(2):
+        sums_before, count = {}, 0
+        for node in onnx.load(bundle.for_rank(rank).file(GRAPH), load_external_data=False).graph.node:
+            before = max((sums_before.get(name, 0) for name in node.input if name), default=0)
+            if node.op_type == "AllReduce":
+                assert before == count
+                before = count = count + 1
+            sums_before.update(dict.fromkeys(node.output, before))
+        counts.append(count)
+    assert counts[0] == counts[1] > 2
 
 
 def test_act_order_stays_packed_and_exact(tmp_path, caplog):
