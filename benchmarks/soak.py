@@ -2,12 +2,14 @@
 
     scripts/tiny-checkpoint /tmp/tiny && python benchmarks/soak.py /tmp/tiny --neighbour-seconds 0
     python benchmarks/soak.py HuggingFaceTB/SmolLM2-135M-Instruct --requests 0
+    python benchmarks/soak.py sentence-transformers/all-MiniLM-L6-v2 --task embed --requests 2000
 
 It fails on any 5xx or unexpected reply, on a block still held at the end, or if either process's
 memory has grown more than 5% beyond its level after the first tenth of the requests.
 
 Then a plain stream runs beside each of several costly kinds of request. It fails if the stream's longest
-gap is over 3 times what it is beside plain requests. With --requests 0, only this part runs.
+gap is over 3 times what it is beside plain requests. With --requests 0, only this part runs. It is left out for
+a model that embeds or scores.
 """
 
 import argparse
@@ -56,11 +58,34 @@ BAD_EXTRAS = (
     {"logit_bias": {"99999999": 1}},
     {"prompt": "a" * 100_000},
     {"prompt": "\ud800"},
+    {"input": "a " * 100_000, "truncate_prompt_tokens": None},
+    {"documents": ["\ud800"]},
 )
 BAD_BODIES = (b"", b"{", b"[]", b"\xff\xfe", b"[" * 5000)
 
 
-def good_request(generator: random.Random) -> tuple[str, dict[str, Any]]:
+def retrieval_request(generator: random.Random, task: str) -> tuple[str, dict[str, Any]]:
+    query, *texts = (
+        " ".join(generator.choices(WORDS, k=generator.choice([1, 8, 8, 30, 300])))
+        for _ in range(generator.randint(2, 4))
+    )
+    kinds = [
+        ("/v1/rerank", {"query": query, "documents": texts, "top_n": 2}),
+        ("/score", {"queries": query, "documents": texts}),
+    ]
+    if task == "embed":
+        kinds += [
+            ("/v1/embeddings", {"input": query, "dimensions": 8}),
+            ("/v1/embeddings", {"input": texts, "encoding_format": "base64"}),
+            ("/v1/embeddings", {"input": generator.choices(range(3, 100), k=generator.randint(1, 100))}),
+        ]
+    path, body = generator.choice(kinds)
+    return path, body | {"truncate_prompt_tokens": generator.choice([-1, 20])}
+
+
+def good_request(generator: random.Random, task: str) -> tuple[str, dict[str, Any]]:
+    if task != "generate":
+        return retrieval_request(generator, task)
     shared_start = generator.choice(["", "The baker opens at six; the school bell rings at nine. "])
     text = shared_start + " ".join(generator.choices(WORDS, k=generator.randint(1, 12)))
     path, prompt = generator.choice(
@@ -76,18 +101,18 @@ def good_request(generator: random.Random) -> tuple[str, dict[str, Any]]:
     return path, prompt | length | generator.choice(GOOD_EXTRAS)
 
 
-async def send_good(client: httpx.AsyncClient, generator: random.Random) -> str | None:
+async def send_good(client: httpx.AsyncClient, generator: random.Random, task: str) -> str | None:
     """What was wrong, if anything."""
-    path, body = good_request(generator)
+    path, body = good_request(generator, task)
     reply = await client.post(path, json=body)
     whole = reply.text.endswith("data: [DONE]\n\n") and 'data: {"error"' not in reply.text
-    if reply.status_code != 200 or (body["stream"] and not whole):
+    if reply.status_code != 200 or (body.get("stream") and not whole):
         return f"good request: {reply.status_code} {reply.text[-200:]}"
     return None
 
 
-async def send_bad(client: httpx.AsyncClient, generator: random.Random) -> str | None:
-    path, body = good_request(generator)
+async def send_bad(client: httpx.AsyncClient, generator: random.Random, task: str) -> str | None:
+    path, body = good_request(generator, task)
     content = json.dumps(body | generator.choice(BAD_EXTRAS)).encode()
     if generator.random() < 0.3:
         content = generator.choice(BAD_BODIES)
@@ -97,10 +122,11 @@ async def send_bad(client: httpx.AsyncClient, generator: random.Random) -> str |
     return None
 
 
-async def send_and_drop(client: httpx.AsyncClient, generator: random.Random) -> None:
+async def send_and_drop(client: httpx.AsyncClient, generator: random.Random, task: str) -> None:
     """Leaves in the middle of the request, straight after it, or a while into the reply."""
-    path, body = good_request(generator)
-    content = json.dumps(body | {"max_tokens": 100, "ignore_eos": True}).encode()
+    path, body = good_request(generator, task)
+    lasting = {"max_tokens": 100, "ignore_eos": True} if task == "generate" else {}
+    content = json.dumps(body | lasting).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: soak\r\nContent-Type: application/json\r\n"
     request = f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
     _, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port)
@@ -109,7 +135,7 @@ async def send_and_drop(client: httpx.AsyncClient, generator: random.Random) -> 
     writer.transport.abort()
 
 
-async def run_client(url: str, numbers: Iterator[int], problems: collections.Counter[str]) -> None:
+async def run_client(url: str, task: str, numbers: Iterator[int], problems: collections.Counter[str]) -> None:
     # A client each: one pool of hundreds of connections would cost more than the server does.
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False, verify=False) as client:
         for number in numbers:
@@ -117,16 +143,18 @@ async def run_client(url: str, numbers: Iterator[int], problems: collections.Cou
             shares = [DROPPED_SHARE, BAD_SHARE, 1 - DROPPED_SHARE - BAD_SHARE]
             (send,) = generator.choices([send_and_drop, send_bad, send_good], shares)
             try:
-                problem = await send(client, generator)
+                problem = await send(client, generator, task)
             except (httpx.TransportError, OSError) as error:
                 problem = f"connection: {error!r}"
             if problem:
                 problems[problem] += 1
 
 
-async def run_clients(url: str, count: int, numbers: range, problems: collections.Counter[str]) -> None:
+async def run_clients(
+    url: str, task: str, count: int, numbers: range, problems: collections.Counter[str]
+) -> None:
     shared = iter(numbers)
-    await asyncio.gather(*(run_client(url, shared, problems) for _ in range(count)))
+    await asyncio.gather(*(run_client(url, task, shared, problems) for _ in range(count)))
 
 
 def settled_metrics(url: str) -> dict[str, float]:
@@ -154,13 +182,13 @@ def serving(model: str, log: Path, *flags: str) -> Iterator[tuple[subprocess.Pop
             process.kill()
 
 
-def soak(model: str, clients: int, requests: int, log: Path) -> collections.Counter[str]:
+def soak(model: str, task: str, clients: int, requests: int, log: Path) -> collections.Counter[str]:
     problems: collections.Counter[str] = collections.Counter()
     # A pool that is too small for the load: it forces preemption, and all its pages are touched early.
     with serving(model, log, "--kv-cache-tokens=4096") as (process, url):
         readings = []
         for numbers in (range(requests // 10), range(requests // 10, requests)):
-            asyncio.run(run_clients(url, clients, numbers, problems))
+            asyncio.run(run_clients(url, task, clients, numbers, problems))
             readings.append(settled_metrics(url))
         process.terminate()
         if process.wait(120) != 0:
@@ -197,6 +225,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a small checkpoint or bundle that has a chat template")
+    parser.add_argument(
+        "--task", choices=["generate", "embed", "score"], default="generate", help="the model's"
+    )
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--neighbour-seconds", type=float, default=6, help="for each kind; 0 skips them")
@@ -205,8 +236,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         if arguments.requests:
-            problems += soak(arguments.model, arguments.clients, arguments.requests, log)
-        if arguments.neighbour_seconds:
+            problems += soak(arguments.model, arguments.task, arguments.clients, arguments.requests, log)
+        if arguments.neighbour_seconds and arguments.task == "generate":
             problems.update(run_beside_neighbours(arguments.model, arguments.neighbour_seconds, log))
     for problem, count in problems.most_common(20):
         print(f"{count} x {problem}")

@@ -40,9 +40,14 @@ def export_checkpoint(
     with staged(destination) as folder:
         vocabulary, tokenizer_eos = export_tokenizer(checkpoint.tokenizer_folder, config, folder)
         vision = None
-        if not options.language_model_only:
+        is_text_only = options.language_model_only or config.pooling is not None
+        if not is_text_only:
             vision = read_vision(checkpoint, config, model.tensors, folder / bundle.TOKENIZER)
-        left_out = None if vision else why_left_out(config, model.tensors, options.language_model_only)
+        left_out = (
+            None
+            if vision or config.pooling
+            else why_left_out(config, model.tensors, options.language_model_only)
+        )
         if left_out:
             logger.info("The bundle takes only text, because %s.", left_out)
         description = manifest.Manifest(
@@ -50,6 +55,8 @@ def export_checkpoint(
             dtype=cast(manifest.Dtype, model.dtype),
             quantization=options.quantize or (model.packed.format.method if model.packed else None),
             source=manifest.Source(checkpoint.name, checkpoint.revision, config.model_type),
+            task=config.task,
+            pooling=config.pooling.entry if config.pooling else None,
             tensor_parallel_size=options.tensor_parallel_size,
             geometry=geometry_of(model.rank_specs[0]),
             vocabulary=vocabulary,

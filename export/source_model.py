@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ..runtime.backends.step import IMAGE_ROWS_NAME, OUTPUT_NAME
 from ..runtime.bundle import bundle
 from ..runtime.errors import EngineboxError
@@ -69,6 +71,10 @@ class SourceModel:
             self.packed.gpu_arch = gpu_arch
         self._write_decoders(folder, gpu_arch, takes_images=vision is not None)
         ignored = [names.ignored, KV_CACHE_SCALES]
+        if pooling := self._config.pooling:
+            ignored += [rf"{re.escape(head)}\..*" for head in names.lm_head]
+            if pooling.dense:
+                np.savez(folder / bundle.HEAD, allow_pickle=False, **pooling.dense_weights(self.tensors))
         if vision:
             with self._writing([folder / bundle.VISION_WEIGHTS], gpu_arch) as (target,):
                 VisionGraph(vision, self.tensors, self.packed, target, spec.hidden_size).emit()
@@ -93,7 +99,7 @@ class SourceModel:
                 for _ in zip(*emitting, strict=True):
                     bar.update()
             for spec, target, file in zip(specs, targets, graph_files, strict=True):
-                target.writer.save(file, OUTPUT_NAME, ["rows", 1 if spec.rank.index else spec.vocab_size])
+                target.writer.save(file, OUTPUT_NAME, ["rows", 1 if spec.rank.index else spec.output_size])
 
     @contextlib.contextmanager
     def _writing(self, weight_files: list[Path], gpu_arch: str | None) -> Iterator[list[Target]]:
@@ -113,9 +119,8 @@ class SourceModel:
 
     def _target(self, writer: OnnxWriter, gpu_arch: str | None) -> Target:
         if gpu_arch is None:
-            return CpuTarget(
-                writer, None if self._options.dtype == "auto" else self.dtype, self.dtype == "float32"
-            )
+            is_as_stored = self._options.dtype == "auto" and self.dtype == self.stored_dtype
+            return CpuTarget(writer, None if is_as_stored else self.dtype, self.dtype == "float32")
         if self._options.quantize == "fp8" and not supports_fp8(gpu_arch):
             raise EngineboxError(f"--quantize fp8 needs sm89 or later, not {gpu_arch}. Use int8.")
         return TensorRtTarget(writer, self.dtype, self._options.target == "tensorrt-rtx", gpu_arch)

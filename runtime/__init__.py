@@ -9,26 +9,30 @@ if TYPE_CHECKING:
     from .frontend.deltas import Logprob
     from .frontend.request import ToolCall
     from .llm import LLM
-    from .results import Completion, Result
+    from .results import Completion, Embedding, Result, Score
     from .sampling.params import SamplingParams
 
 __all__ = [
     "LLM",
     "Completion",
+    "Embedding",
     "EngineboxError",
     "Logprob",
     "RequestError",
     "Result",
     "SamplingParams",
+    "Score",
     "ToolCall",
 ]
 
 _MODULE_OF = {
     "LLM": ".llm",
     "Completion": ".results",
+    "Embedding": ".results",
     "Logprob": ".frontend.deltas",
     "Result": ".results",
     "SamplingParams": ".sampling.params",
+    "Score": ".results",
     "ToolCall": ".frontend.request",
 }
 

@@ -1,4 +1,4 @@
-"""Generation in the caller's own process, with no HTTP."""
+"""Generation, embedding and scoring in the caller's own process, with no HTTP."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from .errors import EngineboxError, RequestError
 from .frontend.chat import ChatEncoder
 from .frontend.chat_dicts import read_messages, read_tool_choice, read_tools
 from .frontend.deltas import Delta, group_parts
+from .frontend.fitting import Truncation
 from .frontend.frontend import Frontend
 from .frontend.output_collector import OutputCollector
 from .frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt, ToolCall
+from .frontend.retrieval import EmbedRequest, ScoreRequest
 from .options import EngineOptions
 from .protocol import Abort
 from .resolve import resolve_bundle
-from .results import Completion, Result
+from .results import Completion, Embedding, Result, Score
 from .sampling.params import SamplingParams
 from .text.tokenizer import Tokenizer
 
@@ -63,9 +65,7 @@ class LLM:
         self, prompts: str | Sequence[Prompt], params: Params = None, *, sampling_params: Params = None
     ) -> list[Result]:
         """Continue each prompt, as one batch. `params` is for all prompts, or is a list with one for each."""
-        batch = [prompts] if isinstance(prompts, str) else list(prompts)
-        if any(isinstance(prompt, int) for prompt in batch):
-            raise TypeError("generate takes a list of prompts: wrap a prompt of token ids in a list.")
+        batch = _batch_of(prompts, "generate")
         given = _given_params(params, sampling_params)
         if isinstance(given, SamplingParams):
             requests = [CompletionRequest(batch, given)]
@@ -121,6 +121,42 @@ class LLM:
         """Yield each choice's output piece by piece. Closing the iterator ends the request."""
         (output,) = self._frontend.complete(CompletionRequest([prompt], params or SamplingParams()))
         return self._pieces(output)
+
+    def embed(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Embedding]:
+        """Embed each text or list of token ids, as one batch."""
+        retrieval = self._frontend.retrieval("embed")
+        truncation = Truncation(truncate_prompt_tokens)
+        request = EmbedRequest(_batch_of(prompts, "embed"), truncation, dimensions, normalize, prompt_name)
+        outputs = list(retrieval.embed(request))
+        self._run(outputs)
+        vectors = retrieval.embeddings(request, outputs)
+        return [Embedding(output.job.prompt, vector.tolist()) for output, vector in zip(outputs, vectors)]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Score]:
+        """Score each document against the one query, or against the query in the same place."""
+        retrieval = self._frontend.retrieval("score", "embed")
+        first, second = ([texts] if isinstance(texts, str) else list(texts) for texts in (queries, documents))
+        request = ScoreRequest(
+            first, second, Truncation(truncate_prompt_tokens), use_activation=use_activation
+        )
+        outputs = list(retrieval.score(request))
+        self._run(outputs)
+        return list(map(Score, retrieval.scores(request, outputs)))
 
     def close(self) -> None:
         with self._lock:
@@ -183,6 +219,13 @@ class LLM:
             output = self._live.get(event.job)
             if output and (abort := output.feed(event)):
                 self._engine.abort(abort)
+
+
+def _batch_of(prompts: str | Sequence[Prompt], method: str) -> list[Prompt]:
+    batch: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    if any(isinstance(prompt, int) for prompt in batch):
+        raise TypeError(f"{method} takes a list of prompts: wrap a prompt of token ids in a list.")
+    return batch
 
 
 def _given_params(params: Params, sampling_params: Params) -> SamplingParams | Sequence[SamplingParams]:

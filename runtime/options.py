@@ -132,6 +132,15 @@ class EngineOptions(EngineSettings):
             )
         return self.max_model_len or longest
 
+    def step_tokens(self, geometry: Geometry, usual: int) -> int:
+        least = self.context_length(geometry) if geometry.whole_inputs else 1
+        if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < least:
+            raise EngineboxError(
+                f"--max-num-batched-tokens is {self.max_num_batched_tokens}, but this model reads an input of up "
+                f"to {least} tokens in one step. Raise it, or lower --max-model-len."
+            )
+        return self.max_num_batched_tokens or max(usual, least)
+
 
 @dataclass(frozen=True)
 class Capacity:

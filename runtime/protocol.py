@@ -54,6 +54,10 @@ class Job(Message):
     grammar: Optional[str] = None
     cache_salt: bytes = b""
     images: Tuple[PromptImage, ...] = ()
+    first_pooled: int = 0
+    """For a model that embeds or scores: the tokens before this one are left out of the pooling."""
+    second_text: int = 0
+    """Where the tokens of type 1 start, if there are any."""
 
     @property
     def image_bytes(self) -> int:
@@ -95,12 +99,20 @@ class Ended(Message):
     job: int
 
 
+class Pooled(Message):
+    """The result of a model that embeds or scores, which ends the job."""
+
+    job: int
+    vector: bytes
+    """In float32."""
+
+
 class Failed(Message):
     job: int
     message: str
 
 
-Event = Union[Started, Token, Scored, Ended, Failed]
+Event = Union[Started, Token, Scored, Ended, Pooled, Failed]
 
 
 class Load(Message):

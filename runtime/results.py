@@ -36,3 +36,24 @@ class Result:
     def outputs(self) -> list[Completion]:
         """vLLM's name for `choices`."""
         return self.choices
+
+
+@dataclass(frozen=True)
+class Embedding:
+    prompt_token_ids: list[int]
+    embedding: list[float]
+
+    @property
+    def outputs(self) -> Embedding:
+        """vLLM has the values at `outputs.embedding`."""
+        return self
+
+
+@dataclass(frozen=True)
+class Score:
+    score: float
+
+    @property
+    def outputs(self) -> Score:
+        """vLLM has the value at `outputs.score`."""
+        return self

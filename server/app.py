@@ -22,6 +22,7 @@ from .options import ServerOptions
 from .page.response import page_response
 from .responses import routes as responses_routes
 from .responses.store import ResponseStore
+from .retrieval import routes as retrieval_routes
 
 
 def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, Backpressure]:
@@ -32,6 +33,7 @@ def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, B
     store = ResponseStore(options.response_store_mb << 20, options.response_store_seconds)
     responses_routes.add_routes(api, models, store)
     anthropic_routes.add_routes(api, models)
+    retrieval_routes.add_routes(api, models)
     backpressure = Backpressure(api, models.engines, models.metrics)
     _add_operator_routes(api, models, backpressure)
 

@@ -7,14 +7,15 @@ import dataclasses
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, TypeVar
+from typing import Callable, Iterator, Sequence, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from ..runtime.frontend.frontend import Frontend
 from ..runtime.frontend.output_collector import OutputCollector
-from ..runtime.frontend.request import ChatRequest, CompletionRequest, Conversation
+from ..runtime.frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt
+from ..runtime.frontend.retrieval import EmbedRequest, Retrieval, ScoreRequest
 from .engine.client import EngineClient
 from .http.backpressure import refusal_for_model
 from .http.generation import GenerationResponse
@@ -22,13 +23,16 @@ from .http.reply_writer import ReplyWriter
 from .image_requests import ImageRequests
 from .monitoring.metrics import Metrics
 from .options import ServerOptions
-from .request_limits import RepetitionMeter, check_choices
+from .request_limits import RepetitionMeter, check_choices, check_inputs, within_token_limit
 
 _Result = TypeVar("_Result")
 
 # Clients count tokens to learn whether a text fits, so counting takes more text than a small context does.
 _TOKENIZE_AT_LEAST = 1 << 14
 _GRAMMAR_THREADS = 4
+# A search query is tokenised in less time than it takes to hand it to a thread.
+_TEXTS_ON_THE_LOOP = 2
+_CHARS_ON_THE_LOOP = 512
 
 
 class ServedModel:
@@ -76,6 +80,19 @@ class ServedModel:
             return await self._images.prepare(request.conversation, prepare)
         return await self._on_a_thread(prepare, _is_constrained(request) or bool(request.conversation.tools))
 
+    @property
+    def retrieval(self) -> Retrieval:
+        return self.frontend.retrieval("embed", "score")
+
+    async def embed(self, request: EmbedRequest) -> list[OutputCollector]:
+        check_inputs(len(request.inputs), "input")
+        return await _made(within_token_limit(self.retrieval.embed(request), "input"), request.inputs)
+
+    async def score(self, request: ScoreRequest) -> list[OutputCollector]:
+        check_inputs(len(request.documents), "documents")
+        jobs = within_token_limit(self.retrieval.score(request), "documents")
+        return await _made(jobs, [*request.queries, *request.documents])
+
     async def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
         return await run_in_threadpool(
             self.frontend.encode_text, text, add_special_tokens, self._tokenize_limit
@@ -97,6 +114,13 @@ class ServedModel:
         if may_compile_grammar:
             return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, prepare)
         return await run_in_threadpool(prepare)
+
+
+async def _made(jobs: Iterator[OutputCollector], texts: Sequence[Prompt]) -> list[OutputCollector]:
+    """The jobs, whose texts are tokenised as they are asked for."""
+    if len(texts) <= _TEXTS_ON_THE_LOOP and sum(map(len, texts)) <= _CHARS_ON_THE_LOOP:
+        return list(jobs)
+    return await run_in_threadpool(lambda: list(jobs))
 
 
 def _is_constrained(request: ChatRequest | CompletionRequest) -> bool:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Iterable, Iterator
+
 from ..runtime.errors import RequestError
+from ..runtime.frontend.output_collector import OutputCollector
 from ..runtime.protocol import Job
 from ..runtime.sampling.params import SamplingParams
 
 MAX_CHOICES = 2048
+MAX_INPUTS = 2048
+MAX_POOLED_TOKENS = 1 << 21
 MAX_LISTED_TOKENS = 1 << 17
 MAX_ECHOED_TOKENS = 1 << 20
 MAX_REPEATED_VALUES = 1 << 22
@@ -32,6 +37,25 @@ def check_choices(params: SamplingParams, prompts: int) -> None:
             f"and the limit is {MAX_LISTED_TOKENS} in all. {way_out}.",
             max(lengths, key=lengths.__getitem__),
         )
+
+
+def check_inputs(count: int, field: str) -> None:
+    if count > MAX_INPUTS:
+        raise RequestError(
+            f"{field} has {count} items, and the limit is {MAX_INPUTS}. Send them in several requests.", field
+        )
+
+
+def within_token_limit(outputs: Iterable[OutputCollector], field: str) -> Iterator[OutputCollector]:
+    """A reranker repeats the query for each document, so the body's size does not bound its tokens."""
+    tokens = 0
+    for output in outputs:
+        tokens += len(output.job.prompt)
+        if tokens > MAX_POOLED_TOKENS:
+            raise RequestError(
+                f"{field} comes to over {MAX_POOLED_TOKENS} tokens. Send it in several requests.", field
+            )
+        yield output
 
 
 class RepetitionMeter:

@@ -40,6 +40,21 @@ def tiny_bundle(request):
     return Path(given) if given else request.getfixturevalue("tiny_llama").bundle
 
 
+@pytest.fixture(scope="session")
+def tiny_retrievers(tmp_path_factory):
+    """The CPU bundles of an embedding model and of a reranker."""
+    pytest.importorskip("transformers")
+    from enginebox.export import export
+
+    from support.encoders import save_encoder, save_reranker
+
+    folder = tmp_path_factory.mktemp("retrievers")
+    return SimpleNamespace(
+        embedder=export(save_encoder(folder / "encoder"), folder / "embedder"),
+        reranker=export(save_reranker(folder / "cross-encoder"), folder / "reranker"),
+    )
+
+
 @pytest.fixture(params=MACHINES)
 def machine(request, tmp_path_factory):
     from support import gpus

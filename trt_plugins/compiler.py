@@ -112,6 +112,7 @@ def _constants(shape: KernelShape) -> dict[str, int]:
         "WINDOWED": shape.windowed,
         "SOFT_CAPPED": shape.soft_capped,
         "SINKS": shape.sinks,
+        "BIDIRECTIONAL": shape.bidirectional,
     }
 
 

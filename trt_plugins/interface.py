@@ -64,6 +64,8 @@ class LayerAttributes:
     scale: float
     rotary_gain: float
     soft_cap: float
+    bidirectional: int = 0
+    """Stored graphs may lack it."""
 
     @property
     def sinks_input(self) -> int:
@@ -180,13 +182,19 @@ class KernelShape:
     windowed: bool = False
     soft_capped: bool = False
     sinks: bool = False
+    bidirectional: bool = False
 
     @classmethod
     def of(cls, layer: LayerAttributes, has_sinks: bool, dtype: str, block_size: int) -> KernelShape:
         sizes = layer.num_heads, layer.num_kv_heads, layer.head_dim, layer.rotary_dim
-        return cls(
-            dtype, block_size, *sizes, bool(layer.alibi), layer.window > 0, layer.soft_cap > 0, has_sinks
+        switches = (
+            bool(layer.alibi),
+            layer.window > 0,
+            layer.soft_cap > 0,
+            has_sinks,
+            bool(layer.bidirectional),
         )
+        return cls(dtype, block_size, *sizes, *switches)
 
     def serves(self, other: KernelShape) -> bool:
         """Kernels for a window also serve layers without one."""

@@ -34,6 +34,7 @@ def run(settings: Settings) -> None:
         ),
         **_other_head_rows(geometry),
         **_routing_rows(geometry),
+        **_pooling_rows(facts),
         **_window_rows(geometry),
         **_state_rows(facts),
         "Context length": f"{options.context_length(geometry)} tokens",
@@ -58,6 +59,15 @@ def run(settings: Settings) -> None:
 
 def _on_each_rank(facts: ModelFacts) -> str:
     return " on each rank" if facts.ranks > 1 else ""
+
+
+def _pooling_rows(facts: ModelFacts) -> dict[str, str]:
+    pooling = facts.pooling
+    if pooling is None:
+        return {}
+    if facts.task == "score":
+        return {"Task": "scores pairs of texts"}
+    return {"Task": f"makes embeddings of {pooling.size} values, pooled by {' and '.join(pooling.modes)}"}
 
 
 def _rank_rows(facts: ModelFacts) -> dict[str, str]:

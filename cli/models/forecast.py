@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Callable, Iterable
 from ...export.checkpoint.locate import locate_config
 from ...export.options import ExportOptions, require_export_libraries
 from ...runtime.bundle.bundle import EXPERTS, PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
-from ...runtime.bundle.manifest import EngineInfo, Geometry
+from ...runtime.bundle.manifest import EngineInfo, Geometry, Pooling, Task
 from ...trt_plugins.profiles import MAX_TOKENS
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle, refuse_export_settings
@@ -37,6 +37,8 @@ class ModelFacts:
     engine: EngineInfo | None = None
     at_every_size: Callable[[], Iterable[ModelFacts]] = tuple
     """A checkpoint's facts for each number of ranks that it can be divided among, the fewest first."""
+    task: Task = "generate"
+    pooling: Pooling | None = None
 
     @property
     def is_bundle(self) -> bool:
@@ -87,6 +89,8 @@ def bundle_facts(bundle: Bundle) -> ModelFacts:
         tuple(sizes),
         tuple(experts),
         manifest.engine,
+        task=manifest.task,
+        pooling=manifest.pooling,
     )
 
 
@@ -114,6 +118,8 @@ def checkpoint_facts(
         tuple(sizes),
         tuple(expert_bytes(rank, dtype, options) for rank in ranks),
         at_every_size=lambda: map(at_size, possible_sizes(config.spec)),
+        task=config.task,
+        pooling=config.pooling.entry if config.pooling else None,
     )
 
 

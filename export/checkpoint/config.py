@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from ...runtime.bundle.manifest import GenerationDefaults
+from ...runtime.bundle.manifest import GenerationDefaults, Task
 from ...runtime.errors import EngineboxError, RequestError
 from ...runtime.sampling.params import SamplingParams
 from ...trt_plugins.interface import MAX_HEAD_DIM
@@ -17,6 +17,7 @@ from ..model.families import FAMILIES, RESPELLINGS
 from ..model.spec import DecoderSpec, WeightNames
 from . import mistral_params
 from .files import config_file, read_json
+from .pooling import PoolingConfig, read_pooling
 from .quantization_config import take_quantization
 from .unsupported import check_architecture
 
@@ -55,6 +56,12 @@ class ModelConfig:
     transformers_config: Any
     quantization: dict[str, Any] | None = None
     """The checkpoint's quantization_config."""
+    pooling: PoolingConfig | None = None
+    """Set for a model that embeds or scores."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def model_type(self) -> str:
@@ -93,6 +100,9 @@ def read_config_file(file: Path) -> ModelConfig:
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
+    pooling = read_pooling(file.parent, config, spec, names)
+    if pooling:
+        spec = pooling.applied_to(spec)
     sizes = [len(spec.layers), spec.vocab_size, spec.max_positions]
     sizes += [min(attention.head_dim, attention.num_kv_heads) for attention in spec.attentions]
     if min(sizes) < 1:
@@ -103,10 +113,14 @@ def read_config_file(file: Path) -> ModelConfig:
         raise EngineboxError(f"In {file}, num_key_value_heads must divide num_attention_heads.")
     if any(attention.head_dim > MAX_HEAD_DIM for attention in spec.attentions):
         raise EngineboxError(f"In {file}, heads are larger than {MAX_HEAD_DIM}, which is the most supported.")
-    return ModelConfig(spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization)
+    return ModelConfig(
+        spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization, pooling
+    )
 
 
 def generation_defaults(folder: Path, config: ModelConfig, tokenizer_eos: int | None) -> GenerationDefaults:
+    if config.pooling:
+        return GenerationDefaults([])
     file = folder / "generation_config.json"
     if not file.is_file():
         file = folder / "config.json"  # where older checkpoints keep these keys

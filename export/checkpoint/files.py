@@ -16,10 +16,28 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MODELOPT_FILE = "hf_quant_config.json"
-CONFIG_FILES = ("config.json", "params.json", "generation_config.json", MODELOPT_FILE, *PROCESSOR_FILES)
+# sentence-transformers' own.
+MODULES_FILE = "modules.json"
+SENTENCE_FILE = "config_sentence_transformers.json"
+TRANSFORMER_FILES = "sentence_*_config.json"
+DENSE_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+DENSE_FILES = tuple(f"[0-9]*_Dense/{name}" for name in DENSE_WEIGHT_FILES)
+CONFIG_FILES = (
+    "config.json",
+    "params.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    MODELOPT_FILE,
+    *PROCESSOR_FILES,
+    MODULES_FILE,
+    SENTENCE_FILE,
+    TRANSFORMER_FILES,
+    "[0-9]*_*/config.json",
+)
 # Patterns, in order of preference.
 TEKKEN_FILES = ("tekken.json", "tekken_*.json")
 SENTENCEPIECE_FILES = ("*tokenizer*.model.v[0-9]*", "tokenizer.model")
+XLM_ROBERTA_FILE = "sentencepiece.bpe.model"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,6 +46,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    XLM_ROBERTA_FILE,
     "chat_template.jinja",
     "chat_template.json",
     *TEKKEN_FILES,
@@ -55,7 +75,9 @@ class Checkpoint:
 
     def files(self) -> list[Path]:
         """All that export may read."""
-        small = matching(self.folder, CONFIG_FILES) + matching(self.tokenizer_folder, TOKENIZER_FILES)
+        small = matching(self.folder, CONFIG_FILES + DENSE_FILES) + matching(
+            self.tokenizer_folder, TOKENIZER_FILES
+        )
         return small + list(self.weight_files)
 
 

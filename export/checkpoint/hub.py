@@ -142,8 +142,7 @@ def _fetch(
     repository: _Repository, patterns: tuple[str, ...], with_weights: bool, check: DownloadCheck | None
 ) -> None:
     name = repository.name
-    candidates = [file for file in repository.files if "/" not in file or file in patterns]
-    wanted = sorted({file for pattern in patterns for file in fnmatch.filter(candidates, pattern)})
+    wanted = sorted({file for file in repository.files for pattern in patterns if _matches(file, pattern)})
     if not wanted or (with_weights and not any(config in wanted for config in WEIGHT_SETS.values())):
         raise EngineboxError(
             f"{name} has no {patterns[0]}. Name a checkpoint in Hugging Face's or Mistral's layout."
@@ -156,7 +155,7 @@ def _fetch(
         repository.files.__contains__, lambda index: repository.download([index]) / index
     )
     if weights is None:
-        raise no_weights(name, candidates)
+        raise no_weights(name, [file for file in repository.files if "/" not in file])
     if weights.missing:
         raise EngineboxError(
             f"On the hub, {name} lacks {weights.missing[0]}, though {weights.entry} needs it. "
@@ -173,6 +172,11 @@ def _fetch(
     if check and (download := repository.pending(weights.shards)):
         check(config, download)
     repository.download(weights.shards)
+
+
+def _matches(file: str, pattern: str) -> bool:
+    """As in a glob, a star stays within one folder."""
+    return file.count("/") == pattern.count("/") and fnmatch.fnmatch(file, pattern)
 
 
 def _explained(error: Exception, name: str, revision: str | None) -> EngineboxError:

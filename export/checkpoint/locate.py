@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...runtime.errors import EngineboxError
-from .files import CONFIG_FILES, TOKENIZER_FILES, Checkpoint, config_file, matching, no_weights, weights_in
+from .files import (
+    CONFIG_FILES,
+    DENSE_FILES,
+    TOKENIZER_FILES,
+    Checkpoint,
+    config_file,
+    matching,
+    no_weights,
+    weights_in,
+)
 from .hub import download_files
 
 if TYPE_CHECKING:
@@ -33,7 +42,7 @@ def locate(
             model,
             revision,
             download_dir,
-            CONFIG_FILES + TOKENIZER_FILES,
+            CONFIG_FILES + DENSE_FILES + TOKENIZER_FILES,
             with_weights=True,
             check=before_download,
         )

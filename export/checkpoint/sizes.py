@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...runtime.bundle.manifest import Geometry
+from ...runtime.bundle.manifest import SHARED_CACHE, CacheSpec, Geometry
 from ..model.matrix import FP4_GROUP_SIZE
 from ..model.spec import DecoderSpec, Experts, MatrixShape, WeightNames
 from ..options import ExportOptions
@@ -26,6 +26,9 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
     attention = spec.attentions[0]
     rotary = attention.rotary
     mixtures = [layer.feed_forward for layer in spec.layers if isinstance(layer.feed_forward, Experts)]
+    cache = [layer.mixer.cache_spec() for layer in spec.layers]
+    if spec.is_encoder:
+        cache[1:] = [CacheSpec(SHARED_CACHE, source=0)] * (len(cache) - 1)
     return Geometry(
         num_layers=len(spec.layers),
         num_heads=attention.num_heads,
@@ -36,10 +39,11 @@ def geometry_of(spec: DecoderSpec) -> Geometry:
         short_length=rotary.short_length if rotary else None,
         hidden_size=spec.hidden_size,
         mlp_size=max(layer.feed_forward.active_size for layer in spec.layers),
-        cache=tuple(layer.mixer.cache_spec() for layer in spec.layers),
+        cache=tuple(cache),
         cache_groups=True,
         num_experts=mixtures[0].count if mixtures else 0,
         experts_per_token=mixtures[0].routing.top_k if mixtures else 0,
+        whole_inputs=spec.whole_inputs,
     )
 
 
@@ -54,7 +58,9 @@ def bundle_dtype(stored: str, spec: DecoderSpec, options: ExportOptions) -> str:
         return options.dtype
     if may_overflow:
         return "bfloat16"
-    return "float16" if options.target != "cpu" and stored == "float32" else stored
+    # On the CPU, float16 doubles the speed and moves an embedding very little: docs/retrieval.md has the figures.
+    prefers_16_bits = options.target != "cpu" or not spec.has_lm_head
+    return "float16" if prefers_16_bits and stored == "float32" else stored
 
 
 def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:
@@ -65,7 +71,7 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     if spec.rank.index:
         return int(layers)
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
-    tables = spec.vocab_size * (spec.embedding_size or spec.hidden_size) * (1 if spec.tied_head else 2)
+    tables = spec.vocab_size * spec.state_size * (2 if spec.has_lm_head and not spec.tied_head else 1)
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
     if own := spec.layer_embeddings:

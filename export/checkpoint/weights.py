@@ -15,7 +15,7 @@ from ...runtime.errors import EngineboxError
 from ..model.columns import take_columns
 from ..model.matrix import Matrix
 from ..model.ranks import Axis, Share
-from ..model.spec import DecoderSpec, NormKind, WeightNames
+from ..model.spec import DecoderSpec, EncoderPositions, NormKind, WeightNames
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
 from ..tensors import Array, Tensors
@@ -47,7 +47,7 @@ class Weights:
         self.hidden_size = spec.hidden_size
         self._packed = packed
         self._quantizer = quantizer
-        self._embedding_size = spec.embedding_size or spec.hidden_size
+        self._embedding_size = spec.state_size
 
     def embedding(self) -> Matrix:
         return self._quantised_table(self._embedding())
@@ -66,6 +66,8 @@ class Weights:
         return self._quantised_table(head)
 
     def position_embedding(self) -> Matrix:
+        if self._spec.encoder_positions:
+            return self._positions_by_type(self._spec.encoder_positions)
         unused = self.names.unused_position_rows
         table = self._matrix(
             self.names.position_embedding, self._spec.max_positions + unused, self._spec.hidden_size
@@ -200,6 +202,15 @@ class Weights:
                 "Check that the config belongs to these weights."
             )
         return matrix
+
+    def _positions_by_type(self, positions: EncoderPositions) -> Matrix:
+        """The two embeddings' sum, for each type in turn: a row for each position, and then one for padding."""
+        names, first = self.names, self.names.unused_position_rows
+        table = self._matrix(names.position_embedding, positions.stored_rows, self.hidden_size)
+        types = self._matrix(names.token_type_embedding, positions.token_types, self.hidden_size)
+        rows = [*range(first, first + self._spec.max_positions), positions.padding_id or 0]
+        sums = table.widened("float32").values[rows] + types.widened("float32").values[:2, None]
+        return Matrix(table.name, sums.reshape(-1, self.hidden_size))
 
     def _embedding(self) -> Matrix:
         name = self.names.embedding

@@ -1,4 +1,4 @@
-"""Emits causal attention over the paged KV cache."""
+"""Emits attention over the paged KV cache."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ class AttentionEmitter(Emitter[Attention]):
 
     def _attend(self, attention: Attention, layer: int, weights: AttentionWeights, qkv: str) -> str:
         rotary = attention.rotary
+        if attention.bidirectional:  # it keeps no keys or values, so every layer writes over those of layer 0
+            layer = 0
         return self._target.attention(
             [qkv, "slots", "query_starts", "context_lens", "block_tables", self._position_terms(attention)],
             {
@@ -60,6 +62,7 @@ class AttentionEmitter(Emitter[Attention]):
                 "scale": float(attention.scale),
                 "rotary_gain": float(rotary.gain) if rotary else 1.0,
                 "soft_cap": float(attention.soft_cap or 0),
+                "bidirectional": int(attention.bidirectional),
             },
             sinks=self._writer.constant(weights.sinks(), np.float32) if attention.sinks else None,
         )

@@ -171,6 +171,8 @@ class DecoderGraph:
         norm = self._weights.norm(self._names.final_norm) if spec.final_norm else None
         if spec.embedding_size:
             x, norm = target.linear(x, self._weights.project_out(), norm), None
+        if not spec.has_lm_head:
+            return target.to_float32(target.normalise(x, norm) if norm else x)
         logits = target.to_float32(target.linear(x, self._weights.lm_head(), norm))
         if spec.logit_scale != 1:
             logits = self._op("Mul", logits, self._writer.constant(spec.logit_scale, np.float32))

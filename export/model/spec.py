@@ -96,6 +96,8 @@ class Attention(Mixer):
     alibi_slopes: tuple[float, ...] | None = None
     window: int | None = None
     """How many tokens a query sees, itself included. None means all of them."""
+    bidirectional: bool = False
+    """A query sees later tokens too, as in an encoder. This excludes a window and ALiBi."""
     soft_cap: float | None = None
     """Scores become soft_cap * tanh(score / soft_cap)."""
     qkv_bias: bool = False
@@ -337,6 +339,16 @@ class LayerEmbeddings:
 
 
 @dataclass(frozen=True)
+class EncoderPositions:
+    """An encoder adds an embedding of each token's type to that of its position."""
+
+    stored_rows: int
+    token_types: int
+    padding_id: int | None
+    """Set where this token has the position of the same number, wherever it stands."""
+
+
+@dataclass(frozen=True)
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
@@ -361,7 +373,12 @@ class DecoderSpec:
 
     tied_head: bool
     """The LM head is the embedding table."""
+    has_lm_head: bool = True
+    """Without one the graph gives the tokens' final states, which serving pools."""
+    whole_inputs: bool = False
+    """One step must hold all of a sequence."""
     learned_positions: bool = False
+    encoder_positions: EncoderPositions | None = None
     embedding_size: int | None = None
     """Set where embeddings are projected to and from the hidden size."""
     embedding_scale: float | None = None
@@ -386,6 +403,19 @@ class DecoderSpec:
     def last_caching_layer(self) -> int:
         kinds = [layer.mixer.cache_spec().kind for layer in self.layers]
         return max(index for index, kind in enumerate(kinds) if kind != SHARED_CACHE)
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(attention.bidirectional for attention in self.attentions)
+
+    @property
+    def state_size(self) -> int:
+        """Of a token's final state."""
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def output_size(self) -> int:
+        return self.vocab_size if self.has_lm_head else self.state_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -460,9 +490,12 @@ class WeightNames:
     lm_head: tuple[str, ...] = ("lm_head",)
     """The names that it may have. The first that the checkpoint holds is used."""
     position_embedding: str = ""
+    token_type_embedding: str = ""
     embedding_norm: str = ""
     project_in: str = ""
     project_out: str = ""
+    classifier: tuple[str, str] | None = None
+    """A reranker's two layers, which have tanh between them and read the first token."""
 
     layer: str
     """The prefix of the names below, with {} for the layer's number."""

@@ -47,6 +47,12 @@ class CpuTarget(Target):
             x, matrix, self._operands(matrix, self._packer, gated), norm, activation, gated, residual
         )
 
+    def normalise(self, x: str, norm: Norm) -> str:
+        if norm.kind != "layer":
+            return super().normalise(x, norm)
+        parameters = self.norm_parameters(norm)
+        return self.writer.op("LayerNorm", x, *parameters, domain=DOMAIN, epsilon=float(norm.epsilon))
+
     def exact_linear(self, x: str, matrix: Matrix, norm: Norm | None) -> str:
         as_stored = replace(self._packer, dtype=None, is_float32=True)
         return self._linear(x, matrix, self._operands(matrix, as_stored), norm)

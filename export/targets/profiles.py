@@ -18,7 +18,7 @@ def decoder_profiles(manifest: Manifest) -> list[Profile]:
 
     def shapes(tokens: int, most_sequences: int, table_width: int) -> dict[str, tuple[int, ...]]:
         sequences = min(tokens, most_sequences)
-        result = input_shapes(tokens, sequences, table_width, rows=sequences)
+        result = input_shapes(tokens, sequences, table_width, manifest.geometry.most_rows(tokens, sequences))
         if manifest.geometry.state_sizes:
             result[STATE_SLOTS_NAME] = sequences, 2
         if manifest.vision:

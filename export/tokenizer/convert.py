@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from ...runtime.bundle.bundle import CHAT_TEMPLATE, TOKENIZER
 from ...runtime.bundle.manifest import Vocabulary
 from ...runtime.errors import EngineboxError
 from ...runtime.text.token_bytes import TokenSpelling
 from ..checkpoint.config import ModelConfig
-from .files import load_tokenizer
+from .files import load_encoder_tokenizer, load_tokenizer
 from .mistral_chat import mistral_template
 from .settings import TokenizerSettings
 
@@ -42,13 +42,20 @@ def export_tokenizer(source: Path, config: ModelConfig, bundle: Path) -> tuple[V
 
 def _assemble(source: Path, config: ModelConfig) -> tuple[Tokenizer, dict[str, str], str | None]:
     settings = TokenizerSettings(source)
-    loaded = load_tokenizer(source, settings, config.model_type)
+    if config.spec.is_encoder:
+        loaded = load_encoder_tokenizer(source, config.transformers_config)
+    else:
+        loaded = load_tokenizer(source, settings, config.model_type)
     backend = loaded.backend
     # Settings left over from training would cut or pad prompts, or encode them at random.
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
+    if config.pooling and config.pooling.lower_case:
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        )
 
     settings.add_tokens_to(backend)
     named = settings.named_tokens(loaded.named_tokens or _named_by_model(backend, config))

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import transformers
 from tokenizers import Tokenizer
 
 from ...runtime.errors import EngineboxError
-from ..checkpoint.files import SENTENCEPIECE_FILES, TEKKEN_FILES, matching, read_json, read_text
+from ..checkpoint.files import (
+    SENTENCEPIECE_FILES,
+    TEKKEN_FILES,
+    XLM_ROBERTA_FILE,
+    matching,
+    read_json,
+    read_text,
+)
 from .mistral_chat import sentencepiece_version
 from .mistral_pattern import correct_pattern
 from .sentencepiece import Marking, SentencePieceModel
@@ -34,6 +43,7 @@ _BYTE_LEVEL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+_ENCODER_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", XLM_ROBERTA_FILE)
 
 
 @dataclass
@@ -68,6 +78,22 @@ def load_tokenizer(folder: Path, settings: TokenizerSettings, model_type: str) -
     if ready:
         correct_pattern(ready.backend, folder / "tokenizer.json", model_type in _MISTRAL_TYPES)
     return ready or _from_vocab_and_merges(folder, settings, model_type)
+
+
+def load_encoder_tokenizer(folder: Path, model_config: transformers.PreTrainedConfig) -> LoadedTokenizer:
+    """As transformers builds it. Its classes overrule tokenizer.json, with do_lower_case for one."""
+    vocabularies = matching(folder, _ENCODER_VOCABULARIES)
+    if not vocabularies:
+        raise EngineboxError(
+            f"{folder} has no tokenizer: none of {', '.join(_ENCODER_VOCABULARIES)}. Name one with --tokenizer."
+        )
+    text_files = matching(folder, ("tokenizer.json", "vocab.txt", *_BYTE_LEVEL_FILES))
+    with _reading(vocabularies[0]), _decoded_copies(text_files) as copies:
+        for file in matching(folder, [XLM_ROBERTA_FILE]):
+            shutil.copy(file, copies)
+        return _from_transformers(
+            transformers.AutoTokenizer.from_pretrained(copies, config=model_config, trust_remote_code=False)
+        )
 
 
 def _has_own_tokens(converted: LoadedTokenizer, original: LoadedTokenizer) -> bool:
@@ -119,7 +145,10 @@ def _from_vocab_and_merges(folder: Path, settings: TokenizerSettings, model_type
         )
     read_json(folder / "vocab.json")  # transformers would not say which of the two is damaged
     with _reading(folder / "merges.txt"), _decoded_copies(matching(folder, _BYTE_LEVEL_FILES)) as copies:
-        tokenizer = getattr(transformers, class_name).from_pretrained(copies)
+        return _from_transformers(getattr(transformers, class_name).from_pretrained(copies))
+
+
+def _from_transformers(tokenizer: Any) -> LoadedTokenizer:
     named = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     return LoadedTokenizer(tokenizer.backend_tokenizer, named)
 

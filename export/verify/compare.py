@@ -46,8 +46,27 @@ class Agreement:
     divergence: float
     """The mean KL divergence from the reference, in nats."""
 
+    measure = "a KL divergence"
+
     def __str__(self) -> str:
         return f"top-token agreement {self.top_tokens:.1%}, KL divergence {self.divergence:.2e}"
+
+
+@dataclass(frozen=True)
+class StateAgreement:
+    """For a model with no LM head."""
+
+    divergence: float
+    """The mean square of the final states' error, over that of the states."""
+
+    measure = "a relative squared error"
+
+    def __str__(self) -> str:
+        return f"relative squared error of the final states {self.divergence:.2e}"
+
+
+def compare_states(reference: Array, states: Array) -> StateAgreement:
+    return StateAgreement(float(np.square(states - reference).sum() / np.square(reference).sum()))
 
 
 def compare(reference: Array, logits: Array) -> Agreement:
@@ -64,19 +83,21 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
         known = [token for token in tokenizer.encode(text) if token < geometry.vocab_size]
         return known[: min(limit, geometry.short_length or geometry.max_positions)]
 
-    check_perplexity(reference, encode(PLAIN_TEXT, 2 * _MAX_TOKENS))
+    if not manifest.pooling:
+        check_perplexity(reference, encode(PLAIN_TEXT, 2 * _MAX_TOKENS))
+    agree = compare_states if manifest.pooling else compare
     token_ids = encode(_TEXT, _MAX_TOKENS)
     logits = bundle_logits(bundle, token_ids)
     with reference.routing.exactly():
         expected = reference.logits(token_ids)
-    agreement = compare(expected, logits)
+    agreement = agree(expected, logits)
     logger.info("Beside transformers on %d tokens: %s", len(token_ids), agreement)
 
     if quantizer:
         reference.quantize(quantizer)
         with reference.routing.exactly():
             expected = reference.logits(token_ids)
-        agreement = compare(expected, logits)
+        agreement = agree(expected, logits)
         logger.info("Beside transformers with the same %s weights: %s", quantizer.code, agreement)
     allowed = _FLOAT32_DIVERGENCE
     if manifest.dtype != "float32":
@@ -84,11 +105,11 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
         if quantizer and quantizer.rounds_inputs:
             reference.round_inputs(quantizer.int4_group_size)
         with reference.routing.with_same_choices():
-            allowed += _ROUNDING_MARGIN * compare(expected, reference.logits(token_ids)).divergence
+            allowed += _ROUNDING_MARGIN * agree(expected, reference.logits(token_ids)).divergence
     if agreement.divergence > allowed and reference.routing.has_routers:
         with reference.routing.with_ties_reversed():
-            reversal = compare(expected, reference.logits(token_ids)).divergence
-        logger.info("Near ties between experts can cause a KL divergence of %.2e", reversal)
+            reversal = agree(expected, reference.logits(token_ids)).divergence
+        logger.info("Near ties between experts can cause %s of %.2e", agreement.measure, reversal)
         allowed += _ROUTING_MARGIN * reversal
     if not agreement.divergence <= allowed:  # also when it is NaN
         way_out = (
@@ -100,7 +121,7 @@ def verify_bundle(bundle: Bundle, reference: ReferenceModel, quantizer: Quantize
             f"Verification failed: {agreement}, where {manifest.dtype} explains up to {allowed:.2e}. No bundle "
             f"was written. {way_out} report it."
         )
-    logger.info("Verified: %s explains a KL divergence of up to %.2e", manifest.dtype, allowed)
+    logger.info("Verified: %s explains %s of up to %.2e", manifest.dtype, agreement.measure, allowed)
 
 
 def bundle_logits(bundle: Bundle, token_ids: list[int]) -> Array:
@@ -120,7 +141,8 @@ def bundle_logits(bundle: Bundle, token_ids: list[int]) -> Array:
         enforce_eager=True,
         skip_engine_check=True,  # this is the stricter check
     )
-    ends = range(max(1, length - _DECODED_TOKENS), length + 1)
+    decoded = 0 if bundle.manifest.geometry.whole_inputs else _DECODED_TOKENS
+    ends = range(max(1, length - decoded), length + 1)
     rows = []
     backend = open_backend(bundle, options)
     try:

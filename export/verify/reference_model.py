@@ -39,6 +39,8 @@ class ReferenceModel:
         }
         has_vision = settings.get_text_config() is not settings
         auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        if config.pooling:
+            auto = transformers.AutoModel
         model_class = auto._model_mapping[type(settings)]
         transformers.logging.disable_progress_bar()
         try:
@@ -60,13 +62,10 @@ class ReferenceModel:
         self.routing = RoutingProbe()
 
     def logits(self, token_ids: list[int]) -> Array:
+        """Or, for a model that embeds or scores, the tokens' final states."""
         with torch.no_grad():
-            return (
-                self._model.eval()(input_ids=torch.tensor([token_ids]), use_cache=False)
-                .logits[0]
-                .float()
-                .numpy()
-            )
+            output = self._model.eval()(input_ids=torch.tensor([token_ids]), use_cache=False)
+        return output[0][0].float().numpy()
 
     def embeddings(self, token_ids: list[int]) -> Array:
         return self._model.get_input_embeddings().weight.data[token_ids].float().numpy()
@@ -76,6 +75,7 @@ class ReferenceModel:
         tables = {
             id(module.weight): module
             for module in (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+            if module is not None
         }
         for module in tables.values():
             module.weight.data = _rounded(module.weight.data, quantizer.table)

@@ -83,6 +83,8 @@ class PagedAttention(OpRun):
         if attributes["soft_cap"]:
             scores = np.tanh(scores / attributes["soft_cap"]) * attributes["soft_cap"]
         distances = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
+        if attributes.get("bidirectional"):
+            distances = np.abs(distances)
         if attributes["alibi"]:
             scores = scores - position_terms[:, None, None] * distances
         scores = np.where(

@@ -86,12 +86,15 @@ class _Chunk(NamedTuple):
     end: int
 
 
-def worst_row(backend: Backend, reference: ReferenceLogits, allowed: float) -> Comparison | None:
+def worst_row(
+    backend: Backend, reference: ReferenceLogits, allowed: float, whole_inputs: bool = False
+) -> Comparison | None:
     """It stops after the first step that is further off than `allowed`. None if the limits let nothing be compared."""
     extent = Extent.within(backend.capacity, reference)
     worst = None
     for batch in _batch_sizes(extent.sequences):
-        for is_decode, chunks in _schedule(batch, extent):
+        steps = _whole_probes(batch, extent, reference) if whole_inputs else _schedule(batch, extent)
+        for is_decode, chunks in steps:
             step = _step(chunks, reference.token_ids, batch, backend.capacity.max_num_seqs)
             logits = backend.run(step)
             for index in _spread(len(step.logit_rows), _ROWS_COMPARED_PER_STEP):
@@ -140,6 +143,18 @@ def _schedule(batch: int, extent: Extent) -> Iterator[tuple[bool, list[_Chunk]]]
     for decoded in range(decode_steps):
         starts = [length + decoded for length in prompt_lengths]
         yield True, [_Chunk(sequence, start, start + 1) for sequence, start in enumerate(starts)]
+
+
+def _whole_probes(
+    batch: int, extent: Extent, reference: ReferenceLogits
+) -> Iterator[tuple[bool, list[_Chunk]]]:
+    """In place of `_schedule` for an encoder, in which every row depends on all of the probe."""
+    length = len(reference.token_ids)
+    if extent.length == length:
+        yield (
+            False,
+            [_Chunk(sequence, 0, length) for sequence in range(min(batch, extent.step_tokens // length))],
+        )
 
 
 def _step(chunks: list[_Chunk], token_ids: list[int], batch: int, max_rows: int) -> Step:

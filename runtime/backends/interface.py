@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Logits(Protocol):
-    """A step's logits, wherever they are. Valid until the next step."""
+    """A step's logits or, with no LM head, its final states, wherever they are. Valid until the next step."""
 
     def draw(self, draws: Draws) -> Callable[[], Drawn]:
         """Starts on the draws, and returns a function that waits for the answers.
@@ -24,6 +24,9 @@ class Logits(Protocol):
 
     def row(self, index: int) -> NDArray[np.float32]:
         """One whole row on the host, to be read only, and only until the next call."""
+
+    def rows(self, count: int) -> NDArray[np.float32]:
+        """Likewise, the first `count` rows."""
 
 
 class Backend(Protocol):

@@ -20,6 +20,11 @@ def peak_blocks(windows: Sequence[int | None], blocks: int, sequences: int, step
     return total
 
 
+def blocks_for_a_step(step_tokens: int, sequences: int) -> int:
+    """All that a model with `Geometry.whole_inputs` can use, since it keeps nothing from one step to the next."""
+    return blocks_for(step_tokens) + min(sequences, step_tokens)
+
+
 def blocks_per_choice(capacity: Capacity, shared: int, width: int) -> int:
     """How long each choice of a request can grow, if it is alone and its choices share their first blocks."""
     fits, too_many = shared, max(capacity.num_blocks, blocks_for(capacity.max_model_len)) + 1

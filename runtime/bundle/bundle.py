@@ -18,6 +18,7 @@ GRAPH = "model.onnx"
 WEIGHTS = "model.weights"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+HEAD = "head.npz"
 PLAN = "model.plan"
 EXPERTS = "model.experts"
 KERNELS = "kernels"
@@ -164,7 +165,11 @@ def seal(folder: Path, manifest: Manifest) -> None:
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
-    encoded = msgspec.json.encode(msgspec.structs.replace(manifest, files=files))
+    fields = {**msgspec.structs.asdict(manifest), "files": files}
+    if manifest.pooling:
+        # A release that knows no tasks requires this key, and so refuses the bundle instead of sampling from it.
+        del fields["generation"]
+    encoded = msgspec.json.encode(fields)
     (folder / MANIFEST).write_bytes(msgspec.json.format(encoded) + b"\n")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Dict, List, Literal, Optional, Tuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 FORMAT_VERSION = 1
@@ -17,6 +17,9 @@ IMAGE_TOKEN = "[IMG]"
 Target = Literal["cpu", "tensorrt", "tensorrt-rtx"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 Task = Literal["generate", "embed", "score"]
+PoolingMode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+Activation = Literal["identity", "relu", "sigmoid", "tanh"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 FULL_CACHE = "full"
 WINDOW_CACHE = "window"
@@ -67,6 +70,12 @@ class Geometry(Struct, frozen=True):
     num_experts: int = 0
     experts_per_token: int = 0
     """In each layer that is a mixture of experts."""
+    whole_inputs: bool = False
+    """Whether one step must hold all of a sequence. It may then ask for a row of output for each token."""
+
+    def most_rows(self, tokens: int, sequences: int) -> int:
+        """Of output, in a step of that size."""
+        return tokens if self.whole_inputs else sequences
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -103,6 +112,32 @@ class GenerationDefaults(Struct, frozen=True):
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+
+
+class Pooling(Struct, frozen=True, kw_only=True):
+    """How a model that embeds or scores gets from text to its result. The graph gives tokens' final states."""
+
+    state_size: int
+    size: int
+    """Of the result."""
+    modes: Tuple[PoolingMode, ...] = ("mean",)
+    """Each makes one vector of the states, and these are joined."""
+    dense: Tuple[Activation, ...] = ()
+    """The activation of each linear layer that follows. Their weights are in `head.npz`."""
+    dimensions: Optional[int] = None
+    """How many of an embedding's values are kept, unless a request says otherwise."""
+    normalize: bool = False
+    similarity: Similarity = "cosine"
+    activation: Activation = "identity"
+    """Of a reranker's score."""
+    prompts: Dict[str, str] = {}
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    truncation_side: Literal["left", "right"] = "right"
+    token_types: int = 1
+    """A token of type 1 has max_positions + 1 added to its position."""
+    padding_id: Optional[int] = None
+    """RoBERTa gives this token the position max_positions, and does not count it."""
 
 
 class Vision(Struct, frozen=True):
@@ -161,7 +196,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     tensor_parallel_size: int = 1
     geometry: Geometry
     vocabulary: Vocabulary
-    generation: GenerationDefaults
+    generation: GenerationDefaults = field(default_factory=lambda: GenerationDefaults([]))
+    pooling: Optional[Pooling] = None
     vision: Optional[Vision] = None
     vision_left_out: Optional[str] = None
     """Why the bundle lacks the checkpoint's vision tower, for a request that sends an image."""
@@ -172,6 +208,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.tensor_parallel_size < 1:
             raise ValueError("tensor_parallel_size must be 1 or more")
+        if (self.task == "generate") != (self.pooling is None):
+            raise ValueError("pooling must be given for the tasks embed and score, and only for those")
+
+    @property
+    def output_size(self) -> int:
+        """The width of the graph's rows."""
+        return self.pooling.state_size if self.pooling else self.geometry.vocab_size
 
     def for_rank(self, rank: int) -> Manifest:
         """Only rank 0 takes images."""

@@ -20,12 +20,13 @@ from ..bundle.bundle import Bundle
 from ..errors import DeviceError
 from ..grammar.matcher import GrammarCompiler, GrammarMatcher
 from ..options import EngineOptions
-from ..protocol import Abort, Ended, Event, Failed, FinishReason, Job, Load, Scored, Started, Token
+from ..protocol import Abort, Ended, Event, Failed, FinishReason, Job, Load, Pooled, Scored, Started, Token
 from ..util.logs import describe_fault
 from .beams import BeamSearch
 from .drafts import PromptLookup
 from .image_rows import ImageRows
 from .packing import pack
+from .pooler import Pooler
 from .sampler import Answers, DrawBatch, prepare
 from .schedule import Schedule
 from .scheduler import Scheduler
@@ -61,7 +62,9 @@ class Engine:
     def __init__(self, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
         manifest = bundle.manifest
         proposer = PromptLookup(options.speculative_tokens) if options.speculative_tokens else None
-        self.scheduler = Scheduler(backend.capacity, options.enable_prefix_caching, proposer)
+        self.scheduler = Scheduler(
+            backend.capacity, options.enable_prefix_caching, proposer, manifest.geometry.whole_inputs
+        )
         self._backend = backend
         self._token_count = manifest.vocabulary.token_count
         self._short_length = manifest.geometry.short_length
@@ -69,6 +72,7 @@ class Engine:
         self._searches: dict[Request, BeamSearch] = {}
         self._prompts: set[Sequence] = set()  # those that will not simply go on as they are
         self._images = manifest.vision and ImageRows(backend, manifest.vision)
+        self._pooler = manifest.pooling and Pooler(bundle, manifest.pooling)
         self._grammars = GrammarCompiler(bundle)
         # Grammars compile beside the steps, and their jobs join the queue when that is done.
         self._compiler = futures.ThreadPoolExecutor(1, "grammars")
@@ -182,10 +186,15 @@ class Engine:
 
     def _compute(self, schedule: Schedule) -> Logits:
         step = pack(schedule, self._backend.capacity)
+        if self._pooler:
+            step = self._pooler.prepared(step, schedule)
         return self._backend.run(self._images.added_to(step, schedule) if self._images else step)
 
     def _start_draws(self, schedule: Schedule, logits: Logits) -> None:
         self.scheduler.commit(schedule)
+        if self._pooler:
+            self._pool(self._pooler, schedule, logits)
+            return
         step = _InFlight(DrawBatch(self._token_count), schedule.drafts)
         for sequence, rows in schedule.rows.items():
             if sequence.is_finished:  # its last token came after this step had been scheduled
@@ -208,6 +217,13 @@ class Engine:
         if step.batch.start(logits) and self._backend.runs_ahead:
             self._add_placeholders(step)
         self._in_flight = step
+
+    def _pool(self, pooler: Pooler, schedule: Schedule, output: Logits) -> None:
+        for sequence, states in pooler.states(schedule, output):
+            job = sequence.request.job
+            with self._failing_alone(job, "Pooling"):
+                self._events.append(Pooled(job.id, pooler.vector(job, states).tobytes()))
+                self._finish(sequence)
 
     def _ask_for_scores(self, sequence: Sequence, rows: range, step: _InFlight) -> None:
         request = sequence.request

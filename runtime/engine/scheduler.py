@@ -19,14 +19,21 @@ from .sequence import Request, Sequence, shared_prompt_blocks
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_caching: bool, proposer: Proposer | None = None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        prefix_caching: bool,
+        proposer: Proposer | None = None,
+        whole_inputs: bool = False,
+    ) -> None:
         manager = RecurrentCacheManager if capacity.num_state_slots else KVCacheManager
-        self.cache: KVCacheManager = manager(capacity, prefix_caching)
+        self.cache: KVCacheManager = manager(capacity, prefix_caching and not whole_inputs)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
         self._capacity = capacity
         self._proposer = proposer
+        self._whole_inputs = whole_inputs
 
     def schedule(self) -> Schedule:
         slots_taken = sum([request.batch_slots for request in self.running])
@@ -150,6 +157,8 @@ class Scheduler:
             if request.batch_slots > min(room, schedule.spare_slots):
                 break
             leader = request.sequences[0]
+            if self._whole_inputs and leader.pending > schedule.budget:
+                break
             prefix = self.cache.cached_prefix(leader)
             if not in_the_making.isdisjoint(prefix.awaited):
                 deferred.append(self.waiting.popleft())  # one step later, that much more is cached

@@ -7,6 +7,7 @@ import functools
 import threading
 from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
+from ..bundle.manifest import Task
 from ..errors import RequestError
 from ..grammar.builder import Grammar
 from ..grammar.matcher import GrammarCompiler
@@ -22,11 +23,17 @@ from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
 from .reply_parser import Expectation, marker_pieces
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
+from .retrieval import Retrieval
 from .tool_formats.detection import FORMATS, ToolSupport, detect_tool_support
 from .tool_formats.grammar_writer import GrammarWriter
 
 MAX_IMAGES = 32
 _REMEMBERED_GRAMMARS = 16
+_USES = {
+    "generate": "generates text. Use it with generate, chat or stream",
+    "embed": "makes embeddings. Use it with embed or score",
+    "score": "scores pairs of texts. Use it with score",
+}
 
 
 class ChatPrompt(NamedTuple):
@@ -54,6 +61,10 @@ class Frontend:
         self._vision = bundle.manifest.vision
         self._vision_left_out = bundle.manifest.vision_left_out
         self._admission = Admission(bundle.manifest, capacity, seed)
+        pooling = bundle.manifest.pooling
+        self._retrieval = pooling and Retrieval(
+            self.tokenizer, pooling, self._admission, capacity.max_model_len
+        )
         self._allowed_media_domains = allowed_media_domains
         self._image_decoding = threading.Lock()
         self._grammar_compiler = GrammarCompiler(bundle)
@@ -62,6 +73,7 @@ class Frontend:
 
     def complete(self, request: CompletionRequest) -> Iterator[OutputCollector]:
         """One job for each prompt. They are made as they are asked for, so a caller can stop at a limit."""
+        self._require("generate")
         if request.suffix:
             request = filling_the_middle(request, self.tokenizer)
         builder = Grammar("structured_outputs", self.tokenizer)
@@ -76,6 +88,7 @@ class Frontend:
             )
 
     def chat(self, request: ChatRequest) -> OutputCollector:
+        self._require("generate")
         tools = self._callable_tools(request)
         tool_format = self._tool_support.format
         conversation = request.conversation
@@ -115,6 +128,12 @@ class Frontend:
             grammar_exempts_reasoning=bool(grammar) and reasons_first,
         )
 
+    def retrieval(self, *tasks: Task) -> Retrieval:
+        """Refuses a model whose task is none of these."""
+        self._require(*tasks)
+        assert self._retrieval is not None
+        return self._retrieval
+
     def encode_text(self, text: str, add_special_tokens: bool, max_tokens: int | None = None) -> list[int]:
         """Refuses text that cannot possibly fit in `max_tokens`, which is by default the context length."""
         self.tokenizer.check_could_fit(len(text), max_tokens or self.capacity.max_model_len, "prompt")
@@ -148,6 +167,12 @@ class Frontend:
     def decode(self, tokens: Sequence[int]) -> str:
         self._admission.check_prompt_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens)
+
+    def _require(self, *tasks: Task) -> None:
+        """For `LLM`. The server has refused already, and named a route."""
+        task = self.tokenizer.bundle.manifest.task
+        if task not in tasks:
+            raise RequestError(f"This model {_USES[task]}.", "model")
 
     @functools.cached_property
     def _tool_support(self) -> ToolSupport:

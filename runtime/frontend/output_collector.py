@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Callable, Collection, Sequence
 
-from ..protocol import Abort, Ended, Event, Job, Scored, Started, Token, TopLogprobs
+from ..protocol import Abort, Ended, Event, Job, Pooled, Scored, Started, Token, TopLogprobs
 from ..sampling.params import SamplingParams
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
@@ -45,6 +45,8 @@ class OutputCollector:
         self.reasoning_tokens = 0
         """Of the choices whose last delta has been taken."""
         self.error: str | None = None
+        self.pooled = b""
+        """The vector of a model that embeds or scores, which gives no deltas."""
         self._tokenizer = tokenizer
         # A grammar constrains every character, so a leading space that it demands must not be dropped.
         starts_text = not (params.structured_outputs or (continues_prompt and tokenizer.has_text(job.prompt)))
@@ -76,6 +78,9 @@ class OutputCollector:
         elif isinstance(event, Ended):
             for choice in self._unfinished.values():
                 self._pending_delta(choice).finish_reason = "length"
+            self._unfinished.clear()
+        elif isinstance(event, Pooled):
+            self.pooled = event.vector
             self._unfinished.clear()
         else:
             self.error = event.message

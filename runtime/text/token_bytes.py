@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import EngineboxError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ATTACHED_ENDINGS = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -55,9 +56,10 @@ class TokenSpelling:
 
     def bytes_of_added(self, piece: str) -> bytes:
         """Added tokens are matched in the plain text, so they are never spelt in the byte alphabet."""
+        text = self._separator + piece
         for old, new in self._replacements:
-            piece = piece.replace(old, new)
-        return (self._separator + piece).encode()
+            text = text.replace(old, new)
+        return text.encode()
 
     def _learn(self, decoder: dict[str, Any]) -> None:
         kind = decoder["type"]
@@ -73,10 +75,15 @@ class TokenSpelling:
         elif kind == "Metaspace":
             self._replacements.append((decoder["replacement"], " "))
             self.marks_first_word = decoder.get("prepend_scheme") != "never"
+        elif kind == "WordPiece":
+            self._separator, self.marks_first_word = " ", True
+            self._replacements.append((f" {decoder['prefix']}", ""))
+            if decoder["cleanup"]:
+                self._replacements += [(f" {ending}", ending) for ending in _ATTACHED_ENDINGS]
         elif kind == "Strip" and (decoder["content"], decoder["start"], decoder["stop"]) == (" ", 1, 0):
             self.marks_first_word = True
         elif kind != "Fuse":
             raise EngineboxError(
-                f"The tokenizer's {kind} decoder is not supported. Use a byte-level or SentencePiece "
+                f"The tokenizer's {kind} decoder is not supported. Use a byte-level, SentencePiece or WordPiece "
                 "tokenizer; --tokenizer names another."
             )

@@ -8,6 +8,7 @@ import tokenizers
 
 from ..bundle.bundle import TOKENIZER, Bundle
 from ..errors import EngineboxError, RequestError
+from .framing import Frame
 from .token_bytes import TokenSpelling
 
 # The library raises for an id that does not fit in 32 bits.
@@ -39,6 +40,15 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
         return encode_with(self._backend, text, add_special_tokens, field)
+
+    def encode_each(self, texts: list[str], field: str) -> list[list[int]]:
+        """With no special tokens, and on all cores."""
+        for text in texts:
+            _check_unicode(text, field)
+        return [encoding.ids for encoding in self._backend.encode_batch(texts, add_special_tokens=False)]
+
+    def frame(self, is_pair: bool) -> Frame:
+        return Frame.of(self._backend, is_pair)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """All of it, control tokens too."""
@@ -87,6 +97,12 @@ class Tokenizer:
 
 
 def encode_with(backend: Any, text: str, add_special_tokens: bool, field: str) -> list[int]:
+    _check_unicode(text, field)
+    # Unlike `encode`, the batch call lets other threads run meanwhile.
+    return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def _check_unicode(text: str, field: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -94,5 +110,3 @@ def encode_with(backend: Any, text: str, add_special_tokens: bool, field: str) -
             f"{field} is not valid Unicode: it has half of a surrogate pair at character {error.start}.",
             field,
         ) from None
-    # Unlike `encode`, the batch call lets other threads run meanwhile.
-    return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids

@@ -150,7 +150,7 @@ class GenerationResponse(Response):
     def _values_in_whole(self, output: OutputCollector) -> int:
         job = output.job
         repeated = len(job.prompt) * job.n if self._reply.repeats_prompt else 0
-        return (output.completion_tokens + repeated) * (1 + (job.logprobs or 0))
+        return (output.completion_tokens + repeated) * (1 + (job.logprobs or 0)) + len(output.pooled) // 4
 
     def _values_in(self, taken: _Taken) -> int:
         values = 0

@@ -155,13 +155,7 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="plain", json_schema_input_type=Prompts)
     @classmethod
     def _as_list_of_prompts(cls, prompt: Any) -> Any:
-        if isinstance(prompt, str) or _is_list_of(prompt, int):
-            return [prompt]
-        if _is_list_of(prompt, str) or (
-            isinstance(prompt, list) and all(_is_list_of(ids, int) for ids in prompt)
-        ):
-            return prompt
-        raise ValueError("must be a string, a list of token ids, or a list of either")
+        return as_list_of_prompts(prompt)
 
 
 class GenerateRequest(GenerationRequest):
@@ -181,6 +175,16 @@ class GenerateRequest(GenerationRequest):
 class DetokenizeRequest(Strict):
     model: Optional[str] = None
     tokens: List[StrictInt] = Field(fail_fast=True)
+
+
+def as_list_of_prompts(prompt: Any) -> Any:
+    if isinstance(prompt, str) or _is_list_of(prompt, int):
+        return [prompt]
+    if _is_list_of(prompt, str) or (
+        isinstance(prompt, list) and all(_is_list_of(ids, int) for ids in prompt)
+    ):
+        return prompt
+    raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

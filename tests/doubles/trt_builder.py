@@ -83,6 +83,7 @@ class OnnxParser(Strict):
                 field.name, np.array([attributes[field.name]], _FIELD_TYPES[field.type]), field.type
             )
             for field in (creator.field_names if creator else ())
+            if field.name in attributes  # the real parser warns of one that is missing, and leaves it out
         ]
         return key, make_plugin(self._library.registry, key, fields, trt.TensorRTPhase.BUILD)
 

@@ -146,3 +146,16 @@ def serving(*arguments, env=None, command=COMMAND, **client_options):
         server = Server(process, log_file, **client_options)
         with server.http:
             yield server
+
+
+@contextlib.contextmanager
+def serving_models(**bundles):
+    """A server on a free loopback port, with a model under each of these names."""
+    models = [{"model": str(bundle), "served-model-name": name} for name, bundle in bundles.items()]
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        json.dump({"port": 0, "threads": 1, "max-model-len": 128, "models": models}, config)
+        config.flush()
+        with started("serve", "--config", config.name) as (process, log_file):
+            server = Server(process, log_file)
+            with server.http:
+                yield server

@@ -34,6 +34,7 @@ class Case:
     soft_cap: float = 0.0
     fp8: bool = False
     sinks: bool = False
+    bidirectional: bool = False
 
     @property
     def cache_dtype(self):
@@ -41,7 +42,7 @@ class Case:
 
     @property
     def shape(self):
-        switches = self.alibi, self.window > 0, self.soft_cap > 0, self.sinks
+        switches = self.alibi, self.window > 0, self.soft_cap > 0, self.sinks, self.bidirectional
         return KernelShape(
             self.dtype, BLOCK_SIZE, self.heads, self.kv_heads, self.head_dim, self.rotary_dim, *switches
         )
@@ -49,12 +50,20 @@ class Case:
     def layer(self, index):
         sizes = self.heads, self.kv_heads, self.head_dim, self.rotary_dim
         return LayerAttributes(
-            index, *sizes, int(self.alibi), self.window, self.head_dim**-0.5, 1.25, self.soft_cap
+            index,
+            *sizes,
+            int(self.alibi),
+            self.window,
+            self.head_dim**-0.5,
+            1.25,
+            self.soft_cap,
+            int(self.bidirectional),
         )
 
 
 CASES = {
     "32-alibi": Case("float16", 3, 3, 32, alibi=True),
+    "32-bidirectional": Case("float16", 1, 1, 32, bidirectional=True),
     "64-groups-of-3": Case("bfloat16", 6, 2, 64, rotary_dim=64),
     "80-partly-rotary": Case("float16", 2, 2, 80, rotary_dim=20),
     "96-window": Case("float16", 7, 1, 96, rotary_dim=96, window=37),
@@ -196,6 +205,8 @@ class Problem:
         distances = positions[:, None] - torch.arange(len(keys))
         if case.alibi:
             scores -= self.slopes[:, None, None] * distances
+        if case.bidirectional:
+            distances = distances.abs()
         hidden = (distances < 0) | (distances >= (case.window or math.inf))
         sinks = self.sinks.double()[:, None, None].expand(-1, len(queries), 1)
         weights = torch.cat([scores.masked_fill(hidden, -math.inf), sinks], -1).softmax(-1)[..., :-1]

@@ -14,6 +14,7 @@ import onnx
 
 from enginebox.export.targets.build import BuildOrder, builder_environment
 from enginebox.export.targets.build_worker import write_plan
+from enginebox.runtime.bundle.manifest import RECURRENT_CACHE, CacheSpec, Geometry
 from enginebox.trt_plugins import bindings, plugin
 
 _made = []
@@ -24,17 +25,18 @@ def builder(scratch):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         with mock.patch.dict(os.environ, builder_environment("tensorrt-rtx", scratch)):
             process.submit(int).result()  # starts it
-        yield lambda graph, gpu_arch: process.submit(_build, graph, gpu_arch).result()
+        yield lambda *arguments: process.submit(_build, *arguments).result()
 
 
-def _build(graph, gpu_arch):
+def _build(graph, gpu_arch, whole_inputs=False):
     """Writes model.plan beside the graph. Returns the attributes with which TensorRT made each plugin."""
     inputs = [each.name for each in onnx.load(graph, load_external_data=False).graph.input]
+    cache = (CacheSpec(RECURRENT_CACHE, state_size=1),) if "state_slots" in inputs else None
     manifest = SimpleNamespace(
         target="tensorrt-rtx",
         vision=None,
         tensor_parallel_size=1,
-        geometry=SimpleNamespace(max_positions=256, state_sizes={0: 1} if "state_slots" in inputs else {}),
+        geometry=Geometry(1, 1, 1, 1, 1, max_positions=256, cache=cache, whole_inputs=whole_inputs),
     )
     _made.clear()
     with mock.patch.object(plugin, "OPERATIONS", list(map(_watched, plugin.OPERATIONS))):

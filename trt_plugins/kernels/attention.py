@@ -170,6 +170,7 @@ def prefill(
     WINDOWED: tl.constexpr,
     SOFT_CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
+    BIDIRECTIONAL: tl.constexpr,
 ) -> None:
     """Grid: (tiles * KV heads). Serves the sequences that have several queries."""
     TOKENS: tl.constexpr = ROWS // GROUP
@@ -194,6 +195,9 @@ def prefill(
     here, mask = _rows_of_tile(output, query_start, skipped, heads, KV_HEADS, GROUP, HEAD_DIM, PADDED_DIM)
 
     first_position = tl.load(context_lens + sequence) - query_count + skipped
+    if BIDIRECTIONAL:  # every row stands where the last token does, which sees all the others
+        first_position = tl.load(context_lens + sequence) - 1
+        token_count = tl.minimum(token_count, 1)
     positions = first_position + tl.minimum(tokens, token_count - 1)
     rows = (tl.load(here, mask=mask, other=0.0), positions, _slopes(position_terms, heads, in_use, ALIBI))
     cache = (pool + kv_head * HEAD_STRIDE, pool_width, block_tables + sequence.to(tl.int64) * table_width)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import alibi, gemma, gemma4, gpt, granite, llama, mixtures, qwen3_next
+from . import alibi, bert, gemma, gemma4, gpt, granite, llama, mixtures, qwen3_next
 from .common import Model
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
+    "bert": bert.bert,
     "bloom": alibi.bloom,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
@@ -41,7 +42,9 @@ FAMILIES: dict[str, Callable[[Any], Model]] = {
     "qwen3_5_text": qwen3_next.qwen3_5_text,
     "qwen3_moe": mixtures.qwen3_moe,
     "qwen3_next": qwen3_next.qwen3_next,
+    "roberta": bert.roberta,
     "smollm3": llama.smollm3,
+    "xlm-roberta": bert.roberta,
 }
 
 # For families whose published config.json is not in the form that transformers' own class takes.

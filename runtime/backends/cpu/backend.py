@@ -40,6 +40,9 @@ class HostLogits:
     def row(self, index: int) -> NDArray[np.float32]:
         return self._values[index]
 
+    def rows(self, count: int) -> NDArray[np.float32]:
+        return self._values[:count]
+
 
 class CpuBackend:
     runs_ahead = False

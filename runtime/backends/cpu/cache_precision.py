@@ -14,6 +14,7 @@ import numpy as np
 from ...bundle.bundle import GRAPH, WEIGHTS, Bundle
 from ...bundle.disk_cache import recall, remember
 from ...bundle.manifest import Manifest
+from ...bundle.reference_logits import relative_error
 from ...sampling.host_draws import log_total
 from ..step import Step, step_over
 
@@ -46,15 +47,15 @@ def safe_cache_dtype(bundle: Bundle, run: Callable[[Step, str], NDArray[np.float
 
 
 def _rounding_error(manifest: Manifest, run: Callable[[Step, str], NDArray[np.float32]]) -> float:
-    """The root mean square of the change in a drawn token's logprob."""
+    """The root mean square of the change in a drawn token's logprob or, with no LM head, in the final states."""
     length = min(TRIAL_TOKENS, manifest.geometry.max_positions)
     # Low ids are the common tokens. Outliers come from the weights, so any text shows them.
     common = max(manifest.vocabulary.token_count // 8, 1)
     step = step_over([index * 7919 % common for index in range(length)], 0, length)
-    exact, rounded = (
-        np.stack([row - np.float32(log_total(row)) for row in run(step, dtype)])
-        for dtype in ("float32", "int16")
-    )
+    results = [run(step, dtype) for dtype in ("float32", "int16")]
+    if manifest.pooling:
+        return max(map(relative_error, *results))
+    exact, rounded = (np.stack([row - np.float32(log_total(row)) for row in rows]) for rows in results)
     squares = (np.exp(exact) * (rounded - exact) ** 2).sum(-1)
     # Any rounding at all sends a few tokens to other experts, so those tokens say nothing about the cache.
     return float(np.sqrt(np.median(squares) if manifest.geometry.num_experts else squares.mean()))

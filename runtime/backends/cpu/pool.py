@@ -13,7 +13,7 @@ from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
 from ...util.machine import usable_memory
 from ..kv_layout import KVLayout, kv_layout
-from ..kv_room import peak_blocks
+from ..kv_room import blocks_for_a_step, peak_blocks
 from ..state_pool import slot_bytes, state_slots
 from ..step import KV_PLACES_NAME, KV_POOL_NAME, state_pool_name
 
@@ -71,7 +71,7 @@ def pool_capacity(
     These sizes, and `weight_bytes`, are totals over the ranks.
     """
     context_length = options.context_length(geometry)
-    step_tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
+    step_tokens = options.step_tokens(geometry, _DEFAULT_BATCHED_TOKENS)
     layout = kv_layout(geometry, context_length)
     size = ranks * block_bytes(layout, dtype)
     memory = int(usable_memory() * options.host_memory_share)
@@ -80,6 +80,8 @@ def pool_capacity(
         context = blocks_for(context_length)
         one_context = -(-peak_blocks(layout.windows, context, 1, step_tokens) // len(layout.windows))
         wanted = min(max(one_context, _DEFAULT_POOL_BYTES // size), context * options.max_num_seqs)
+        if geometry.whole_inputs:
+            wanted = blocks_for_a_step(step_tokens, options.max_num_seqs)
         blocks = max(1, min(wanted, room // 2 // size))
     else:
         blocks = blocks_for(options.kv_cache_tokens)

@@ -105,6 +105,9 @@ class _WatchedLogits:
     def row(self, index: int) -> NDArray[np.float32]:
         return self._watched(self._logits.row, index)
 
+    def rows(self, count: int) -> NDArray[np.float32]:
+        return self._watched(self._logits.rows, count)
+
     def _watched(self, call: Callable[..., Any], *arguments: Any) -> Any:
         with self._within_timeout():
             return call(*arguments)

@@ -112,13 +112,14 @@ class TensorRtBackend:
         if self._ranks.size > 1:
             self._communicator = join_ranks(device, self._ranks)
         cubins = Cubins(device, bundle.path / KERNELS)
-        self._has_state = bool(manifest.geometry.state_sizes)
-        self._staging = InputStaging(device, self.capacity, self._has_state)
+        self._geometry = manifest.geometry
+        self._staging = InputStaging(device, self.capacity, manifest.geometry)
         self._staged = device.create_event()
         self._copies = Mirror(device, 2 * max_sequences * len(self.capacity.windows), np.int32)
-        self._logits = DeviceLogits(
-            device, cubins, manifest.geometry.vocab_size, manifest.vocabulary.token_count, max_sequences
-        )
+        width = manifest.output_size
+        output_rows = max(manifest.geometry.most_rows(step_tokens, max_sequences), max_sequences)
+        token_count = min(manifest.vocabulary.token_count, width)
+        self._logits = DeviceLogits(device, cubins, width, token_count, max_sequences, output_rows)
         addresses = {**self._staging.addresses, OUTPUT_NAME: self._logits.address}
         self._vision = None
         self._hidden_size = manifest.vision.hidden_size if manifest.vision else None
@@ -128,7 +129,7 @@ class TensorRtBackend:
         self._plan = self._load_plan(bundle, platform, addresses)
         if self._communicator:
             self._plan.launchers[ALL_REDUCE_PLUGIN_NAME] = self._communicator
-        if self._has_state:
+        if self._geometry.state_sizes:
             most_tokens = max(step_tokens, max_sequences)
             self._plan.launchers[DELTA_NET_PLUGIN_NAME] = DeltaNets(device, cubins, most_tokens)
 
@@ -181,7 +182,7 @@ class TensorRtBackend:
 
     def _set_shapes(self, context: int, tokens: int, sequences: int, rows: int) -> None:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
-        if self._has_state:
+        if self._geometry.state_sizes:
             shapes[STATE_SLOTS_NAME] = sequences, 2
         if self._hidden_size:
             shapes[IMAGE_ROWS_NAME] = tokens, self._hidden_size
@@ -190,7 +191,7 @@ class TensorRtBackend:
     def _warm_context(self, tokens: int, is_captured: bool) -> int:
         context = self._plan.add_context(profile_for(tokens), is_captured)
         sequences = min(tokens, self.capacity.max_num_seqs)
-        self._set_shapes(context, tokens, sequences, rows=sequences)
+        self._set_shapes(context, tokens, sequences, self._geometry.most_rows(tokens, sequences))
         self._plan.enqueue(context, None)
         self.device.synchronize()
         return context

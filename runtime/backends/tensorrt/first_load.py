@@ -38,13 +38,13 @@ def check_on_first_load(backend: Backend, bundle: Bundle, options: EngineOptions
     allowed = tolerance(reference.activations, reference.rounding_error, options.kv_cache_dtype)
     if options.kv_cache_dtype == "fp8":
         reference = reference.with_ties_anywhere()
-    worst = worst_row(backend, reference, allowed)
+    worst = worst_row(backend, reference, allowed, bundle.manifest.geometry.whole_inputs)
     if worst is None:
         return
     if worst.error > allowed:
         raise EngineboxError(_failure(worst, allowed, reference, bundle, options, backend.description))
-    fault = sampler_fault(backend, reference.token_ids[0], bundle.manifest.vocabulary.token_count)
-    if fault:
+    token_count = bundle.manifest.vocabulary.token_count
+    if not bundle.manifest.pooling and (fault := sampler_fault(backend, reference.token_ids[0], token_count)):
         raise EngineboxError(
             f"The sampler gives wrong results on {backend.description}: {fault}. Try {_REPORT}. {_SKIP}"
         )
@@ -106,10 +106,12 @@ def _failure(
         remedies.append("exporting with --dtype bfloat16, in case the model overflows float16")
     remedies.append("another version of TensorRT, or of the driver")
     remedies.append(_REPORT)
+    output = "final states" if bundle.manifest.pooling else "logits"
+    example = [] if bundle.manifest.pooling else [worst.describe(reference, Tokenizer(bundle))]
     lines = [
-        f"The engine gives wrong results on {description}. Its logits are off by {worst.error:.2f} of their "
+        f"The engine gives wrong results on {description}. Its {output} are off by {worst.error:.2f} of their "
         f"spread, and rounding explains at most {allowed:.2f}.",
-        worst.describe(reference, Tokenizer(bundle)),
+        *example,
         "Try:",
         *(f"  - {remedy}" for remedy in remedies),
         _SKIP,

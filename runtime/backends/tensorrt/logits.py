@@ -26,13 +26,21 @@ _EDITS_PER_ROW = 8192
 
 class DeviceLogits:
     def __init__(
-        self, device: Device, cubins: Cubins, vocab_size: int, token_count: int, max_rows: int
+        self,
+        device: Device,
+        cubins: Cubins,
+        vocab_size: int,
+        token_count: int,
+        max_rows: int,
+        output_rows: int = 0,
     ) -> None:
+        """At most `max_rows` are drawn from. A model that pools may write more, up to `output_rows`."""
         self._device = device
         self._draw_tokens = cubins.load("draw_tokens")
         self._feed_tokens = cubins.load("feed_tokens")
-        self._row: NDArray[np.float32] = np.frombuffer(device.allocate_pinned(4 * vocab_size), np.float32)
-        self.address = device.allocate(max_rows * self._row.nbytes)
+        self._host_rows = self._pinned(1, vocab_size)
+        self._output_rows = output_rows or max_rows
+        self.address = device.allocate(self._output_rows * self._host_rows.nbytes)
 
         draws = most_draws(max_rows)
         self._records = Mirror(device, draws, DRAW)
@@ -71,17 +79,31 @@ class DeviceLogits:
         return partial(self._wait, count, draws.most_ranked)
 
     def row(self, index: int) -> NDArray[np.float32]:
-        size = self._row.nbytes
-        with translated(self._device):
-            self._device.download(self._row.ctypes.data, self.address + index * size, size)
-            self._device.synchronize()
-        return self._row
+        return self._download(index, 1)[0]
+
+    def rows(self, count: int) -> NDArray[np.float32]:
+        if count > len(self._host_rows):
+            self._host_rows = self._pinned(self._output_rows, self._host_rows.shape[1])
+        return self._download(0, count) if count else self._host_rows[:0]
 
     def feed(self, token_ids: int, tokens: int) -> None:
         """Replaces the placeholders at the address `token_ids` by the last draws' tokens."""
         programs = -(-tokens // self._feed_tokens.constants["CHUNK"])
         arguments = {**self._arguments, "token_ids": token_ids, "tokens": tokens}
         self._feed_tokens.launch((programs, 1, 1), self._device.stream, arguments)
+
+    def _pinned(self, rows: int, width: int) -> NDArray[np.float32]:
+        with translated(self._device):
+            return np.frombuffer(self._device.allocate_pinned(4 * rows * width), np.float32).reshape(
+                rows, width
+            )
+
+    def _download(self, first: int, count: int) -> NDArray[np.float32]:
+        rows = self._host_rows[:count]
+        with translated(self._device):
+            self._device.download(rows.ctypes.data, self.address + first * rows[0].nbytes, rows.nbytes)
+            self._device.synchronize()
+        return rows
 
     def _launches(self, records: NDArray[np.void]) -> Iterator[tuple[int, int]]:
         """Runs of draws whose edits fit in the buffer together."""

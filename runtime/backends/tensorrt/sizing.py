@@ -10,6 +10,7 @@ from ...bundle.manifest import BLOCK_SIZE, EngineInfo, Geometry, Manifest, block
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
 from ..kv_layout import KVLayout, kv_layout
+from ..kv_room import blocks_for_a_step
 from ..state_pool import slot_bytes, state_slots
 from .graphs import GraphKeys
 
@@ -24,9 +25,13 @@ _SAMPLER_ROWS = 3 * 128
 
 def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions) -> Capacity:
     """The capacity with no blocks yet: the pool is sized once the engine is loaded and free memory is known."""
-    tokens = options.max_num_batched_tokens or min(_DEFAULT_BATCHED_TOKENS, engine.max_tokens)
+    tokens = options.step_tokens(manifest.geometry, min(_DEFAULT_BATCHED_TOKENS, engine.max_tokens))
     for name, asked, limit in (
-        ("--max-num-batched-tokens", tokens, engine.max_tokens),
+        (
+            "--max-num-batched-tokens" if options.max_num_batched_tokens else "--max-model-len",
+            tokens,
+            engine.max_tokens,
+        ),
         ("--max-num-seqs", options.max_num_seqs, engine.max_sequences),
     ):
         if asked > limit:
@@ -37,7 +42,7 @@ def batch_limits(manifest: Manifest, engine: EngineInfo, options: EngineOptions)
 def forecast_limits(geometry: Geometry, options: EngineOptions) -> Capacity:
     """The same where there may be no engine yet."""
     context_length = options.context_length(geometry)
-    tokens = options.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS
+    tokens = options.step_tokens(geometry, _DEFAULT_BATCHED_TOKENS)
     return Capacity(
         context_length, options.max_num_seqs, tokens, 0, kv_layout(geometry, context_length).windows
     )
@@ -71,6 +76,8 @@ def token_bytes(geometry: Geometry, dtype: str, context_length: int | None = Non
 def forecast_step_bytes(geometry: Geometry, options: EngineOptions, cuda_version: int | None) -> int:
     """Of the logits, the sampler and, if the driver is known, the CUDA graphs."""
     size = 4 * geometry.vocab_size * (options.max_num_seqs + _SAMPLER_ROWS)
+    if geometry.whole_inputs and geometry.hidden_size:  # it gives final states instead
+        size = 4 * geometry.hidden_size * options.step_tokens(geometry, _DEFAULT_BATCHED_TOKENS)
     if cuda_version is None or options.enforce_eager:
         return size
     return size + GraphKeys(forecast_limits(geometry, options), cuda_version).forecast_bytes(
@@ -109,6 +116,8 @@ def with_pools(
         )
     slots = state_slots(geometry, options, room // 2, room - block_bytes)
     blocks = max(1, (room - slots * slot_bytes(geometry)) // block_bytes)
+    if geometry.whole_inputs:
+        most_blocks = blocks_for_a_step(limits.max_num_batched_tokens, limits.max_num_seqs)
     return replace(limits, num_blocks=min(blocks, most_blocks), num_state_slots=slots)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....trt_plugins.driver import Device
-from ...bundle.manifest import blocks_for
+from ...bundle.manifest import Geometry, blocks_for
 from ...options import Capacity
 from ..step import NO_STATE, STATE_SLOTS_NAME, Step, input_shapes
 
@@ -55,11 +55,13 @@ class Mirror:
 class InputStaging:
     """A captured graph keeps its addresses and its table's width, so neither ever changes."""
 
-    def __init__(self, device: Device, capacity: Capacity, has_state: bool) -> None:
+    def __init__(self, device: Device, capacity: Capacity, geometry: Geometry) -> None:
+        has_state = bool(geometry.state_sizes)
+        self._most_rows = geometry.most_rows
         sequences = capacity.max_num_seqs
         tokens = max(capacity.max_num_batched_tokens, sequences)
         self.table_width = blocks_for(capacity.max_model_len)
-        shapes = input_shapes(tokens, sequences, self.table_width, rows=sequences)
+        shapes = input_shapes(tokens, sequences, self.table_width, self._most_rows(tokens, sequences))
         del shapes["block_tables"], shapes["slots"]
         self._names = [*shapes, STATE_SLOTS_NAME] if has_state else list(shapes)
         groups = len(capacity.windows)
@@ -111,5 +113,5 @@ class InputStaging:
         views["token_ids"][:tokens] = views["positions"][:tokens] = 0
         views["slots"][:, :tokens] = -1
         views[STATE_SLOTS_NAME][:sequences] = NO_STATE
-        views["context_lens"][:sequences] = views["logit_rows"][:sequences] = 0
+        views["context_lens"][:sequences] = views["logit_rows"][: self._most_rows(tokens, sequences)] = 0
         views["query_starts"][: sequences + 1] = real_tokens

@@ -59,6 +59,6 @@ def test_the_manuals_table_lists_just_the_families_that_run():
     page = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
     table = page[page.index("| `model_type` |") :].split("\n\n")[0]
     first_cells = " ".join(row.split("|")[1] for row in table.splitlines()[2:])
-    listed = set(re.findall(r"`([a-z]\w*)`", first_cells))
+    listed = set(re.findall(r"`([a-z][\w-]*)`", first_cells))
     assert listed <= FAMILIES.keys()
     assert {name.removesuffix("_text") for name in FAMILIES} <= listed

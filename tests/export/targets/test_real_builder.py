@@ -20,6 +20,7 @@ from enginebox.trt_plugins.errors import GpuError
 from support import rtx
 from support.checkpoints import save_checkpoint
 from support.command import assert_refused, run
+from support.encoders import save_encoder
 from support.graphs import write_tensorrt_graph
 from support.quantised import QUANTISED, SIZES, save_compressed
 from support.variants import VARIANTS
@@ -38,8 +39,8 @@ def build(tmp_path_factory):
         yield function
 
 
-def assert_builds(build, graph, gpu_arch):
-    received = build(graph, gpu_arch)
+def assert_builds(build, graph, gpu_arch, whole_inputs=False):
+    received = build(graph, gpu_arch, whole_inputs)
     nodes = [node for node in onnx.load(graph, load_external_data=False).graph.node if node.domain == DOMAIN]
     written = [node_attributes(node) for node in nodes]
     assert received == [
@@ -64,6 +65,11 @@ def test_every_family(build, tmp_path, variant):
     dtype = torch.bfloat16 if "-" in variant else torch.float16
     save_checkpoint(tmp_path, model_type, dtype, with_tokenizer=False, **changes)
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86"), "sm86")
+
+
+def test_an_encoder(build, tmp_path):
+    graph = write_tensorrt_graph(save_encoder(tmp_path), tmp_path / "gpu", gpu_arch="sm86")
+    assert_builds(build, graph, "sm86", whole_inputs=True)
 
 
 @pytest.mark.parametrize("model_type", ["glm4_moe", "gpt_oss"])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.command import serving
+from support.command import serving_models
 
 pytest.importorskip("schemathesis")
 
@@ -17,8 +17,12 @@ CHECKS = [
 ]
 
 
-def test_generated_requests_get_documented_replies_and_no_server_error(tiny_bundle, tmp_path):
-    with serving(tiny_bundle, "--threads", 1, "--max-model-len", 128) as server:
+def test_generated_requests_get_documented_replies_and_no_server_error(
+    tiny_bundle, tiny_retrievers, tmp_path
+):
+    with serving_models(
+        m=tiny_bundle, embed=tiny_retrievers.embedder, rerank=tiny_retrievers.reranker
+    ) as server:
         options = {
             "--checks": ",".join(CHECKS),
             "--phases": "examples,fuzzing",
@@ -36,3 +40,5 @@ def test_generated_requests_get_documented_replies_and_no_server_error(tiny_bund
         # Few random requests are valid. The document's examples make sure that real replies were checked too.
         for route in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"):
             assert server.log.count(f"POST {route} 200") >= 2
+        for route in ("/v1/embeddings", "/score", "/v1/rerank"):
+            assert f"POST {route} 200" in server.log

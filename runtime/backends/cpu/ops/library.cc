@@ -1,7 +1,7 @@
 // The entry points of the CPU operators' library, which ONNX Runtime loads.
 //
 //   common/      SIMD, rounding to integers, the thread pool, and ONNX Runtime's C API
-//   matmul/      Linear and Embedding
+//   matmul/      Linear, Embedding and LayerNorm
 //   experts/     Route and Experts
 //   attention/   PagedAttention
 //   ranks/       AllReduce
@@ -16,6 +16,7 @@ const ort::CustomOp* all_reduce_op();
 const ort::CustomOp* embedding_op();
 const ort::CustomOp* experts_op();
 const ort::CustomOp* gated_delta_net_op();
+const ort::CustomOp* layer_norm_op();
 const ort::CustomOp* linear_op();
 const ort::CustomOp* paged_attention_op();
 const ort::CustomOp* route_op();
@@ -28,8 +29,8 @@ EXPORTED ort::Status* RegisterCustomOps(void* session_options, const ort::ApiBas
     static void* const domain = [] {
       void* created;
       ort::call(ort::kCreateCustomOpDomain, +"enginebox", &created);
-      for (const ort::CustomOp* op : {all_reduce_op(), embedding_op(), experts_op(), gated_delta_net_op(), linear_op(),
-                                      paged_attention_op(), route_op()}) {
+      for (const ort::CustomOp* op : {all_reduce_op(), embedding_op(), experts_op(), gated_delta_net_op(),
+                                      layer_norm_op(), linear_op(), paged_attention_op(), route_op()}) {
         ort::call(ort::kCustomOpDomainAdd, created, op);
       }
       return created;

@@ -1,7 +1,8 @@
 // PagedAttention(qkv, slots, query_starts, context_lens, block_tables, position_terms?, kv_pool, sinks?, kv_places?)
 //
 // Rotates queries and keys, writes keys and values into the pool in place, then attends.
-// Given queries alone, it writes nothing, and reads what `layer` has written. docs/architecture.md defines the operation.
+// Given queries alone, it writes nothing, and reads what `layer` has written. docs/architecture.md defines the
+// operation.
 #include <cmath>
 #include <vector>
 
@@ -45,6 +46,7 @@ class PagedAttention {
         rotary_dim_(node.integer("rotary_dim")),
         window_(node.integer("window")),
         alibi_(node.integer("alibi")),
+        bidirectional_(node.flag("bidirectional")),
         scale_(node.real("scale")),
         rotary_gain_(node.real("rotary_gain")),
         soft_cap_(node.real("soft_cap")),
@@ -230,7 +232,7 @@ class PagedAttention {
 
   attention::Group group_of(const Operands& in, const Task& task, float* output) const {
     const int32_t* starts = in.query_starts.as<int32_t>() + task.sequence;
-    const int first_position = in.context_lens.as<int32_t>()[task.sequence] - (starts[1] - starts[0]);
+    const int length = in.context_lens.as<int32_t>()[task.sequence], first_position = length - (starts[1] - starts[0]);
     const int32_t* blocks = in.block_tables.as<int32_t>() + task.sequence * in.block_tables.shape[1];
     attention::Group rows{{}, int(simd::ceil_div(task.height, kTileRows)), blocks, head_dim_, soft_cap_};
     for (int r = 0; r < task.height; ++r) {
@@ -239,7 +241,7 @@ class PagedAttention {
       attention::Tile& tile = rows.tiles[r / kTileRows];
       attention::Row& row = tile.rows[tile.height++];
       row.data = output + (int64_t{starts[0] + token} * heads_ + head) * head_dim_;
-      row.position = first_position + token;
+      row.position = bidirectional_ ? length - 1 : first_position + token;  // the last token sees all the others
       row.first_visible = first_visible(row.position);
       row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
       row.sink = sinks_.present() ? sinks_.as<float>() + head : nullptr;
@@ -248,7 +250,7 @@ class PagedAttention {
   }
 
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;
-  bool alibi_;
+  bool alibi_, bidirectional_;
   float scale_, rotary_gain_, soft_cap_;
   ort::Tensor sinks_;
   std::shared_ptr<ThreadPool> threads_ = ThreadPool::for_new_kernel();

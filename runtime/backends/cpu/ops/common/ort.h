@@ -119,6 +119,12 @@ class Node {
     call(kGetInt64Attribute, info_, name, &value);
     return value;
   }
+  // For an attribute that stored graphs may lack.
+  bool flag(const char* name) const {
+    int64_t value = 0;
+    if (Status* absent = invoke<Status*>(kGetInt64Attribute, info_, name, &value)) invoke<void>(kReleaseStatus, absent);
+    return value != 0;
+  }
   float real(const char* name) const {
     float value;
     call(kGetFloatAttribute, info_, name, &value);

@@ -1,0 +1,1 @@
+"""Embeddings, scores and reranking, in the shapes of OpenAI and vLLM."""
