@@ -34,11 +34,13 @@ def test_the_key_guards_every_route_but_health_and_metrics(server, stranger):
     documented = server.http.get("/openapi.json").json()["paths"]
     assert "/v1/completions" in documented
     for path in [*documented, "/", "/openapi.json", "/nowhere", "/health/", "/health/%2e%2e/v1/models"]:
-        for method in ("GET", "POST", "OPTIONS"):
+        for method in ("GET", "POST", "DELETE", "OPTIONS"):
             reply = stranger.request(method, path)
             assert reply.status_code == 401, (method, path)
-            error = reply.json()["error"]
-            assert error.get("code", error["type"]) in ("invalid_api_key", "authentication_error")
+            if path.startswith("/v1/messages"):
+                assert reply.json()["error"]["type"] == "authentication_error"
+            else:
+                assert reply.json()["error"]["code"] == "invalid_api_key"
             assert reply.headers["www-authenticate"] == "Bearer"
     for path in ("/health", "/health/ready", "/metrics"):
         assert stranger.get(path).status_code == stranger.head(path).status_code == 200
@@ -58,6 +60,7 @@ def test_the_key_guards_every_route_but_health_and_metrics(server, stranger):
 )
 def test_a_near_miss_is_no_key(stranger, value):
     assert stranger.get("/v1/models", headers={"Authorization": value.encode()}).status_code == 401
+    assert stranger.get("/v1/models", headers={"x-api-key": value.encode()}).is_success == (value == KEY)
 
 
 def test_the_scheme_is_read_in_any_case(stranger):
