@@ -30,13 +30,17 @@ from typing import Any
 import httpx
 from neighbours import CHAT, COMPLETIONS, compare_gaps, silent_host
 
-BAD_SHARE, DROPPED_SHARE = 0.2, 0.1
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+AGENT_SHARE, BAD_SHARE, DROPPED_SHARE = 0.3, 0.2, 0.1
 ALLOWED_GROWTH = 0.05
 MEMORY = {
     "server": "process_resident_memory_bytes",
     "engine": "enginebox_engine_process_resident_memory_bytes",
 }
 LOAD = ("enginebox_requests_running", "enginebox_requests_waiting", "enginebox_kv_cache_usage_ratio")
+STREAM_END = re.compile(
+    r"(data: \[DONE]|event: (message_stop|response.completed|response.incomplete)\n.*)\n\n$"
+)
 WORDS = ("the", "boats", "go", "out", "before", "light", "Straße", "港口", "🦜", "\n", "<|end|>", "{")
 
 GOOD_EXTRAS = (
@@ -50,7 +54,7 @@ GOOD_EXTRAS = (
 )
 BAD_EXTRAS = (
     {"temperature": -1},
-    {"max_tokens": 10**9},
+    {"max_tokens": 10**9, "echo": False},  # Messages takes any limit, but has no echo
     {"n": 10**6},
     {"model": "another"},
     {"no_such_field": 1},
@@ -88,6 +92,8 @@ def good_request(generator: random.Random, task: str) -> tuple[str, dict[str, An
         return retrieval_request(generator, task)
     shared_start = generator.choice(["", "The baker opens at six; the school bell rings at nine. "])
     text = shared_start + " ".join(generator.choices(WORDS, k=generator.randint(1, 12)))
+    if generator.random() < AGENT_SHARE:
+        return agent_request(generator, text)
     path, prompt = generator.choice(
         [
             (CHAT, {"messages": [{"role": "user", "content": text}]}),
@@ -101,13 +107,42 @@ def good_request(generator: random.Random, task: str) -> tuple[str, dict[str, An
     return path, prompt | length | generator.choice(GOOD_EXTRAS)
 
 
+def agent_request(generator: random.Random, text: str) -> tuple[str, dict[str, Any]]:
+    messages, limit = [{"role": "user", "content": text}], generator.randint(1, 32)
+    path, body = generator.choice(
+        [
+            (RESPONSES, {"input": text, "max_output_tokens": limit}),
+            (RESPONSES, {"input": messages, "instructions": "Go.", "max_output_tokens": limit}),
+            (MESSAGES, {"messages": messages, "max_tokens": limit, "stop_sequences": ["e"]}),
+            (MESSAGES, {"messages": messages, "max_tokens": limit, "system": "Go."}),
+        ]
+    )
+    return path, body | {"stream": generator.random() < 0.5}
+
+
+async def use_stored(client: httpx.AsyncClient, generator: random.Random, response_id: str) -> str | None:
+    follow_up = {"input": "And?", "previous_response_id": response_id, "max_output_tokens": 4}
+    method, path, body = generator.choice(
+        [
+            ("POST", RESPONSES, follow_up),
+            ("GET", f"{RESPONSES}/{response_id}", None),
+            ("GET", f"{RESPONSES}/{response_id}/input_items", None),
+            ("DELETE", f"{RESPONSES}/{response_id}", None),
+        ]
+    )
+    reply = await client.request(method, path, json=body)
+    return None if reply.is_success else f"stored response: {reply.status_code} {reply.text[-200:]}"
+
+
 async def send_good(client: httpx.AsyncClient, generator: random.Random, task: str) -> str | None:
     """What was wrong, if anything."""
     path, body = good_request(generator, task)
     reply = await client.post(path, json=body)
-    whole = reply.text.endswith("data: [DONE]\n\n") and 'data: {"error"' not in reply.text
+    whole = STREAM_END.search(reply.text) and 'data: {"error"' not in reply.text
     if reply.status_code != 200 or (body.get("stream") and not whole):
         return f"good request: {reply.status_code} {reply.text[-200:]}"
+    if path == RESPONSES:
+        return await use_stored(client, generator, re.findall(r"resp_\w+", reply.text)[0])
     return None
 
 
@@ -125,7 +160,8 @@ async def send_bad(client: httpx.AsyncClient, generator: random.Random, task: st
 async def send_and_drop(client: httpx.AsyncClient, generator: random.Random, task: str) -> None:
     """Leaves in the middle of the request, straight after it, or a while into the reply."""
     path, body = good_request(generator, task)
-    lasting = {"max_tokens": 100, "ignore_eos": True} if task == "generate" else {}
+    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+    lasting = {limit: 100, "ignore_eos": True} if task == "generate" else {}
     content = json.dumps(body | lasting).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: soak\r\nContent-Type: application/json\r\n"
     request = f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
@@ -185,7 +221,8 @@ def serving(model: str, log: Path, *flags: str) -> Iterator[tuple[subprocess.Pop
 def soak(model: str, task: str, clients: int, requests: int, log: Path) -> collections.Counter[str]:
     problems: collections.Counter[str] = collections.Counter()
     # A pool that is too small for the load: it forces preemption, and all its pages are touched early.
-    with serving(model, log, "--kv-cache-tokens=4096") as (process, url):
+    # The store of responses is small too, so that it is soon full.
+    with serving(model, log, "--kv-cache-tokens=4096", "--response-store-mb=1") as (process, url):
         readings = []
         for numbers in (range(requests // 10), range(requests // 10, requests)):
             asyncio.run(run_clients(url, task, clients, numbers, problems))
