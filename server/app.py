@@ -11,6 +11,7 @@ from .anthropic import routes as anthropic_routes
 from .errors import OPENAI_ERRORS, json_response
 from .http.access import KeyCheck, allow_origins
 from .http.backpressure import Backpressure
+from .http.body_limits import Refusal
 from .http.error_handlers import install_error_handlers
 from .http.openapi import Api
 from .models import ServedModels
@@ -35,6 +36,7 @@ def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, B
     anthropic_routes.add_routes(api, models)
     retrieval_routes.add_routes(api, models)
     backpressure = Backpressure(api, models.engines, models.metrics)
+    api.exception_handler(Refusal)(backpressure.refuse)  # for a request that grows in its route
     _add_operator_routes(api, models, backpressure)
 
     # Middleware, innermost first. CORS wraps the key check, because a browser's preflight has no key.

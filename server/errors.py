@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Mapping, Optional
+from typing import Any, Dict, Literal, Mapping, Optional
 
 import msgspec
 from starlette.responses import Response
@@ -41,9 +41,10 @@ class ErrorEvent(msgspec.Struct, tag_field="type", tag="error"):
     error: Error
 
 
-class AnthropicError(msgspec.Struct):
+class AnthropicError(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
+    details: Optional[Dict[str, str]] = None
 
 
 class AnthropicErrorResponse(msgspec.Struct, tag_field="type", tag="error"):
@@ -101,9 +102,12 @@ class _AnthropicFormat(ErrorFormat):
 
     def body(self, status: int, message: str, param: str | None = None, code: str | None = None) -> bytes:
         if code == "context_length_exceeded":
-            # The shape has no code. Agents look for these words, and then shorten their history.
+            # Agents look for these words, and then shorten their history.
             message = f"prompt is too long: {message}"
         error = AnthropicError(_ANTHROPIC_TYPES.get(status, "invalid_request_error"), _printable(message))
+        if param == "thread":
+            # Anthropic's tool runner starts a thread by default. On this code, it sends whole conversations instead.
+            error.details = {"error_code": "thread_unsupported_request"}
         return msgspec.json.encode(AnthropicErrorResponse(error))
 
     def last_events(self, body: bytes, events_sent: int = 0) -> bytes:

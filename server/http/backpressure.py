@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,10 +14,9 @@ from ..errors import ErrorFormat, errors_at
 from ..monitoring.metrics import Metrics, ServerMetrics
 from ..monitoring.request_log import header
 from .body_limits import BodyMeter, Refusal, check_size
-from .preparation import LARGE_BODY_BYTES, Preparation, current_preparation
+from .large_bodies import BodyCharge, LargeBodies
+from .preparation import Preparation, current_preparation
 
-# The limit on the total size of large bodies, over all open requests.
-_BODY_BUDGET_BYTES = 256 << 20
 # An image of a few kilobytes can resize to tens of megabytes, so the budget for bodies does not bound these.
 _IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
@@ -49,8 +47,7 @@ class Backpressure:
         self._engines = engines
         self._metrics = metrics
         self._preparing = 0
-        self._body_bytes = 0
-        self._large_body_lock = asyncio.Lock()
+        self._large_bodies = LargeBodies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
@@ -61,62 +58,56 @@ class Backpressure:
             with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as held:
                 await self._serve(scope, receive, send, held)
         except Refusal as refusal:
-            self._metrics.record_refusal(refusal.code)
-            headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
-            if self.draining:
-                headers["Connection"] = "close"  # so that the retry reaches another replica
-            errors = errors_at(scope["path"])
-            response = errors.response(refusal.status, str(refusal), code=refusal.code, headers=headers)
-            await response(scope, receive, send)
+            await self.refuse(Request(scope), refusal)(scope, receive, send)
         finally:
             self.open_requests -= 1
+
+    def refuse(self, request: Request, refusal: Refusal) -> Response:
+        self._metrics.record_refusal(refusal.code)
+        headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
+        if self.draining:
+            headers["Connection"] = "close"  # so that the retry reaches another replica
+        errors = errors_at(request.scope["path"])
+        return errors.response(refusal.status, str(refusal), code=refusal.code, headers=headers)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, held: contextlib.ExitStack) -> None:
         if self.draining:
             raise Refusal(503, "The server is shutting down. Try again.", "shutting_down")
         check_size(int(header(scope, b"content-length") or 0))
         self._check_room()
-        body = await self._read_body(receive, held)
+        charge = BodyCharge(self._large_bodies)
+        held.callback(charge.refund)
+        body = await _read_body(receive, charge)
         if body is None:
             return
         # A request takes a place in the queue only once its body is here, or slow senders could fill the queue.
         self._check_room()
         self._preparing += 1
-        preparation = Preparation(receive, self._end_preparing, self._large_body_lock)
+        preparation = Preparation(receive, self._end_preparing, charge)
         held.callback(preparation.end)
         held.callback(current_preparation.reset, current_preparation.set(preparation))
-        await preparation.take_turn_if_large(len(body))
+        await preparation.make_room_for(len(body))
         await self._app(scope, _replaying(body, receive), send)
 
     def _check_room(self) -> None:
         if self._preparing >= self._engines.room:
             raise Refusal(429, "The server's queue is full. Try again shortly.", "queue_full")
 
-    async def _read_body(self, receive: Receive, held: contextlib.ExitStack) -> bytes | None:
-        """None if the client has left."""
-        meter = BodyMeter()
-        pieces = []
-        charged = 0
-        held.callback(lambda: self._refund(charged))
-        while (message := await receive())["type"] == "http.request":
-            meter.feed(message["body"])
-            pieces.append(message["body"])
-            if meter.size > LARGE_BODY_BYTES:
-                self._body_bytes += meter.size - charged
-                charged = meter.size
-                if self._body_bytes > _BODY_BUDGET_BYTES:
-                    raise Refusal(
-                        429, "The server holds too many large requests. Try again shortly.", "queue_full"
-                    )
-            if not message["more_body"]:
-                return b"".join(pieces)
-        return None
-
     def _end_preparing(self) -> None:
         self._preparing -= 1
 
-    def _refund(self, size: int) -> None:
-        self._body_bytes -= size
+
+async def _read_body(receive: Receive, charge: BodyCharge) -> bytes | None:
+    """None if the client has left."""
+    meter = BodyMeter()
+    pieces = []
+    while (message := await receive())["type"] == "http.request":
+        meter.feed(message["body"])
+        pieces.append(message["body"])
+        charge.raise_to(meter.size)
+        if not message["more_body"]:
+            return b"".join(pieces)
+    return None
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

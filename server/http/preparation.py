@@ -10,32 +10,33 @@ from typing import Awaitable, Callable, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-_Result = TypeVar("_Result")
+from .large_bodies import BodyCharge
 
-# Tokenising takes about 200 times a text's size in memory, so larger bodies are prepared one at a time.
-LARGE_BODY_BYTES = 1 << 16
+_Result = TypeVar("_Result")
 
 
 class Preparation:
-    def __init__(self, receive: Receive, on_end: Callable[[], None], large_body_lock: asyncio.Lock) -> None:
+    def __init__(self, receive: Receive, on_end: Callable[[], None], charge: BodyCharge) -> None:
         """`receive` has given the whole body already."""
         self._receive = receive
-        self._large_body_lock = large_body_lock
-        self._is_large = False
+        self._charge = charge
+        self._had_turn = False
         self._turn = contextlib.ExitStack()
         self._held = contextlib.ExitStack()
         self._held.callback(on_end)
         self._held.callback(self.end_turn)
 
-    async def take_turn_if_large(self, size: int) -> None:
+    async def make_room_for(self, size: int) -> None:
         """Call it with the body's size, and again if the request brings in more, such as a stored conversation."""
+        lock = self._charge.bodies.turn
 
         async def acquire() -> None:
-            await self._large_body_lock.acquire()
-            self._turn.callback(self._large_body_lock.release)
+            await lock.acquire()
+            self._turn.callback(lock.release)
 
-        if size > LARGE_BODY_BYTES and not self._is_large:
-            self._is_large = True
+        self._charge.raise_to(size)
+        if self._charge.size and not self._had_turn:
+            self._had_turn = True
             await self.unless_client_leaves(acquire())
 
     def end_turn(self) -> None:

@@ -10,19 +10,21 @@ from typing import Iterator
 
 import msgspec
 from pydantic import TypeAdapter
+from typing_extensions import Annotated
 
 from ...runtime.errors import RequestError
 from ..http.body_limits import MAX_BYTES
 from ..http.error_handlers import NotFoundError
+from ..http.unions import ByType
 from . import ids
-from .items import InputItem, Item, ItemReference
+from .items import Item, ItemReference
 from .schemas import ResponsesRequest
 from .store import ResponseStore, StoredItem
 
 # About as many as one body can hold. A conversation may not grow past that by being sent in pieces.
 MAX_ITEMS = 1 << 14
 
-_ITEM: TypeAdapter[Item] = TypeAdapter(InputItem)
+_ITEM: TypeAdapter[Item] = TypeAdapter(Annotated[Item, ByType()])
 
 
 @dataclass(frozen=True)

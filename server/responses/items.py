@@ -35,7 +35,7 @@ class EarlierText(Strict):
     text: str
     annotations: List[Any] = Field(default_factory=list)
     logprobs: Optional[List[Any]] = None
-    parsed: Any = Field(None, exclude=True)
+    parsed: Any = Field(default=None, exclude=True)
     """The openai client adds this to the replies that programs then send back."""
 
 

@@ -36,7 +36,7 @@ def add_routes(api: Api, models: ServedModels, store: ResponseStore) -> None:
     async def create_response(request: ResponsesRequest) -> Response:
         model = models.find(request.model, "generate")
         response, history = await run_in_threadpool(begin, request, model.name_for(request.model))
-        await current_preparation.get().take_turn_if_large(history.size)
+        await current_preparation.get().make_room_for(history.size)
         with renamed_fields(translate.FIELD_NAMES):
             output = await model.chat(await run_in_threadpool(translate.chat_request, request, history))
         return model.respond(ResponseWriter(request, response, history, output, store))

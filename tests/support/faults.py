@@ -44,11 +44,11 @@ class Switches:
 
 
 @contextlib.contextmanager
-def faulty_serving(*arguments, **options):
+def faulty_serving(*arguments, env=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         switches = Switches(folder)
         with serving(
-            *arguments, "--threads", 1, env=switches.env, command=FAULTY_COMMAND, **options
+            *arguments, "--threads", 1, env={**switches.env, **(env or {})}, command=FAULTY_COMMAND, **options
         ) as server:
             server.switches = switches
             yield server

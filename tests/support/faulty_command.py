@@ -33,7 +33,7 @@ def plant_in_server():
     from enginebox.runtime.text.tokenizer import Tokenizer
     from enginebox.runtime.util.child import python_command
     from enginebox.server.engine import process
-    from enginebox.server.http import backpressure, event_stream
+    from enginebox.server.http import backpressure, event_stream, large_bodies
     from enginebox.server.openai import replies, schemas
 
     from support.faults import (
@@ -72,6 +72,7 @@ def plant_in_server():
     before(replies.CompletionWriter, "_chunk_choice", write)
     before(schemas, "_is_list_of", validate)
     backpressure._IMAGE_BUDGET_BYTES = 1
+    large_bodies._BUDGET_BYTES = int(os.environ.get("FAULT_BODY_BUDGET", large_bodies._BUDGET_BYTES))
     image_sources.FETCH_SECONDS = 600
     event_stream.KEEP_ALIVE_SECONDS = 0.2
     before(Tokenizer, "encode", encode)

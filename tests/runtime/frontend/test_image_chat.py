@@ -44,6 +44,23 @@ def test_images_of_different_sizes_in_one_conversation(server, mistral3):
     assert server.ok("/tokenize", messages=TWO_SIZES)["tokens"] == reply["prompt_token_ids"]
 
 
+def test_responses_and_messages_see_an_image_as_chat_does(server):
+    image, question = noise(30, 20), {"type": "text", "text": "Hm?"}
+    chat = server.ok(CHAT, messages=[user(image, "Hm?")], max_tokens=8, temperature=0)
+    expected = chat["choices"][0]["message"]["content"]
+    url = part_for(image)["image_url"]["url"]
+
+    parts = [{"type": "input_image", "image_url": url}, {**question, "type": "input_text"}]
+    made = server.ok(
+        "/v1/responses", input=[{"role": "user", "content": parts}], max_output_tokens=8, temperature=0
+    )
+    assert made["output"][0]["content"][0]["text"] == expected
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    ask = {"messages": [{"role": "user", "content": [{"type": "image", "source": source}, question]}]}
+    assert server.ok("/v1/messages", **ask, max_tokens=8, temperature=0)["content"][0]["text"] == expected
+    assert server.ok("/v1/messages/count_tokens", **ask)["input_tokens"] == chat["usage"]["prompt_tokens"]
+
+
 def test_the_same_image_hits_the_prefix_cache_and_another_never_does(server, mistral3):
     def cached_tokens(image):
         reply = assert_sees_as(

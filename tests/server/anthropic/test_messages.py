@@ -152,6 +152,11 @@ def test_refusals_name_the_field(server, fields, words):
     assert error_of(reply) == (400, "invalid_request_error") and words in reply.json()["error"]["message"]
 
 
+def test_a_thread_is_refused_with_the_code_on_which_clients_do_without(server):
+    error = server.post(ROUTE, messages=HI, max_tokens=1, thread={"type": "create"}).json()["error"]
+    assert error["details"] == {"error_code": "thread_unsupported_request"}
+
+
 def test_every_layer_of_the_server_gives_anthropics_errors(server, background):
     ask, http = {"messages": HI, "max_tokens": 1}, server.http
     assert error_of(http.post(ROUTE, json=ask, headers={"x-api-key": "wrong"})) == (

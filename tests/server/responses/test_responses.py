@@ -132,11 +132,14 @@ def test_a_forgotten_id_gets_openais_errors(server, how):
     }
 
 
-def test_references_cannot_multiply_a_request_past_the_limit(server):
+def test_stored_items_count_towards_the_limits_on_bodies(server):
     unread = {"type": "reasoning", "encrypted_content": "x" * 500_000}
     made = server.ok(ROUTE, input=[unread, {"role": "user", "content": "One"}], **SHORT)
     large = server.http.get(f"{ROUTE}/{made['id']}/input_items").json()["last_id"]
     assert "32 MB" in server.post(ROUTE, input=[{"id": large}] * 100).json()["error"]["message"]
+    refused = server.post(ROUTE, input=[{"id": large}] * 20)
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert server.post(ROUTE, input=[{"id": large}, {"role": "user", "content": "Two"}], **SHORT).is_success
 
 
 def test_text_format_and_a_demanded_tool_are_enforced(responses):
