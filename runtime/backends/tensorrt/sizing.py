@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ....trt_plugins.interface import supports_fp8
-from ....trt_plugins.kv_pool import Places
 from ...bundle.manifest import BLOCK_SIZE, EngineInfo, Geometry, Manifest, blocks_for
 from ...errors import EngineboxError
 from ...options import Capacity, EngineOptions
@@ -13,6 +13,9 @@ from ..kv_layout import KVLayout, kv_layout
 from ..kv_room import blocks_for_a_step
 from ..state_pool import slot_bytes, state_slots
 from .graphs import GraphKeys
+
+if TYPE_CHECKING:  # it needs CUDA's bindings, and this module is also loaded without them
+    from ....trt_plugins.kv_pool import Places
 
 _DEFAULT_BATCHED_TOKENS = 2048
 # GPU memory left free for what TensorRT and the driver allocate after the pool has been sized.
