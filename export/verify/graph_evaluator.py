@@ -163,7 +163,7 @@ def _results(operation: OpRun, runs: list[_Run], experts_file: Path) -> list[tup
         return [(np.concatenate([table.rows(row, row + 1) for row in ids.tolist()]),)] * len(runs)
     if isinstance(operation, Experts):
         return [(mixed,) for mixed in _mixtures(operation, experts_file, runs)]
-    if operation.op_type == "TopK" and len(runs) == 3:
+    if operation.op_type == "TopK" and len(runs) == 3:  # a router's choice, in `evaluate_three_ways`
         rounded, exact, contrary = (run.inputs(operation)[0] for run in runs)
         return list(top_three_ways(rounded, exact, contrary, inputs[1].item()))
     return [run.apply(operation, run.inputs(operation)) for run in runs]
