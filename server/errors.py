@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Literal, Mapping, Optional
+from typing import Any, Dict, Literal, Mapping, NamedTuple, Optional
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from .stream_formats import JSON_LINES, SERVER_SENT_EVENTS
 
+_CAUSE_KEY = "enginebox.cause"
 _MAX_MESSAGE_CHARS = 2000
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -51,6 +53,28 @@ class AnthropicErrorResponse(msgspec.Struct, tag_field="type", tag="error"):
     error: AnthropicError
 
 
+class Cause(NamedTuple):
+    """Why a request got an error, for the log and the metrics. Not every protocol's body has room for it."""
+
+    param: Optional[str] = None
+    code: Optional[str] = None
+
+
+def cause_of(scope: Scope) -> Cause:
+    """Empty unless an error is being sent, or has been."""
+    return scope.get(_CAUSE_KEY, Cause())
+
+
+class _ErrorReply(Response):
+    def __init__(self, body: bytes, status: int, headers: Mapping[str, str] | None, cause: Cause) -> None:
+        super().__init__(body, status, headers, media_type="application/json")
+        self._cause = cause
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_CAUSE_KEY] = self._cause
+        await super().__call__(scope, receive, send)
+
+
 class ErrorFormat:
     """OpenAI's, which every route uses unless its protocol has another."""
 
@@ -75,7 +99,8 @@ class ErrorFormat:
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Response:
-        return json_response(msgspec.Raw(self.body(status, message, param, code)), status, headers)
+        cause = Cause(param and _printable(param), code)
+        return _ErrorReply(self.body(status, message, param, code), status, headers, cause)
 
     def last_events(self, body: bytes, events_sent: int = 0) -> bytes:
         """Ends a stream, whose status has gone out already, with the error that `body` holds."""

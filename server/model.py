@@ -107,7 +107,7 @@ class ServedModel:
     def respond(self, reply: ReplyWriter) -> Response:
         """The response that runs the reply's jobs."""
         image_bytes = sum(output.job.image_bytes for output in reply.outputs)
-        refusal = refusal_for_model(image_bytes, self._engine, self._metrics, reply.errors)
+        refusal = refusal_for_model(image_bytes, self._engine, reply.errors)
         return refusal or GenerationResponse(self._engine, self._metrics, reply)
 
     async def _on_a_thread(self, prepare: Callable[[], _Result], may_compile_grammar: bool) -> _Result:

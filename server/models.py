@@ -16,6 +16,7 @@ from .engine.group import EngineGroup
 from .engine.wire import Ready
 from .model import ServedModel
 from .monitoring.metrics import ServerMetrics
+from .monitoring.reports import ModelFacts
 from .starting import StartingModel, errors_about
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ class ServedModels:
         for model in starting:
             with errors_about(model.label):
                 frontend = _frontend_when_ready(model)
-            metrics = self.metrics.add_model(model.label, model.process.pid)
+            prefix_caching = model.process.options.enable_prefix_caching
+            facts = ModelFacts(model.options.names[0], model.process.pid, frontend.capacity, prefix_caching)
+            metrics = self.metrics.add_model(model.label, facts)
             engines.append(
                 EngineClient(model.process, model.options.max_queued_requests, metrics, model.label)
             )

@@ -8,6 +8,7 @@ from typing import List, Optional
 
 from ..runtime.errors import EngineboxError
 from ..runtime.options import flag, setting
+from ..runtime.util.logs import LOG_FORMATS
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
@@ -25,6 +26,9 @@ class ServerSettings:
     )
     allow_control_tokens: bool = setting(False, "let control tokens typed in a message become real ones")
     disable_log_requests: bool = setting(False, "do not log a line for each request", per_model=False)
+    log_format: str = setting(
+        "text", "json writes each log entry as one object", choices=LOG_FORMATS, per_model=False
+    )
 
     api_key: Optional[str] = setting(
         None, "the bearer token that clients must send", secret=True, per_model=False

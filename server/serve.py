@@ -68,7 +68,9 @@ async def _serve_http(
     gc.freeze()
     listen(listener, options.client_timeout)
     names = ", ".join(model.names[0] for model in models)
-    logger.info("Serving %s at %s/v1", names, url_of(listener, secure=tls is not None))
+    url = url_of(listener, secure=tls is not None)
+    logger.info("Serving %s at %s/v1", names, url)
+    logger.info("To try it in a browser, open %s/", url)
     try:
         await server.serve([listener])
     finally:

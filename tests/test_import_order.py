@@ -33,7 +33,8 @@ ORDER = {
     "runtime": "errors util bundle options protocol sampling text grammar backends engine frontend resolve results "
     "llm __init__",
     "server": "stream_formats errors options threads page monitoring engine http "
-    "starting request_limits image_requests model models turns openai responses anthropic retrieval app batch serve",
+    "starting request_limits image_requests model models turns openai responses anthropic retrieval "
+    "operator_routes app batch serve",
     "cli": "settings schema api_client models bench commands ray_serve arguments main __main__",
 }
 

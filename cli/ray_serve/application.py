@@ -24,7 +24,7 @@ def application(options: ClusterOptions) -> Any:
     # Each server logs its own requests, and honours disable_log_requests.
     shared = {
         "graceful_shutdown_timeout_s": settings.drain_timeout,
-        "logging_config": {"enable_access_log": False},
+        "logging_config": {"enable_access_log": False, "encoding": settings.log_format.upper()},
     }
     replica = serve.deployment(Replica).options(
         num_replicas=options.num_replicas,

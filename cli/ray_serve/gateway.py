@@ -15,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from ...server.errors import OPENAI_ERRORS, ErrorFormat, errors_at
 from ...server.http.body_limits import Refusal, check_size
 from ...server.http.event_stream import KEEP_ALIVE_SECONDS
+from ...server.monitoring.request_log import PROBE_PATHS
 from .affinity import prefix_digests
 from .follow_ups import home_of_call
 from .messages import HOP_HEADERS, Call, Head
@@ -58,7 +59,7 @@ class Gateway:
         if _asks_for_stream(call.body):
             return await self._forward_stream(call, errors)
         try:
-            patience = _PROBE_SECONDS if path.startswith("/health") else None
+            patience = _PROBE_SECONDS if path in PROBE_PATHS else None
             return await asyncio.wait_for(self._forward(call, errors), patience)
         except asyncio.TimeoutError:
             return errors.response(503, "No replica is ready.")

@@ -11,7 +11,7 @@ import tempfile
 
 from ...runtime.errors import EngineboxError
 from ...runtime.util.child import python_command
-from ...runtime.util.logs import configure_logging
+from ...runtime.util.logs import configure_logging, set_log_format
 from ...server.http.listener import bind, url_of
 from ...server.responses.ids import REPLICA_VARIABLE
 from ..commands import serve
@@ -44,8 +44,10 @@ class LocalServer:
 
 def main(complaint_descriptor: str) -> None:
     configure_logging()
+    settings = Settings(**json.loads(os.environ.pop(_SETTINGS_VARIABLE)))
+    set_log_format(settings.log_format)
     try:
-        serve.run(Settings(**json.loads(os.environ.pop(_SETTINGS_VARIABLE))))
+        serve.run(settings)
     except EngineboxError as error:
         os.write(int(complaint_descriptor), str(error).encode(errors="replace"))
         sys.exit(1)

@@ -12,7 +12,7 @@ import contextlib
 import logging
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 from ..backends import Backend, Logits
 from ..backends.step import placeholder
@@ -106,8 +106,12 @@ class Engine:
             if abort.choice in (None, sequence.choice):
                 self._finish(sequence)
 
-    def step(self) -> list[Event]:
-        """A request's fault becomes its `Failed` event. This raises only if the device is unsound."""
+    def step(self, on_admission: Callable[[], None] | None = None) -> list[Event]:
+        """A request's fault becomes its `Failed` event. This raises only if the device is unsound.
+
+        `on_admission` is called before the model runs, if requests have joined the batch. Reading their prompts
+        can take long, and `load` is already up to date by then.
+        """
         if self._unfinished:  # an interrupt came
             self._collect()
             self.scheduler.rewind(self._unfinished)
@@ -122,6 +126,8 @@ class Engine:
             if not request.started:
                 request.started = True
                 self._events.append(Started(request.job.id, cached_tokens=request.sequences[0].computed))
+        if schedule.admitted and on_admission:
+            on_admission()
         if schedule.chunks:
             self._unfinished = schedule
             self._run(schedule)

@@ -55,6 +55,7 @@ class Frontend:
         allowed_media_domains: Collection[str] = (),
     ) -> None:
         self.tokenizer = encoder.tokenizer
+        self.chat_template = encoder.source
         self.capacity = capacity
         bundle = self.tokenizer.bundle
         self._encoder = encoder

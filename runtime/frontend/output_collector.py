@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass, field
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, NamedTuple, Sequence
 
-from ..protocol import Abort, Ended, Event, Job, Pooled, Scored, Started, Token, TopLogprobs
+from ..protocol import Abort, Ended, Event, FinishReason, Job, Pooled, Scored, Started, Token, TopLogprobs
 from ..sampling.params import SamplingParams
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
@@ -21,6 +21,11 @@ class _Choice:
     parser: ReplyParser | None
     token_offsets: list[int] = field(default_factory=list)
     """Where each token starts in the text."""
+
+
+class Ending(NamedTuple):
+    reason: FinishReason
+    tokens: int
 
 
 class OutputCollector:
@@ -44,6 +49,8 @@ class OutputCollector:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         """Of the choices whose last delta has been taken."""
+        self.endings: list[Ending] = []
+        """One for each choice that has ended, in that order."""
         self.error: str | None = None
         self.pooled = b""
         """The vector of a model that embeds or scores, which gives no deltas."""
@@ -78,9 +85,11 @@ class OutputCollector:
         elif isinstance(event, Ended):
             for choice in self._unfinished.values():
                 self._pending_delta(choice).finish_reason = "length"
+                self.endings.append(Ending("length", 0))
             self._unfinished.clear()
         elif isinstance(event, Pooled):
             self.pooled = event.vector
+            self.endings.append(Ending("stop", 0))
             self._unfinished.clear()
         else:
             self.error = event.message
@@ -130,8 +139,10 @@ class OutputCollector:
         # A stop token counts as a token, but is not part of the text.
         may_stop = len(choice.token_offsets) > self.job.min_tokens
         met_stop_string = token.finish_reason != "stop" and detokenizer.push(token.token_id, may_stop)
-        delta.finish_reason = "stop" if met_stop_string else token.finish_reason
-        if delta.finish_reason:
+        reason: FinishReason | None = "stop" if met_stop_string else token.finish_reason
+        delta.finish_reason = reason
+        if reason:
+            self.endings.append(Ending(reason, len(choice.token_offsets)))
             detokenizer.end()
             delta.stop_string = detokenizer.stop_string
             del self._unfinished[token.choice]

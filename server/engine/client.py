@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Callable
 
 from ...runtime.frontend.output_collector import OutputCollector
-from ...runtime.protocol import Abort, Event, Failed, Started, Token
+from ...runtime.protocol import Abort, Event, Failed
+from ..monitoring.job_meter import JobMeter
 from ..monitoring.metrics import Metrics
-from ..monitoring.reports import JobStart, StepStats
+from ..monitoring.reports import StepStats
 from ..monitoring.request_log import RequestRecord, log_fault
 from .process import EngineProcess
-from .wire import FrameReader, Notice, Report, frame
+from .wire import FrameReader, Notice, Report, Status, frame
 
 # At ten a second. Rank 0 gets the time to name the cause itself, or to report after all have been suspended.
 _OVERDUE_CHECKS = 20
@@ -24,7 +25,7 @@ class _Listener:
     output: OutputCollector
     request: RequestRecord
     on_update: Callable[[OutputCollector], None]
-    last_token_at: float | None = None
+    meter: JobMeter
 
 
 class EngineClient(asyncio.Protocol):
@@ -41,6 +42,7 @@ class EngineClient(asyncio.Protocol):
         self._metrics = metrics
         self._reader = FrameReader(Notice)
         self._listeners: dict[int, _Listener] = {}
+        self._jobs_sent = 0
         self._report_due_since: float | None = None
         self._overdue_checks = 0
         self._closing = False
@@ -82,11 +84,15 @@ class EngineClient(asyncio.Protocol):
     def start(
         self, output: OutputCollector, request: RequestRecord, on_update: Callable[[OutputCollector], None]
     ) -> None:
-        self._listeners[output.job.id] = _Listener(output, request, on_update)
+        self._listeners[output.job.id] = _Listener(
+            output, request, on_update, JobMeter(output, request.arrived)
+        )
         if self.refusal:
             self._deliver(Failed(output.job.id, self.refusal))
         else:
             self._send(output.job)
+            self._jobs_sent += 1
+            self._metrics.unread_jobs += 1
 
     def stop(self, output: OutputCollector) -> None:
         """Aborts the job, which frees its KV blocks. Does nothing if it is done."""
@@ -102,6 +108,8 @@ class EngineClient(asyncio.Protocol):
         for notice in self._reader.feed(data):
             if isinstance(notice, Report):
                 self._on_report(notice)
+            elif isinstance(notice, Status):
+                self._on_status(notice)
             else:
                 self._die(notice.message)
 
@@ -119,16 +127,21 @@ class EngineClient(asyncio.Protocol):
             if self._report_due_since is None:
                 self._report_due_since = time.monotonic()
 
+    def _on_status(self, status: Status) -> None:
+        self._metrics.load = status.load
+        self._metrics.unread_jobs = self._jobs_sent - status.jobs_read
+
     def _on_report(self, report: Report) -> None:
         now = time.monotonic()
-        load = report.load
-        stats = StepStats(load)
+        self._on_status(report.status)
+        load = report.status.load
+        stats = StepStats(load, began_at=now - report.seconds, ended_at=now)
         jobs_before = len(self._listeners)
         for event in report.events:
             # A job that has been stopped can still get events, until the engine receives its Abort.
             if listener := self._listeners.get(event.job):
-                _measure(stats, event, listener, now, report.seconds)
                 self._deliver(event)
+                listener.meter.measure(event, stats)
         # Jobs that ended in this step held a batch slot too.
         in_step = load.running + jobs_before - len(self._listeners)
         self._batch_slots = min(max(in_step, 1), self._max_num_seqs) if load.waiting else self._max_num_seqs
@@ -150,16 +163,3 @@ class EngineClient(asyncio.Protocol):
         if output.done:
             del self._listeners[event.job]
         listener.on_update(output)
-
-
-def _measure(stats: StepStats, event: Event, listener: _Listener, now: float, step_seconds: float) -> None:
-    if isinstance(event, Token):
-        stats.generated_tokens += 1
-        if listener.last_token_at is None:
-            stats.first_token_seconds.append(now - listener.request.arrived)
-        elif listener.last_token_at != now:  # tokens of one step have no gap between them
-            stats.inter_token_seconds.append(now - listener.last_token_at)
-        listener.last_token_at = now
-    elif isinstance(event, Started):
-        waited = max(now - step_seconds - listener.request.arrived, 0)
-        stats.starts.append(JobStart(waited, len(listener.output.job.prompt), event.cached_tokens))

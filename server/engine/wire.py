@@ -19,11 +19,19 @@ class Ready(Message):
     description: str
 
 
+class Status(Message):
+    """Sent alone when requests join the batch, since the step that reads their prompts can be long."""
+
+    load: Load
+    jobs_read: int
+    """Since the engine started."""
+
+
 class Report(Message):
     """Sent after every step. `seconds` is how long the step took."""
 
     events: List[Event]
-    load: Load
+    status: Status
     seconds: float
 
 
@@ -32,7 +40,7 @@ class Fatal(Message):
 
 
 Command = Union[Job, Abort]
-Notice = Union[Ready, Report, Fatal]
+Notice = Union[Ready, Status, Report, Fatal]
 
 
 def frame(message: Any) -> bytes:

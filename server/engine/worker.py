@@ -26,7 +26,7 @@ from ...runtime.options import EngineOptions
 from ...runtime.protocol import Abort, Event, Failed, Job
 from ...runtime.sampling.params import SamplingParams
 from ...runtime.util.logs import configure_logging, describe_fault
-from .wire import Command, Fatal, FrameReader, Ready, Report, frame
+from .wire import Command, Fatal, FrameReader, Ready, Report, Status, frame
 
 logger = logging.getLogger(__name__)
 
@@ -111,18 +111,24 @@ def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) ->
     gc.freeze()  # these objects live until exit, so the garbage collector need not scan them again
     link.send(Ready(backend.capacity, backend.description))
     step_seconds = 0.0
+    jobs_read = 0
+
+    def status() -> Status:
+        return Status(engine.load(), jobs_read)
+
     while True:
         events: list[Event] = []
         # A flood of jobs is taken in over several steps, so that running streams keep half of their speed.
         for command in link.receive(not engine.busy, max(step_seconds, _MIN_INTAKE_SECONDS)):
             if isinstance(command, Job):
+                jobs_read += 1
                 events += _add(engine, command)
             else:
                 engine.abort(command)
         began = time.monotonic()
-        events += engine.step()
+        events += engine.step(on_admission=lambda: link.send(status()))
         step_seconds = time.monotonic() - began
-        link.send(Report(events, engine.load(), step_seconds))
+        link.send(Report(events, status(), step_seconds))
 
 
 def _give_up(link: Link, message: str) -> None:

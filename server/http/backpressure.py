@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..engine.client import EngineClient
 from ..engine.group import EngineGroup
 from ..errors import ErrorFormat, errors_at
-from ..monitoring.metrics import Metrics, ServerMetrics
-from ..monitoring.request_log import header
+from ..monitoring.request_log import PROBE_PATHS, header
 from .body_limits import BodyMeter, Refusal, check_size
 from .large_bodies import BodyCharge, LargeBodies
 from .preparation import Preparation, current_preparation
@@ -22,9 +21,7 @@ _IMAGE_BUDGET_BYTES = 1 << 30
 _RETRY_AFTER = {"Retry-After": "1"}
 
 
-def refusal_for_model(
-    image_bytes: int, engine: EngineClient, metrics: Metrics, errors: ErrorFormat
-) -> Response | None:
+def refusal_for_model(image_bytes: int, engine: EngineClient, errors: ErrorFormat) -> Response | None:
     """A 429 for what shows only once a request is read. The images of a request alone always fit."""
     held = engine.open_image_bytes if image_bytes else 0
     if held and held + image_bytes > _IMAGE_BUDGET_BYTES:
@@ -33,24 +30,22 @@ def refusal_for_model(
         message = f"The queue of {engine.label} is full. Try again shortly."
     else:
         return None
-    metrics.record_refusal("queue_full")
     return errors.response(429, message, code="queue_full", headers=_RETRY_AFTER)
 
 
 class Backpressure:
     """ASGI middleware that reads each POST's body, and bounds the queue and the memory that bodies take."""
 
-    def __init__(self, app: ASGIApp, engines: EngineGroup, metrics: ServerMetrics) -> None:
+    def __init__(self, app: ASGIApp, engines: EngineGroup) -> None:
         self.draining = False
         self.open_requests = 0
         self._app = app
         self._engines = engines
-        self._metrics = metrics
         self._preparing = 0
         self._large_bodies = LargeBodies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST":
+        if scope["method"] != "POST" or scope["path"] in PROBE_PATHS:
             await self._app(scope, receive, send)
             return
         self.open_requests += 1
@@ -63,7 +58,6 @@ class Backpressure:
             self.open_requests -= 1
 
     def refuse(self, request: Request, refusal: Refusal) -> Response:
-        self._metrics.record_refusal(refusal.code)
         headers = {**_RETRY_AFTER} if refusal.status in (429, 503) else {}
         if self.draining:
             headers["Connection"] = "close"  # so that the retry reaches another replica

@@ -16,7 +16,7 @@ from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..engine.client import EngineClient
 from ..monitoring.metrics import Metrics
 from ..monitoring.reports import Outcome
-from ..monitoring.request_log import RequestRecord, log_fault, record_of
+from ..monitoring.request_log import Generation, RequestRecord, log_fault, record_of
 from .event_stream import EventStream, send_body
 from .preparation import current_preparation, until_disconnect
 from .reply_writer import ReplyWriter
@@ -85,8 +85,7 @@ class GenerationResponse(Response):
             outcome = "failed"
         self._metrics.record_request(outcome, time.monotonic() - request.arrived)
         usage = total_usage(self._reply.outputs)
-        counts = f"{usage.prompt_tokens} prompt tokens, {usage.completion_tokens} generated"
-        request.outcome = f"{self._reply.id} {outcome}: {counts}"
+        request.generation = Generation(self._reply.id, outcome, usage.prompt_tokens, usage.completion_tokens)
 
     @property
     def _done(self) -> bool:

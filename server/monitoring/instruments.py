@@ -45,7 +45,7 @@ class ServerInstruments(_Registered):
     def __init__(self) -> None:
         super().__init__()
         self.refusals = self._labelled_counter(
-            "requests_refused", "Requests turned away unparsed.", "reason", RefusalReason
+            "requests_refused", "Requests turned away before they start.", "reason", RefusalReason
         )
         ProcessCollector(registry=self._registry)
 

@@ -1,19 +1,23 @@
-"""Updates and renders the Prometheus metrics, which instruments.py defines."""
+"""Updates and renders the Prometheus metrics, which instruments.py and vllm_instruments.py define.
+
+Those are imported on first use, so that start-up does not wait for prometheus_client to load.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import os
-from types import ModuleType
-from typing import TYPE_CHECKING, Callable, Iterable
+from typing import TYPE_CHECKING, Iterable
 
-from .reports import Outcome, RefusalReason, StepStats
+from ...runtime.protocol import Load
+from .reports import ModelFacts, Outcome, RefusalReason, StepStats
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
     from .instruments import Instruments, ServerInstruments
+    from .vllm_instruments import VllmInstruments
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -22,10 +26,13 @@ class ServerMetrics:
     """The page of metrics, and those that belong to no model."""
 
     def __init__(self) -> None:
+        # Deployments of vLLM often set this. It would move our counters into files that outlive the process.
+        for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+            os.environ.pop(name, None)
         self._models: dict[str | None, Metrics] = {}
 
-    def add_model(self, label: str | None, engine_pid: int) -> Metrics:
-        self._models[label] = Metrics(engine_pid, self.record_refusal)
+    def add_model(self, label: str | None, model: ModelFacts) -> Metrics:
+        self._models[label] = Metrics(model)
         return self._models[label]
 
     def record_refusal(self, reason: RefusalReason) -> None:
@@ -41,22 +48,24 @@ class ServerMetrics:
 
     @functools.cached_property
     def _instruments(self) -> ServerInstruments:
-        return _instruments_module().ServerInstruments()
+        from .instruments import ServerInstruments
+
+        return ServerInstruments()
 
 
 class Metrics:
     """Of one model."""
 
-    def __init__(self, engine_pid: int, record_refusal: Callable[[RefusalReason], None]) -> None:
-        self.record_refusal = record_refusal
-        self._engine_pid = engine_pid
+    def __init__(self, model: ModelFacts) -> None:
+        self.load = Load()
+        """As the engine last told it."""
+        self.unread_jobs = 0
+        """The engine reads new jobs only between steps. Until then they wait too, and it cannot say so."""
+        self._model = model
         self._preemptions = 0
 
     def record_step(self, step: StepStats) -> None:
         instruments, load = self._instruments, step.load
-        instruments.running.set(load.running)
-        instruments.waiting.set(load.waiting)
-        instruments.kv_usage.set(load.kv_cache_usage)
         instruments.step_kv_usage.observe(load.kv_cache_usage)
         instruments.preemptions.inc(load.preemptions - self._preemptions)
         self._preemptions = load.preemptions
@@ -70,25 +79,30 @@ class Metrics:
             instruments.first_token_time.observe(seconds)
         for seconds in step.inter_token_seconds:
             instruments.inter_token_time.observe(seconds)
+        self._vllm.record_step(step)
 
     def record_request(self, outcome: Outcome, seconds: float) -> None:
         self._instruments.requests.labels(outcome).inc()
         if outcome == "finished":
             self._instruments.request_time.observe(seconds)
+        self._vllm.record_request(outcome)
 
     def collect(self) -> Iterable[Metric]:
-        return self._instruments.collect()
+        instruments = self._instruments
+        instruments.running.set(self.load.running)
+        instruments.waiting.set(self.load.waiting + self.unread_jobs)
+        instruments.kv_usage.set(self.load.kv_cache_usage)
+        ours = list(instruments.collect())
+        return [*ours, *self._vllm.collect(ours)]
 
     @functools.cached_property
     def _instruments(self) -> Instruments:
-        return _instruments_module().Instruments(self._engine_pid)
+        from .instruments import Instruments
 
+        return Instruments(self._model.engine_pid)
 
-def _instruments_module() -> ModuleType:
-    """Imported on first use, so that start-up does not wait for prometheus_client to load."""
-    # Deployments of vLLM often set this. It would move our counters into files that outlive the process.
-    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
-        os.environ.pop(name, None)
-    from . import instruments
+    @functools.cached_property
+    def _vllm(self) -> VllmInstruments:
+        from .vllm_instruments import VllmInstruments
 
-    return instruments
+        return VllmInstruments(self._model)

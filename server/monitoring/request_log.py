@@ -1,25 +1,36 @@
-"""Gives each request an id, and logs one line for it."""
+"""Gives each request an id, logs one line for it, and counts it if it is refused."""
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
 import time
 from dataclasses import dataclass
-from typing import Awaitable
+from typing import Any, Awaitable, NamedTuple, get_args
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...runtime.util.logs import describe_fault
-from ..errors import errors_at
+from ...runtime.util.logs import describe_fault, fields
+from ..errors import cause_of, errors_at
+from .metrics import ServerMetrics
+from .reports import Outcome, RefusalReason
 
 logger = logging.getLogger(__name__)
 
-PROBE_PATHS = frozenset({"/health", "/health/ready", "/metrics"})
+PROBE_PATHS = frozenset({"/health", "/health/ready", "/ping", "/metrics"})
 _SAFE_ID = re.compile(rb"[\w.:-]{1,128}")
-_MAX_PATH_CHARS = 100
+_MAX_QUOTED_CHARS = 100
+_REASON_OF_CODE: dict[str | None, RefusalReason] = {reason: reason for reason in get_args(RefusalReason)}
+
+
+class Generation(NamedTuple):
+    reply_id: str
+    outcome: Outcome
+    prompt_tokens: int
+    generated_tokens: int
 
 
 @dataclass
@@ -27,7 +38,7 @@ class RequestRecord:
     id: str
     arrived: float
     status: int | None = None
-    outcome: str = ""
+    generation: Generation | None = None
 
 
 def record_of(scope: Scope) -> RequestRecord:
@@ -40,12 +51,13 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 
 def log_fault(request_id: str, error: BaseException) -> None:
-    logger.error("%s failed with %s", request_id, describe_fault(error))
+    logger.error("%s failed with %s", request_id, describe_fault(error), extra=fields(request_id=request_id))
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp, log_requests: bool) -> None:
+    def __init__(self, app: ASGIApp, metrics: ServerMetrics, log_requests: bool) -> None:
         self._app = app
+        self._metrics = metrics
         self._log_requests = log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,6 +70,8 @@ class RequestLog:
         def send_with_id(message: Message) -> Awaitable[None]:
             if record.status is None:
                 record.status = message["status"]
+                if reason := _refusal_reason(scope, message["status"]):
+                    self._metrics.record_refusal(reason)
                 id_headers = [(name, request_id.encode()) for name in errors.request_id_headers]
                 message = {**message, "headers": [*message["headers"], *id_headers]}
             return send(message)
@@ -73,10 +87,24 @@ class RequestLog:
             _log(scope, record)
 
 
+def _refusal_reason(scope: Scope, status: int) -> RefusalReason | None:
+    if scope["path"] in PROBE_PATHS:
+        return None
+    return _REASON_OF_CODE.get(cause_of(scope).code, "invalid_request" if status == 400 else None)
+
+
 def _log(scope: Scope, record: RequestRecord) -> None:
-    path = quote(scope["path"][:_MAX_PATH_CHARS])
+    method, path = scope["method"], quote(scope["path"][:_MAX_QUOTED_CHARS])
     seconds = time.monotonic() - record.arrived
-    outcome = record.outcome and f" {record.outcome}"
-    logger.info(
-        "%s %s %s %s %.3fs%s", record.id, scope["method"], path, record.status or "-", seconds, outcome
-    )
+    line = f"{record.id} {method} {path} {record.status or '-'} {seconds:.3f}s"
+    details: dict[str, Any] = {}
+    if generation := record.generation:
+        details = generation._asdict()
+        line += f" {generation.reply_id} {generation.outcome}: "
+        line += f"{generation.prompt_tokens} prompt tokens, {generation.generated_tokens} generated"
+    for name, value in cause_of(scope)._asdict().items():
+        if value:  # a param can be a name that the client made up, so it is cut short and quoted
+            details[name] = value[:_MAX_QUOTED_CHARS]
+            line += f" {name}={json.dumps(details[name])}"
+    request = {"request_id": record.id, "method": method, "path": path, "status": record.status}
+    logger.info("%s", line, extra=fields(**request, seconds=round(seconds, 3), **details))

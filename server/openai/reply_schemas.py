@@ -157,6 +157,14 @@ class DetokenizeResponse(Struct):
     prompt: str
 
 
+class TokenizerInfo(Struct, omit_defaults=True):
+    """As in tokenizer_config.json. The special tokens, such as `eos_token`, are further keys."""
+
+    tokenizer_class: str
+    model_max_length: int
+    chat_template: Optional[str] = None
+
+
 class Model(Struct, tag_field="object", tag="model"):
     id: str
     created: int

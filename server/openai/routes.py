@@ -1,7 +1,8 @@
-"""The OpenAI routes, and vLLM's /generate, /tokenize and /detokenize."""
+"""The OpenAI routes, and vLLM's /generate, /tokenize, /detokenize and /tokenizer_info."""
 
-from typing import List, Union
+from typing import List, Optional, Union
 
+import msgspec
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 
@@ -26,6 +27,7 @@ from .reply_schemas import (
     Model,
     ModelList,
     TokenizeResponse,
+    TokenizerInfo,
 )
 from .schemas import CompletionRequest, DetokenizeRequest, GenerateRequest
 
@@ -94,6 +96,16 @@ def _add_tokenizer_routes(api: Api, models: ServedModels) -> None:
     def detokenize(request: DetokenizeRequest) -> Response:
         frontend = models.find(request.model).frontend
         return json_response(DetokenizeResponse(frontend.decode(request.tokens)))
+
+    @api.get("/tokenizer_info", responses=api.replies(TokenizerInfo))
+    async def tokenizer_info(model: Optional[str] = None) -> Response:
+        frontend = models.find(model).frontend
+        # The class of transformers that loads a bundle's tokenizer.json.
+        info = TokenizerInfo(
+            "PreTrainedTokenizerFast", frontend.capacity.max_model_len, frontend.chat_template
+        )
+        special_tokens = frontend.tokenizer.bundle.manifest.vocabulary.special_tokens
+        return json_response({**special_tokens, **msgspec.to_builtins(info)})
 
 
 def _add_model_routes(api: Api, models: ServedModels) -> None:

@@ -7,7 +7,19 @@ import functools
 import hashlib
 from pathlib import Path
 
+from msgspec import Struct
 from starlette.responses import HTMLResponse, Response
+
+from ...runtime.bundle.manifest import Task
+
+
+class PageModel(Struct, rename="camel"):
+    """What the page must know of a model. Only the page reads this, so it is free to change."""
+
+    name: str
+    task: Task
+    chats: bool
+    context_length: int
 
 
 def page_response(status: int = 200) -> Response:

@@ -1,5 +1,6 @@
 """The key, TLS, CORS and the log."""
 
+import json
 import logging
 import re
 import shutil
@@ -9,7 +10,7 @@ import subprocess
 import httpx
 import pytest
 
-from enginebox.runtime.util.logs import _Formatter
+from enginebox.runtime.util.logs import _JsonFormatter, _TextFormatter
 
 from support.command import assert_refused, run, serving, wait_for
 
@@ -87,7 +88,7 @@ def test_only_the_named_origins_are_allowed(server, stranger):
 def test_the_log_has_ids_and_no_prompts_or_keys(server, stranger):
     stranger.get(f"/v1/models?key={KEY}", headers={"Authorization": "Bearer wrong-key"})
     server.post("/v1/completions", prompt="private words", model="private model")
-    server.post("/v1/completions", prompt="private words", private_field=1)
+    server.post("/v1/completions", prompt="private words", made_up_field="private", temperature="private")
     body = {"prompt": "private words", "max_tokens": 2, "ignore_eos": True}
     reply = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "trace-7"})
 
@@ -113,7 +114,9 @@ def test_a_request_cannot_forge_a_log_line_or_a_header(server):
 
 def test_no_text_in_a_record_reaches_the_margin():
     record = logging.makeLogRecord({"msg": "one\ntwo\rthree\u2028four\x1b[A"})
-    assert _Formatter().format(record).splitlines() == ["one", r"    two\rthree\u2028four\x1b[A"]
+    assert _TextFormatter().format(record).splitlines() == ["one", r"    two\rthree\u2028four\x1b[A"]
+    line = _JsonFormatter().format(record)
+    assert line.isprintable() and json.loads(line)["message"] == record.msg
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -67,6 +67,10 @@ def test_the_queue_is_bounded_when_few_requests_fill_the_batch(server, backgroun
     with server.switches.on("slow"):
         futures = [background(server.post, "/v1/completions", **wide) for _ in range(1 + QUEUE)]
         wait_for(lambda: server.load()[:2] == (1, QUEUE))
+        # The server learns that the batch is full from a step that has left these requests waiting.
+        steps = "enginebox_step_kv_cache_usage_ratio_count"
+        so_far = server.metric(steps)
+        wait_for(lambda: server.metric(steps) >= so_far + 2)
         assert server.post("/v1/completions", **wide).status_code == 429
     assert {future.result().status_code for future in futures} == {200}
 
