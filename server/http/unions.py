@@ -30,7 +30,7 @@ class ByType:
                 raise ValueError(f"needs a type, which is one of: {', '.join(models)}")
             if tag not in models:
                 raise ValueError(
-                    f"the type {tag} is not supported{self.why_not}. Leave it out, or use: {', '.join(models)}"
+                    f"the type {tag!a} is not supported{self.why_not}. Leave it out, or use: {', '.join(models)}"
                 )
             return models[tag].model_validate({**body, "type": tag})
 

@@ -137,10 +137,10 @@ def from_user(block):
         ({"stop_sequences": ["a"] * 33}, "stop_sequences has 33"),
         (
             {"tools": [{"type": "web_search_20250305", "name": "web"}]},
-            "tools[0]: the type web_search_20250305",
+            "tools[0]: the type 'web_search_20250305'",
         ),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management is not"),
-        (from_user({"type": "document"}), "messages[0].content[0]: the type document is not"),
+        (from_user({"type": "document"}), "messages[0].content[0]: the type 'document' is not"),
         (from_user({"type": "text"}), "messages[0].content[0].text is required"),
         (from_user({"type": "thinking"}), "the role user cannot have"),
         (from_user({"type": "tool_result", "tool_use_id": "a"}), "no tool_use block before it"),

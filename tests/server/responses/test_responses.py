@@ -158,8 +158,8 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA=="}
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"tools": [CLOCK, {"type": "web_search"}]}, "tools[1]", "web_search is not supported"),
-        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search is not supported"),
+        ({"tools": [CLOCK, {"type": "web_search"}]}, "tools[1]", "'web_search' is not supported"),
+        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search' is not supported"),
         ({"tools": [{**CLOCK, "name": "a b"}]}, "tools[0].name", "pattern"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
@@ -172,6 +172,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA=="}
             "input",
             "No tool call",
         ),
+        ({"input": [{"type": "\ud800"}]}, "input[0]", "not supported"),
         ({"input": []}, "input", "input is empty"),
         ({"input": "tide " * 300}, "input", "context length"),
         ({"background": True}, "background", "not supported"),
