@@ -33,20 +33,20 @@ class Job(Message):
 
     id: int
     prompt: List[int]
-    n: int
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Dict[int, float]
-    seed: int
-    stop_token_ids: List[int]
-    logprobs: Optional[int]
+    n: int = 1
+    max_tokens: int = 0
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Dict[int, float] = {}
+    seed: int = 0
+    stop_token_ids: List[int] = []
+    logprobs: Optional[int] = None
     scores_prompt: bool = False
     beam_width: int = 0
     """0 samples; otherwise the best `n` of this many beams are the choices."""

@@ -84,7 +84,8 @@ def _other_head_rows(geometry: Geometry) -> dict[str, str]:
     parts = [
         f"{heads} of {size} in {count} of {layers} layers" for (heads, size), count in layers_with.items()
     ]
-    if sharing := sum(spec.kind == SHARED_CACHE for spec in specs):
+    sharing = sum(spec.kind == SHARED_CACHE for spec in specs)
+    if sharing and not geometry.whole_inputs:  # an encoder's layers share only the memory
         parts.append(f"none in {sharing} of {layers} layers, which read an earlier layer's")
     return {"Other KV heads": "; ".join(parts)} if parts else {}
 

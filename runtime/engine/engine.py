@@ -145,7 +145,8 @@ class Engine:
             self._searches[request] = BeamSearch(job)
         elif job.n > 1 or job.max_tokens == 0:
             self._prompts.add(request.sequences[0])
-        prepare(request.sequences[0], self._token_count)
+        if not self._pooler:
+            prepare(request.sequences[0], self._token_count)
         self.scheduler.waiting.append(request)
 
     def _enqueue_compiled(self) -> None:

@@ -23,6 +23,7 @@ class Admission:
     def __init__(self, manifest: Manifest, capacity: Capacity, seed: int | None = None) -> None:
         self._manifest = manifest
         self._capacity = capacity
+        self._longest_sequence = longest_sequence(capacity)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -71,9 +72,23 @@ class Admission:
             beam_width=int(params.width) if params.use_beam_search else 0,
             length_penalty=float(params.length_penalty),
             grammar=grammar,
-            cache_salt=hashlib.sha256(ascii(params.cache_salt).encode()).digest(),
+            cache_salt=_salt_digest(params.cache_salt),
             images=tuple(images),
         )
+
+    def admit_for_pooling(self, prompt: list[int], field: str, cache_salt: str | None) -> Job:
+        """An input to embed or score, which has been fitted to the context already."""
+        if not prompt:
+            raise RequestError(f"{field} is empty: the model needs at least one token.", field)
+        if len(prompt) > self._longest_sequence:
+            raise RequestError(
+                f"The KV cache holds {self._longest_sequence} tokens, but {field} has {len(prompt)}. Shorten it, "
+                "or start with a larger --kv-cache-tokens.",
+                field,
+                "context_length_exceeded",
+            )
+        self.check_prompt_ids(prompt, field)
+        return Job(next(self._ids), list(map(int, prompt)), cache_salt=_salt_digest(cache_salt))
 
     def check_prompt_ids(self, ids: Sequence[int], field: str) -> None:
         _check_ids(ids, self._manifest.geometry.vocab_size, field)
@@ -117,7 +132,7 @@ class Admission:
             )
         if max(needed, 1) > pool_room:
             raise RequestError(
-                f"The KV cache holds {longest_sequence(capacity)} tokens, but {asked}, with n = "
+                f"The KV cache holds {self._longest_sequence} tokens, but {asked}, with n = "
                 f"{params.width}. Ask for less, or start with a larger --kv-cache-tokens.",
                 field if pool_room < 1 else reply_field,
                 "context_length_exceeded",
@@ -133,6 +148,10 @@ class Admission:
 
 def _given(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
+
+
+def _salt_digest(cache_salt: str | None) -> bytes:
+    return hashlib.sha256(ascii(cache_salt).encode()).digest()
 
 
 def _check_for_grammar(params: SamplingParams) -> None:

@@ -63,9 +63,9 @@ class Frontend:
         self._vision_left_out = bundle.manifest.vision_left_out
         self._admission = Admission(bundle.manifest, capacity, seed)
         pooling = bundle.manifest.pooling
-        self._retrieval = pooling and Retrieval(
-            self.tokenizer, pooling, self._admission, capacity.max_model_len
-        )
+        self._retrieval = None
+        if pooling:
+            self._retrieval = Retrieval(self.tokenizer, pooling, self._admission, capacity.max_model_len)
         self._allowed_media_domains = allowed_media_domains
         self._image_decoding = threading.Lock()
         self._grammar_compiler = GrammarCompiler(bundle)

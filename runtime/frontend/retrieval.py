@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -28,8 +27,7 @@ _SHORTEST_NORM = 1e-12
 _NO_REPLY = SamplingParams()
 
 
-@dataclass(frozen=True)
-class EmbedRequest:
+class EmbedRequest(NamedTuple):
     inputs: Sequence[Prompt]
     truncation: Truncation = Truncation()
     dimensions: int | None = None
@@ -40,8 +38,7 @@ class EmbedRequest:
     cache_salt: str | None = None
 
 
-@dataclass(frozen=True)
-class ScoreRequest:
+class ScoreRequest(NamedTuple):
     queries: Sequence[str]
     """One for all the documents, or one for each."""
     documents: Sequence[str]
@@ -116,7 +113,7 @@ class Retrieval:
         frame: Frame,
         most_tokens: int | None = None,
     ) -> Iterator[OutputCollector]:
-        fitter, params = self._fitter(request), _params(request)
+        fitter = self._fitter(request)
         prompt_end = 0
         if prompt and not self._pooling.pools_prompt:
             prompt_end = len(frame.before) + len(self._tokenizer.encode(prompt, add_special_tokens=False))
@@ -124,27 +121,27 @@ class Retrieval:
             # Token ids are taken as they are.
             is_text = isinstance(given, str)
             ids, _ = fitter.fit(frame if is_text else NO_FRAME, text)
-            output = self._job(ids, params, text.field)
+            output = self._job(ids, text.field, request.cache_salt)
             output.job.first_pooled = min(prompt_end, len(ids) - 1) if is_text else 0
             yield output
 
     def _pair_jobs(self, request: ScoreRequest) -> Iterator[OutputCollector]:
-        fitter, params, pooling = self._fitter(request), _params(request), self._pooling
+        fitter, pooling = self._fitter(request), self._pooling
         queries = fitter.encode(
             request.queries, "queries", pooling.default_prompt, request.max_tokens_per_query
         )
         documents = fitter.encode(request.documents, "documents", "", request.max_tokens_per_doc)
         for query, document in zip(itertools.cycle(queries), documents):
             ids, second_text = fitter.fit(self._frame, query, document)
-            output = self._job(ids, params, document.field)
+            output = self._job(ids, document.field, request.cache_salt)
             output.job.second_text = second_text if pooling.token_types > 1 else 0
             yield output
 
     def _fitter(self, request: EmbedRequest | ScoreRequest) -> Fitter:
         return Fitter(self._tokenizer, self._max_length, request.truncation, self._pooling.truncation_side)
 
-    def _job(self, ids: list[int], params: SamplingParams, field: str) -> OutputCollector:
-        job = self._admission.admit(ids, params, field)
+    def _job(self, ids: list[int], field: str, cache_salt: str | None) -> OutputCollector:
+        job = self._admission.admit_for_pooling(ids, field, cache_salt)
         return OutputCollector(job, _NO_REPLY, self._tokenizer, continues_prompt=False)
 
     def _prompt_named(self, name: str | None) -> str:
@@ -168,18 +165,13 @@ class Retrieval:
         )
 
 
-def _params(request: EmbedRequest | ScoreRequest) -> SamplingParams:
-    """An input is admitted as a prompt that is only to be echoed is: with no room for a reply."""
-    return SamplingParams(max_tokens=0, echo=True, cache_salt=request.cache_salt)
-
-
 def _normalized(vector: Floats) -> Floats:
-    return vector / max(float(np.square(vector).sum()) ** 0.5, _SHORTEST_NORM)
+    return vector / max(float(vector.dot(vector)) ** 0.5, _SHORTEST_NORM)
 
 
 def _similarity(kind: Similarity, first: Floats, second: Floats) -> float:
     if kind == "cosine":
         first, second = _normalized(first), _normalized(second)
     if kind in ("cosine", "dot"):
-        return float((first * second).sum())
+        return float(first.dot(second))
     return -float(np.linalg.norm(first - second, 1 if kind == "manhattan" else 2))

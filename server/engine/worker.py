@@ -59,7 +59,9 @@ class Link:
     def receive(self, wait: bool, seconds: float) -> Iterator[Command]:
         """The commands that have come, until `seconds` have gone on reading and handling them."""
         while wait and not self._read():
-            with selectors.DefaultSelector() as selector:
+            with (
+                selectors.PollSelector()
+            ) as selector:  # unlike epoll, it costs no descriptor to open and close
                 selector.register(
                     self._connection, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
                 )

@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect
 
 from ...runtime.errors import RequestError
 from ..errors import ErrorFormat, errors_at
-from .json_route import InvalidBody
 
 _STATUS_OF_CODE = {"model_not_found": 404}
 
@@ -35,10 +34,6 @@ def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> Non
                 400, "Send the body as JSON, with the header Content-Type: application/json."
             )
         return _errors(request).response(400, *_describe(error.errors(), replacements))
-
-    @app.exception_handler(InvalidBody)
-    async def invalid_and_large(request: Request, error: InvalidBody) -> Response:
-        return _errors(request).response(400, *_describe(error.problems, replacements))
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(_: Request, error: ClientDisconnect) -> Response:

@@ -1,4 +1,8 @@
-"""Parses and validates large bodies on a thread. FastAPI would do it on the event loop, while every stream waits."""
+"""Parses and validates a route's body.
+
+FastAPI would do it on the event loop, where every stream waits for a large body. Its search for other parameters, which
+no such route has, also takes a tenth of the server's time for a short request.
+"""
 
 from __future__ import annotations
 
@@ -7,50 +11,51 @@ from typing import Any, Callable, Coroutine
 
 import pydantic
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
+
+from ...runtime.errors import RequestError
 
 _ON_A_THREAD_FROM_BYTES = 1 << 14
-
-
-class InvalidBody(HTTPException):
-    """FastAPI lets only this kind of exception out of its parsing."""
-
-    def __init__(self, error: pydantic.ValidationError) -> None:
-        super().__init__(400)
-        self.problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
+# The parser gives up the GIL only while it calls Python code.
+_YIELDING = {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
 
 
 class JsonRoute(APIRoute):
+    """An endpoint that takes a body must be async, and take nothing else."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
+        usual_handler = super().get_route_handler()
         if self.body_field is None:
-            return handler
+            return usual_handler
         schema: Any = self.body_field.field_info.annotation
 
         async def handle(request: Request) -> Response:
-            return await handler(_JsonRequest(request, schema))
+            body = await request.body()
+            if not body or not _is_json(request.headers.get("content-type", "")):
+                return await usual_handler(request)  # which says what is wrong
+            if len(body) < _ON_A_THREAD_FROM_BYTES:
+                fields = _validated(body, schema)
+            else:
+                fields = await run_in_threadpool(_validated, body, schema, **_YIELDING)
+            return await self.endpoint(fields)
 
         return handle
 
 
-class _JsonRequest(Request):
-    def __init__(self, request: Request, schema: type[pydantic.BaseModel]) -> None:
-        super().__init__(request.scope, request.receive)
-        self._schema = schema
+def _is_json(content_type: str) -> bool:
+    kind, _, subtype = content_type.partition(";")[0].strip().lower().partition("/")
+    return kind == "application" and subtype.rpartition("+")[2] == "json"
 
-    async def json(self) -> Any:
-        """FastAPI takes an instance of the route's schema as it is."""
-        body = await self.body()
-        if len(body) < _ON_A_THREAD_FROM_BYTES:
-            return json.loads(body)
-        return await run_in_threadpool(self._validated, body)
 
-    def _validated(self, body: bytes) -> pydantic.BaseModel:
-        # The parser gives up the GIL only while it calls Python code.
-        fields = json.loads(body, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
-        try:
-            return self._schema.model_validate(fields, from_attributes=True)
-        except pydantic.ValidationError as error:
-            raise InvalidBody(error) from None
+def _validated(body: bytes, schema: type[pydantic.BaseModel], **parsers: Any) -> pydantic.BaseModel:
+    try:
+        return schema.model_validate(json.loads(body, **parsers), from_attributes=True)
+    except pydantic.ValidationError as error:
+        problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
+        raise RequestValidationError(problems) from None
+    except json.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None

@@ -91,11 +91,10 @@ def _add_tokenizer_routes(api: Api, models: ServedModels) -> None:
             pieces = await run_in_threadpool(lambda: [frontend.tokenizer.piece(token) for token in ids])
         return json_response(TokenizeResponse(len(ids), frontend.capacity.max_model_len, ids, pieces))
 
-    # Not async, so FastAPI runs it on a thread.
     @api.post("/detokenize", responses=api.replies(DetokenizeResponse))
-    def detokenize(request: DetokenizeRequest) -> Response:
+    async def detokenize(request: DetokenizeRequest) -> Response:
         frontend = models.find(request.model).frontend
-        return json_response(DetokenizeResponse(frontend.decode(request.tokens)))
+        return json_response(DetokenizeResponse(await run_in_threadpool(frontend.decode, request.tokens)))
 
     @api.get("/tokenizer_info", responses=api.replies(TokenizerInfo))
     async def tokenizer_info(model: Optional[str] = None) -> Response:
