@@ -110,6 +110,12 @@ def test_the_servers_own_checks_and_errors_come_through(cluster):
     assert cluster.http.post("/v1/completions", content=b"[" * 50_000, headers=json_type).status_code == 400
     assert cluster.http.post("/v1/completions", content=bytes(33 << 20), headers=json_type).status_code == 413
     assert KEY not in cluster.log
+    assert cluster.metric("enginebox_requests_refused_total") >= 2
+
+
+def test_vllms_metrics_name_the_model_and_the_replica(cluster):
+    gauge = r'^vllm:num_requests_waiting{engine="0",model_name="m",replica="(\w+)"}'
+    assert set(re.findall(gauge, cluster.http.get("/metrics").text, re.M)) == replicas(cluster)
 
 
 def test_requests_with_a_shared_prefix_meet_on_one_replica(cluster):

@@ -31,6 +31,24 @@ const bytes = new TextEncoder().encode(arguments[0]);
 const byteByByte = {start(stream) { bytes.forEach(byte => stream.enqueue(Uint8Array.of(byte))); stream.close(); }};
 window.fetch = async () => new Response(new ReadableStream(byteByByte));
 """
+# As Ray's gateway would show it: under new processes, and with a line for each replica.
+RESTART_WITH = """
+const [models, earlierFetch] = [arguments[0], window.fetch];
+const replica = (name, running) => `process_start_time_seconds{replica="${name}"} 5.0
+enginebox_requests_running{replica="${name}"} ${running}
+enginebox_requests_waiting{replica="${name}"} 1.0
+enginebox_kv_cache_usage_ratio{replica="${name}"} 0.${running}
+`;
+window.fetch = async (url, options) => {
+  if (url.endsWith("/page/models")) return Response.json(models);
+  return url.endsWith("/metrics") ? new Response(replica("a", 2) + replica("b", 3)) : earlierFetch(url, options);
+};
+"""
+GO_OFFLINE = """
+const earlierFetch = window.fetch;
+window.fetch = (...given) => window.offline ? Promise.reject(new TypeError()) : earlierFetch(...given);
+window.offline = true;
+"""
 
 
 class Page:
@@ -41,16 +59,36 @@ class Page:
         return self.browser.find_element("id", name)
 
     def texts(self, selector):
-        return [
-            found.get_property("textContent")
-            for found in self.browser.find_elements("css selector", selector)
-        ]
+        script = "return [...document.querySelectorAll(arguments[0])].map(found => found.textContent)"
+        return self.browser.execute_script(script, selector)
 
     def say(self, text):
         self["message"].send_keys(text + "\n")
 
+    @property
+    def is_idle(self):
+        return self["stop"].get_attribute("aria-disabled") == "true"
+
+    @property
+    def focus(self):
+        return self.browser.switch_to.active_element.get_attribute("id")
+
+    @property
+    def sent(self):
+        return self.browser.execute_script("return sent")
+
+    def press(self, label):
+        self.browser.find_element("xpath", f"//button[.='{label}']").click()
+
+    def restart_with(self, *models):
+        """Each is a name, a task and whether it chats."""
+        rows = [
+            dict(zip(("name", "task", "chats"), model, strict=True), contextLength=256) for model in models
+        ]
+        self.browser.execute_script(RESTART_WITH, rows)
+
     def wait_for_reply(self):
-        wait_for(self["send"].is_displayed)
+        wait_for(lambda: self.is_idle)
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +149,7 @@ def test_a_conversation_shows_the_models_replies_and_their_speed(page, server):
     page["clear"].click()
     page.say("Afresh")
     page.wait_for_reply()
-    sent = [
-        [turn["content"] for turn in body["messages"]] for body in page.browser.execute_script("return sent")
-    ]
+    sent = [[turn["content"] for turn in body["messages"]] for body in page.sent]
     assert sent == [["Hello"], ["Hello", expected, "Again"], ["Afresh"]]
     loaded = page.browser.execute_script(
         "return performance.getEntriesByType('resource').map(entry => entry.name)"
@@ -129,7 +165,7 @@ def test_kv_use_rises_with_a_reply_and_stop_frees_it(page, server):
         page["stop"].click()
         wait_for(lambda: page["kv"].text == "0.0%")
     assert server.metric('enginebox_requests_total{outcome="aborted"}') == 1
-    assert page["problem"].text == "" and page["send"].is_displayed()
+    assert page["problem"].text == "" and page.is_idle
 
 
 def test_markup_from_the_model_the_user_or_an_error_stays_text(page):
@@ -139,7 +175,8 @@ def test_markup_from_the_model_the_user_or_an_error_stays_text(page):
     page.browser.execute_script(ANSWER_WITH, stream)
     page.say("<i>Hi</i>")
     wait_for(lambda: page["problem"].text)
-    assert page.texts(".user, .note, .assistant, #problem") == ["<i>Hi</i>", MARKUP, MARKUP, MARKUP]
+    cut_off = f"The reply was cut off. {MARKUP}"
+    assert page.texts(".user, .note, .assistant, #problem") == ["<i>Hi</i>", MARKUP, MARKUP, cut_off]
     assert page.texts("img, b, i") == [] and page.browser.title == "enginebox"
 
 
@@ -148,3 +185,76 @@ def test_a_refused_message_is_explained_and_not_lost(page):
     page.say("Too much")
     wait_for(lambda: "context length" in page["problem"].text)
     assert page["message"].get_property("value") == "Too much" and page.texts(".user") == []
+
+
+def test_a_full_context_offers_a_way_on(page):
+    page.browser.execute_script(RECORD_AND_STEER, {"max_tokens": 1})
+    filler = "~|" * 75
+    for _ in range(2):
+        page.browser.execute_script("message.value = arguments[0]", filler)
+        page.say("")
+        page.wait_for_reply()
+    assert "too long" in page["problem"].text and page["message"].get_property("value") == filler
+    page.press("Forget the older half and send")
+    page.wait_for_reply()
+    assert [len(body["messages"]) for body in page.sent] == [1, 3, 1]
+    assert page["problem"].text == "" and page.focus == "message"
+
+
+def test_a_stopped_server_is_named_and_the_message_can_be_sent_again(page):
+    page.browser.execute_script(RECORD_AND_STEER + GO_OFFLINE, {"max_tokens": 1})
+    page.say("Anyone?")
+    wait_for(lambda: "could not be reached" in page["problem"].text)
+    assert page["message"].get_property("value") == "Anyone?"
+    page.browser.execute_script("window.offline = false")
+    page.press("Try again")
+    page.wait_for_reply()
+    assert page.texts(".user") == ["Anyone?"] and page["problem"].text == ""
+
+
+def test_a_double_click_sends_once_and_the_wait_shows_and_focus_stays(page, server):
+    page.browser.execute_script(RECORD_AND_STEER, {"max_tokens": 2})
+    page["message"].send_keys("Once")
+    with server.switches.on("hold"):
+        webdriver.ActionChains(page.browser).double_click(page["send"]).perform()
+        wait_for(lambda: page["load"].text == "1 / 0")
+        assert page.texts(".waiting") and not page.is_idle
+    page.wait_for_reply()
+    assert len(page.sent) == 1 and page.texts(".waiting") == [] and page.focus == "send"
+
+
+def test_code_is_monospace_and_fits_a_phone(page):
+    long_line = "x = 1; " * 40
+    pieces = ["Use `", "f()`:\n``", "`py\n", long_line, "\n`", "``\nDone."]
+    events = [json.dumps({"choices": [{"delta": {"content": piece}}]}) for piece in pieces]
+    page.browser.execute_script(ANSWER_WITH, "".join(f"data: {each}\n\n" for each in [*events, "[DONE]"]))
+    screen = {"width": 320, "height": 568, "deviceScaleFactor": 1, "mobile": False}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    page.say("Code")
+    page.wait_for_reply()
+    width, view_height = page.browser.execute_script("return [document.body.scrollWidth, view.clientHeight]")
+    page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    assert page.texts(".assistant > *") == ["Use ", "f()", ":", long_line + "\n", "Done."]
+    assert "monospace" in page.browser.find_element("tag name", "pre").value_of_css_property("font-family")
+    assert width <= 320 and view_height > 568 / 2
+
+
+def test_after_a_restart_the_page_has_the_new_models_and_continues_text_for_a_base_model(page, server):
+    page.browser.execute_script(RECORD_AND_STEER, {"model": "m", "max_tokens": 4, "temperature": 0})
+    page.restart_with(("vectors", "embed", False), ("chatty", "generate", True), ("base", "generate", False))
+    wait_for(lambda: page.texts("option") == ["chatty", "base"])
+    assert (page["load"].text, page["kv"].text) == ("5 / 2", "30.0%")
+    page.browser.find_element("css selector", "option[value=base]").click()
+    for text in ("Once upon", ""):
+        page.say(text)
+        page.wait_for_reply()
+    expected = server.complete("Once upon", max_tokens=4)["choices"][0]["text"]
+    assert page.texts(".assistant")[0] == expected
+    asked = [(body["model"], body["prompt"]) for body in page.sent]
+    assert asked == [("base", "Once upon"), ("base", "Once upon" + expected)]
+
+
+def test_a_server_of_embeddings_says_what_it_is_for(page, server):
+    page.restart_with((MARKUP, "embed", False))
+    wait_for(lambda: f"{server.url}/v1/embeddings" in page["about"].text)
+    assert page["model"].text == MARKUP and not page["message"].is_displayed()
