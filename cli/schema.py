@@ -11,10 +11,11 @@ from .settings.fields import SETTINGS, Setting
 # A quoted number or truth value is read as one, so an editor must not mark it.
 _FORMS: dict[type, dict[str, Any]] = {
     str: {"type": ["string", "number", "null"]},
-    int: {"type": ["integer", "string", "null"], "pattern": r"^[-+]?\d[\d_]*$"},
+    int: {"type": ["integer", "string", "null"], "pattern": r"^([-+]?\d[\d_]*|[\d.]+[kKmM])$"},
     float: {"type": ["number", "string", "null"], "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"},
     bool: {"enum": [True, False, "true", "false", "yes", "no", "on", "off", 1, 0, None]},
     list: {"type": ["array", "string", "null"], "items": {"type": "string"}},
+    dict: {"type": ["object", "string", "null"]},
 }
 
 
@@ -58,6 +59,8 @@ def _reference(key: str) -> dict[str, str]:
 
 def _property(setting: Setting) -> dict[str, Any]:
     form = {"enum": [*setting.choices, None]} if setting.choices else _FORMS[setting.kind]
+    if setting.aliases:
+        form = {"anyOf": [form, {"enum": [*setting.aliases]}]}
     default = {} if setting.default is None else {"default": setting.default}
     return {"description": setting.description, **form, **default}
 

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
+from typing import Any
 
 from ..runtime.errors import EngineboxError
 from .checkpoint.locate import locate
@@ -28,6 +29,7 @@ def export(
     verify: bool = False,
     language_model_only: bool = False,
     tensor_parallel_size: int = 1,
+    hf_overrides: dict[str, Any] | None = None,
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
@@ -42,12 +44,13 @@ def export(
         quantize=quantize,
         language_model_only=language_model_only,
         tensor_parallel_size=tensor_parallel_size,
+        hf_overrides=hf_overrides,
     )
     destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:
         raise EngineboxError("--verify runs transformers, which needs torch. Install the `torch` extra.")
     check_room = functools.partial(check_room_to_export, options, destination)
-    checkpoint = locate(os.fspath(model), revision, download_dir, tokenizer, check_room)
+    checkpoint = locate(os.fspath(model), revision, download_dir, tokenizer, check_room, hf_overrides)
     export_checkpoint(checkpoint, destination, options, verify)
     return destination

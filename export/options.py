@@ -1,7 +1,7 @@
 """The choices that shape a bundle."""
 
 # Python 3.8 imports this module and evaluates the settings' annotations, so they cannot use `X | None`.
-# ruff: noqa: UP045
+# ruff: noqa: UP006, UP035, UP045
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import importlib.util
 import re
 import sys
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Dict, Optional
 
 from ..runtime.errors import EngineboxError
 from ..runtime.options import check_tensor_parallel_size, flag, setting
@@ -31,10 +31,17 @@ class ExportSettings:
     )
     gpu_arch: Optional[str] = setting(None, "such as sm89 (default: the GPU at hand)", MODEL_COMMANDS)
     dtype: str = setting(
-        "auto", "the weights' type; auto keeps the checkpoint's", MODEL_COMMANDS, choices=DTYPES
+        "auto",
+        "the weights' type; auto keeps the checkpoint's",
+        MODEL_COMMANDS,
+        choices=DTYPES,
+        aliases={"half": "float16", "float": "float32"},
     )
     quantize: Optional[str] = setting(
         None, "round a plain checkpoint's weights", MODEL_COMMANDS, choices=QUANTIZATIONS
+    )
+    hf_overrides: Optional[Dict[str, Any]] = setting(
+        None, "values that replace those of the checkpoint's config.json", MODEL_COMMANDS
     )
     language_model_only: bool = setting(False, "leave out the vision tower", MODEL_COMMANDS)
     tensor_parallel_size: Optional[int] = setting(

@@ -28,7 +28,7 @@ _TOOLS = ("enginebox", "onnx", "tokenizers", "transformers")
 def export_checkpoint(
     checkpoint: Checkpoint, destination: Path, options: ExportOptions, verify: bool = False
 ) -> None:
-    config = read_config(checkpoint.folder)
+    config = read_config(checkpoint.folder, options.hf_overrides)
     gpu_arch = None if options.target == "cpu" else resolve_gpu_arch(options.target, options.gpu_arch)
     check_room_to_export(options, destination, config)
     model = SourceModel(checkpoint, config, options)
@@ -54,7 +54,9 @@ def export_checkpoint(
             target=cast(manifest.Target, options.target),
             dtype=cast(manifest.Dtype, model.dtype),
             quantization=options.quantize or (model.packed.format.method if model.packed else None),
-            source=manifest.Source(checkpoint.name, checkpoint.revision, config.model_type),
+            source=manifest.Source(
+                checkpoint.name, checkpoint.revision, config.model_type, options.hf_overrides
+            ),
             task=config.task,
             pooling=config.pooling.entry if config.pooling else None,
             tensor_parallel_size=options.tensor_parallel_size,

@@ -14,6 +14,7 @@ from .frontend.chat_dicts import read_messages, read_tool_choice, read_tools
 from .frontend.deltas import Delta, group_parts
 from .frontend.fitting import Truncation
 from .frontend.frontend import Frontend
+from .frontend.options import FrontendOptions
 from .frontend.output_collector import OutputCollector
 from .frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt, ToolCall
 from .frontend.retrieval import EmbedRequest, ScoreRequest
@@ -54,7 +55,9 @@ class LLM:
         encoder = ChatEncoder(opened, Tokenizer(opened), max_model_len, chat_template, allow_control_tokens)
         self._backend = open_backend(opened, engine_options)
         self._engine = Engine(self._backend, opened, engine_options)
-        self._frontend = Frontend(encoder, self._backend.capacity, engine_options.seed, allowed_media_domains)
+        self._frontend = Frontend(
+            encoder, self._backend.capacity, FrontendOptions(engine_options.seed, allowed_media_domains)
+        )
         self._live: dict[int, OutputCollector] = {}
         self._ended: list[int] = []
         # Whichever thread holds the lock steps the engine, for all threads' requests.

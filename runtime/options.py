@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Optional, Tuple
+from typing import Any, Mapping, Optional, Tuple
 
 from .bundle.manifest import Geometry
 from .errors import EngineboxError
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15
+MAX_IMAGES = 32
+LONGEST_THAT_FITS = -1
+"""As the `max_model_len` of a command."""
 # A sequence that goes on from a snapshot reads one slot and writes another.
 FEWEST_STATE_SLOTS = 2
 
@@ -31,6 +34,7 @@ def setting(
     commands: tuple[str, ...] = ("serve",),
     *,
     choices: tuple[str, ...] | None = None,
+    aliases: Mapping[str, Any] | None = None,
     path: str | None = None,
     secret: bool = False,
     listed_after: str | None = None,
@@ -45,7 +49,9 @@ def setting(
         "description": description,
         "commands": commands,
         "choices": choices,
+        "aliases": aliases or {},
         "path": path,
+        "secret": secret,
         "listed_after": listed_after,
         "per_model": per_model,
     }
@@ -57,14 +63,23 @@ class EngineSettings:
     """The engine's flags, which are also keyword arguments of `LLM`. None leaves the choice to the backend."""
 
     max_model_len: Optional[int] = setting(
-        None, "tokens of prompt plus reply (default: the model's limit)", _SERVE_AND_INSPECT
+        None,
+        "tokens of prompt plus reply; auto is the most that fits in memory (default: the model's limit)",
+        _SERVE_AND_INSPECT,
+        aliases={"auto": LONGEST_THAT_FITS},
     )
     max_num_seqs: int = setting(256, "sequences in the running batch", _SERVE_AND_INSPECT)
     max_num_batched_tokens: Optional[int] = setting(None, "tokens in a step (default: CPU 512, GPU 2048)")
     kv_cache_tokens: Optional[int] = setting(
         None, "the KV cache's size (default: from free memory)", _SERVE_AND_INSPECT
     )
-    kv_cache_dtype: str = setting("auto", "the KV cache's type", _SERVE_AND_INSPECT, choices=KV_CACHE_DTYPES)
+    kv_cache_dtype: str = setting(
+        "auto",
+        "the KV cache's type",
+        _SERVE_AND_INSPECT,
+        choices=KV_CACHE_DTYPES,
+        aliases={"fp8_e4m3": "fp8"},
+    )
     state_slots: Optional[int] = setting(
         None,
         "recurrent states kept, for sequences and snapshots (default: from free memory)",

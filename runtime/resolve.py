@@ -30,7 +30,7 @@ def resolve_bundle(model: str | os.PathLike[str], tensor_parallel_size: int | No
 
     name = model if isinstance(model, str) else str(folder.absolute())  # a path object is never a hub name
     function = "enginebox.cli.models.bundles:default_bundle_path"
-    return Bundle.open(call_in_child("The export", function, name, str(tensor_parallel_size or 1)))
+    return Bundle.open(call_in_child("The export", function, name, str(tensor_parallel_size or "")))
 
 
 def with_matching_engine(bundle: Bundle, target: str | None = None) -> Bundle:

@@ -13,6 +13,7 @@ from .http.backpressure import Backpressure
 from .http.body_limits import Refusal
 from .http.error_handlers import install_error_handlers
 from .http.openapi import Api
+from .http.root_path import RootPath
 from .models import ServedModels
 from .monitoring.request_log import RequestLog
 from .openai import routes as openai_routes
@@ -26,6 +27,8 @@ from .retrieval import routes as retrieval_routes
 def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, Backpressure]:
     # No /docs page: it would load its scripts from the internet.
     api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
+    if options.prefix:
+        api.servers = [{"url": options.prefix}]
     install_error_handlers(api, REPLACEMENTS)
     openai_routes.add_routes(api, models)
     store = ResponseStore(options.response_store_mb << 20, options.response_store_seconds)
@@ -42,4 +45,7 @@ def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, B
         app = KeyCheck(app, options.api_key)
     if options.allowed_origins:
         app = allow_origins(app, tuple(options.allowed_origins))
-    return RequestLog(app, models.metrics, not options.disable_log_requests), backpressure
+    app = RequestLog(app, models.metrics, not options.disable_log_requests)
+    if options.prefix:
+        app = RootPath(app, options.prefix)
+    return app, backpressure

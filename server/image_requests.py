@@ -7,7 +7,6 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Collection, TypeVar
 
-from ..runtime.frontend.frontend import MAX_IMAGES
 from ..runtime.frontend.request import Conversation, ImagePart
 from .http.preparation import current_preparation
 
@@ -20,8 +19,9 @@ _DECODING_THREADS = 2
 
 
 class ImageRequests:
-    def __init__(self, takes_images: bool, allowed_hosts: Collection[str]) -> None:
-        self._allowed_hosts = allowed_hosts if takes_images else ()
+    def __init__(self, max_images: int, allowed_hosts: Collection[str]) -> None:
+        self._allowed_hosts = allowed_hosts
+        self._max_images = max_images
         self._fetch_slots = asyncio.Semaphore(_FETCHING_REQUESTS)
         self._fetch_threads = ThreadPoolExecutor(_FETCHING_REQUESTS, "fetches")
         self._decoding_threads = ThreadPoolExecutor(_DECODING_THREADS, "images")
@@ -38,7 +38,7 @@ class ImageRequests:
         loop = asyncio.get_running_loop()
         images = conversation.images
         # What the frontend is sure to refuse, it refuses unfetched.
-        may_fetch = self._allowed_hosts and len(images) <= MAX_IMAGES
+        may_fetch = self._allowed_hosts and len(images) <= self._max_images
         if not (may_fetch and any(image.is_remote for image in images)):
             return await loop.run_in_executor(self._decoding_threads, encode, conversation)
 

@@ -49,7 +49,9 @@ class ServedModel:
         self._metrics = metrics
         self._tokenize_limit = max(frontend.capacity.max_model_len, _TOKENIZE_AT_LEAST)
         takes_images = frontend.tokenizer.bundle.manifest.vision is not None
-        self._images = ImageRequests(takes_images, options.allowed_media_domains or ())
+        self._images = ImageRequests(
+            options.max_images if takes_images else 0, options.allowed_media_domains or ()
+        )
         # Separate from the threads for plain requests, which slow grammars would otherwise use up.
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammars")
 

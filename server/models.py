@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from typing import Iterator, Sequence
 
@@ -10,10 +11,11 @@ from ..runtime.bundle.manifest import BLOCK_SIZE, Task
 from ..runtime.errors import RequestError
 from ..runtime.frontend.chat import ChatEncoder
 from ..runtime.frontend.frontend import Frontend
+from ..runtime.frontend.options import FrontendOptions
+from ..runtime.options import Capacity
 from ..runtime.text.tokenizer import Tokenizer
 from .engine.client import EngineClient
 from .engine.group import EngineGroup
-from .engine.wire import Ready
 from .model import ServedModel
 from .monitoring.metrics import ServerMetrics
 from .monitoring.reports import ModelFacts
@@ -76,17 +78,34 @@ def _frontend_when_ready(model: StartingModel) -> Frontend:
     bundle, options, engine_options = model.bundle, model.options, model.process.options
     context_length = engine_options.context_length(bundle.manifest.geometry)
     encoder = ChatEncoder(
-        bundle, Tokenizer(bundle), context_length, options.chat_template, options.allow_control_tokens
+        bundle,
+        Tokenizer(bundle),
+        context_length,
+        options.chat_template,
+        options.allow_control_tokens,
+        options.reasoning_parser,
     )
     ready = model.process.wait_until_ready()
-    _log_capacity(ready, f"{model.label}: " if model.label else "")
-    return Frontend(encoder, ready.capacity, engine_options.seed, options.allowed_media_domains or ())
-
-
-def _log_capacity(ready: Ready, prefix: str) -> None:
     capacity = ready.capacity
+    prefix = f"{model.label}: " if model.label else ""
+    if options.fits_context and longest_sequence(capacity) < context_length:
+        capacity = dataclasses.replace(capacity, max_model_len=longest_sequence(capacity))
+        logger.info("%sThe context length is %d, which is what fits", prefix, capacity.max_model_len)
+    _log_capacity(capacity, ready.description, prefix)
+    frontend_options = FrontendOptions(
+        seed=engine_options.seed,
+        allowed_media_domains=options.allowed_media_domains or (),
+        max_images=options.max_images,
+        tool_call_parser=options.tool_call_parser,
+        template_variables=options.default_chat_template_kwargs or {},
+        sampling=options.override_generation_config or {},
+    )
+    return Frontend(encoder, capacity, frontend_options)
+
+
+def _log_capacity(capacity: Capacity, device: str, prefix: str) -> None:
     pool_tokens = capacity.num_blocks * BLOCK_SIZE
-    logger.info("%sRunning on %s, with a KV cache of %d tokens", prefix, ready.description, pool_tokens)
+    logger.info("%sRunning on %s, with a KV cache of %d tokens", prefix, device, pool_tokens)
     if any(capacity.windows):
         logger.info(
             "%sSliding windows give blocks back, so it holds %s", prefix, long_sequences_text(capacity)

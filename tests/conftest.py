@@ -15,7 +15,7 @@ from support.machine_kinds import MACHINES  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("ENGINEBOX_")]:
+        for name in [name for name in os.environ if name.startswith(("ENGINEBOX_", "VLLM_"))]:
             patch.delenv(name)
         patch.setenv("ENGINEBOX_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -6,14 +6,33 @@ import os
 from pathlib import Path
 
 from ...runtime.bundle.bundle import Bundle, is_bundle
+from ...runtime.bundle.manifest import Task
 from ...runtime.errors import EngineboxError
 from ...runtime.options import flag
 from ..settings.fields import Settings
+
+# As in vLLM, a model that embeds can also score.
+_TASKS_FOR = {
+    "generate": ("generate",),
+    "pooling": ("embed", "score"),
+    "embed": ("embed",),
+    "score": ("embed", "score"),
+}
 
 
 def named_bundle(settings: Settings) -> Path | None:
     folder = Path(os.path.expanduser(settings.model or ""))
     return folder if settings.model and is_bundle(folder) else None
+
+
+def check_task(settings: Settings, task: Task) -> None:
+    for name in ("runner", "task"):
+        asked = getattr(settings, name)
+        if asked != "auto" and task not in _TASKS_FOR[asked]:
+            raise EngineboxError(
+                f"The {name} {asked} was asked for, but the task of {settings.model} is {task}, and a model cannot "
+                "be converted to another. Drop --runner, --task and --convert, or use another model."
+            )
 
 
 def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
@@ -24,11 +43,15 @@ def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
         "dtype": ("auto", manifest.dtype),
         "revision": (None, manifest.source.revision),
         "quantize": (None, manifest.quantization),
+        "quantization": (None, manifest.quantization),
+        "hf_overrides": (None, manifest.source.hf_overrides or {}),
         "tokenizer": (None,),
         "verify": (False,),
         "language_model_only": (False,) if manifest.vision else (False, True),
         "target": (None, "cpu") if manifest.target == "cpu" else (None, "tensorrt", "tensorrt-rtx"),
     }
+    if not named_bundle(settings):
+        del accepted["revision"]  # which is then that of the bundle's own repository
     if manifest.target == "cpu":
         accepted["gpu_arch"] = (None,)
     for name, values in accepted.items():

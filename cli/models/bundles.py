@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING
 
 from ... import export
 from ...export.checkpoint.hub import Download
-from ...export.checkpoint.locate import locate
+from ...export.checkpoint.locate import checkpoint_in, locate_folder
 from ...export.options import ExportOptions, require_export_libraries
 from ...export.room import check_room_to_export
 from ...runtime.backends.tensorrt.compatibility import Platform
-from ...runtime.bundle.bundle import MANIFEST, Bundle
-from ...runtime.bundle.bundle_cache import cached_bundle
+from ...runtime.bundle.bundle import MANIFEST, Bundle, is_bundle
+from ...runtime.bundle.bundle_cache import cached_bundle, cached_bundles_folder
 from ...runtime.bundle.digests import file_digest
-from ...runtime.bundle.disk_cache import cache_root
 from ...runtime.bundle.manifest import FORMAT_VERSION
 from ...runtime.errors import EngineboxError
 from ...runtime.resolve import with_matching_engine
 from ...trt_plugins import probe
 from ...trt_plugins.errors import GpuError
 from ..settings.fields import Settings
-from .bundle_settings import named_bundle, refuse_export_settings
+from .bundle_settings import check_task, named_bundle, refuse_export_settings
 from .fit import check_bundle_fits, check_checkpoint_fits
 from .targets import export_options, refuse_other_gpu
 
@@ -33,18 +32,29 @@ if TYPE_CHECKING:
 def runnable_bundle(settings: Settings) -> Bundle:
     refuse_other_gpu(settings)
     folder = named_bundle(settings)
-    bundle = Bundle.read(folder) if folder else _exported(settings)
-    if folder:
-        refuse_export_settings(settings, bundle)
-    check_bundle_fits(bundle, settings.engine_options())
-    if folder:
-        bundle = Bundle.open(folder)  # only now, because it may hash every file
-    return with_matching_engine(bundle, settings.target)
+    if folder is None:
+        options = _export_options(settings)
+        folder = _located(settings, options)
+        if not is_bundle(folder):
+            bundle = _exported(settings, options, folder)
+            _check_bundle(settings, bundle)
+            return with_matching_engine(bundle, settings.target)
+    bundle = Bundle.read(folder)
+    refuse_export_settings(settings, bundle)
+    _check_bundle(settings, bundle)
+    # Opened only now, because that may hash every file.
+    return with_matching_engine(Bundle.open(folder), settings.target)
 
 
 def default_bundle_path(model: str, tensor_parallel_size: str) -> str:
     """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
-    return str(runnable_bundle(Settings(model=model, tensor_parallel_size=int(tensor_parallel_size))).path)
+    size = int(tensor_parallel_size) if tensor_parallel_size else None
+    return str(runnable_bundle(Settings(model=model, tensor_parallel_size=size)).path)
+
+
+def _check_bundle(settings: Settings, bundle: Bundle) -> None:
+    check_task(settings, bundle.manifest.task)
+    check_bundle_fits(bundle, settings.engine_options())
 
 
 def _check_gpus(options: ExportOptions) -> None:
@@ -55,8 +65,7 @@ def _check_gpus(options: ExportOptions) -> None:
         raise EngineboxError(str(error)) from None
 
 
-def _exported(settings: Settings) -> Bundle:
-    assert settings.model is not None
+def _export_options(settings: Settings) -> ExportOptions:
     try:
         require_export_libraries()
     except EngineboxError as error:
@@ -68,21 +77,32 @@ def _exported(settings: Settings) -> Bundle:
         pool_dtype("float32", settings.kv_cache_dtype)  # refuses the GPU's types before any download
     else:
         _check_gpus(options)  # before minutes of building
+    return options
+
+
+def _located(settings: Settings, options: ExportOptions) -> Path:
+    assert settings.model is not None
 
     def check_room(config: ModelConfig, download: Download) -> None:
         check_checkpoint_fits(config, options, settings.engine_options())
-        check_room_to_export(options, cache_root() / "bundles/new", config, download)
+        check_room_to_export(options, cached_bundles_folder() / "new", config, download)
 
-    checkpoint = locate(
-        settings.model, settings.revision, settings.download_dir, settings.tokenizer, check_room
+    return locate_folder(
+        settings.model, settings.revision, settings.download_dir, check_room, options.hf_overrides
     )
+
+
+def _exported(settings: Settings, options: ExportOptions, folder: Path) -> Bundle:
+    assert settings.model is not None
+    checkpoint = checkpoint_in(folder, settings.model, settings.download_dir, settings.tokenizer)
 
     def make(destination: Path) -> None:
         from ...export.checkpoint.config import read_config
         from ...export.checkpoint.sizes import geometry_of
         from ...export.pipeline import export_checkpoint
 
-        config = read_config(checkpoint.folder)
+        config = read_config(checkpoint.folder, options.hf_overrides)
+        check_task(settings, config.pooling.task if config.pooling else "generate")
         # Refuses too long a --max-model-len before the export.
         settings.engine_options().context_length(geometry_of(config.spec))
         check_checkpoint_fits(config, options, settings.engine_options())

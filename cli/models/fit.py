@@ -122,7 +122,8 @@ def warn_of_misfit(settings: Settings, export: ExportOptions) -> None:
     from ...export.checkpoint.config import read_config
 
     assert settings.model is not None
-    config = read_config(locate_config(settings.model, settings.revision, settings.download_dir))
+    folder = locate_config(settings.model, settings.revision, settings.download_dir)
+    config = read_config(folder, export.hf_overrides)
     if misfit := gpu_misfit(_gpu_facts(config, export), EngineOptions(), Card.of(gpu)):
         logger.warning("%s", misfit)
 

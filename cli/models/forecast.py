@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Iterable
 
 from ...export.checkpoint.locate import locate_config
 from ...export.options import ExportOptions, require_export_libraries
-from ...runtime.bundle.bundle import EXPERTS, PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle
+from ...runtime.bundle.bundle import EXPERTS, PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle, is_bundle
 from ...runtime.bundle.manifest import EngineInfo, Geometry, Pooling, Task
 from ...trt_plugins.profiles import MAX_TOKENS
 from ..settings.fields import Settings
@@ -56,19 +56,20 @@ class ModelFacts:
 def describe_model(settings: Settings) -> ModelFacts:
     assert settings.model is not None
     folder = named_bundle(settings)
-    if folder:
+    if folder is None:
+        require_export_libraries()
+        folder = locate_config(settings.model, settings.revision, settings.download_dir)
+    if is_bundle(folder):
         bundle = Bundle.read(folder)
         refuse_export_settings(settings, bundle)
         return bundle_facts(bundle)
 
-    require_export_libraries()
     from ...export.checkpoint.config import read_config
     from ...export.checkpoint.sizes import bundle_dtype, vision_bytes
     from ...export.checkpoint.vision_config import declared_vision
 
     options = export_options(settings)
-    folder = locate_config(settings.model, settings.revision, settings.download_dir)
-    config = read_config(folder)
+    config = read_config(folder, options.hf_overrides)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
     vision = None if options.language_model_only else declared_vision(folder, config)
     return checkpoint_facts(config, options, dtype, vision_bytes(vision, config.spec, dtype) if vision else 0)

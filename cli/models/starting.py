@@ -17,6 +17,7 @@ from ...server.starting import StartingModel, errors_about
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle
 from .bundles import runnable_bundle
+from .generation import generation_overrides
 from .memory_shares import Tenant, with_memory_shares
 
 
@@ -79,7 +80,14 @@ class _Model:
         with errors_about(self.label):
             self.engine_options = settings.engine_options()
             template = _chat_template(settings.chat_template)
-        self.options = settings.options(ServerOptions, names=names, chat_template=template)
+            generation = generation_overrides(settings)
+        self.options = settings.options(
+            ServerOptions,
+            names=names,
+            chat_template=template,
+            override_generation_config=generation,
+            fits_context=settings.fits_context,
+        )
 
     def bundle(self) -> Bundle:
         with errors_about(self.label):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 
+from ...export.checkpoint.files import config_file
+from ...export.checkpoint.locate import locate_config
 from ...export.options import ExportOptions, spelled_arch
+from ...runtime.bundle.bundle import is_bundle
 from ...runtime.errors import EngineboxError
 from ...trt_plugins import bindings, extras, probe
 from ...trt_plugins.errors import GpuError
@@ -51,7 +54,32 @@ def export_options(settings: Settings) -> ExportOptions:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
     size = 1 if settings.tensor_parallel_size is None else settings.tensor_parallel_size
-    return settings.options(ExportOptions, target=target, tensor_parallel_size=size)
+    return settings.options(
+        ExportOptions, target=target, tensor_parallel_size=size, quantize=_quantize(settings)
+    )
+
+
+def _quantize(settings: Settings) -> str | None:
+    """--quantization names the checkpoint's own format, except that fp8 also asks to round a plain one."""
+    if settings.quantization is None:
+        return settings.quantize
+    from ...export.checkpoint.overrides import with_overrides
+    from ...export.checkpoint.quantization_config import take_quantization
+    from ...export.checkpoint.stored_config import read_stored_config
+
+    assert settings.model is not None
+    folder = locate_config(settings.model, settings.revision, settings.download_dir)
+    if is_bundle(folder):
+        return settings.quantize
+    file = config_file(folder)
+    config = with_overrides(read_stored_config(file), settings.hf_overrides or {})
+    stored = (take_quantization(config, file) or {}).get("quant_method")
+    if stored is None and settings.quantization == "fp8" and settings.quantize in (None, "fp8"):
+        return "fp8"
+    if str(stored).lower() != settings.quantization:
+        state = f"stored as {stored}" if stored else "not quantised; --quantize rounds a plain checkpoint"
+        raise EngineboxError(f"Drop --quantization {settings.quantization}. {settings.model} is {state}.")
+    return settings.quantize
 
 
 def forecast_arch(settings: Settings) -> str | None:

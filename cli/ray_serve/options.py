@@ -53,6 +53,8 @@ def read_options(given: Mapping[str, Any]) -> ClusterOptions:
         raise EngineboxError(
             "Ray's proxy faces the clients. Move ssl_certfile and ssl_keyfile to Ray Serve's http_options."
         )
+    if settings.root_path:
+        raise EngineboxError("Ray's proxy faces the clients. Move root_path to Ray Serve's route_prefix.")
     if (settings.host, settings.port) != (Settings.host, Settings.port):
         logger.warning("host and port have no effect on Ray. Set them in Ray Serve's http_options.")
 

@@ -8,13 +8,23 @@ from __future__ import annotations
 
 import dataclasses
 import typing
-from typing import Any, Dict, Optional, Sequence, TypeVar
+from typing import Any, Dict, Mapping, Optional, Sequence, TypeVar
 
 from ...export.options import MODEL_COMMANDS, ExportSettings
-from ...runtime.options import EngineOptions, EngineSettings, setting
+from ...runtime.options import LONGEST_THAT_FITS, EngineOptions, EngineSettings, setting
 from ...server.options import ServerSettings
 
 _Options = TypeVar("_Options", bound="ExportSettings | ServerSettings | EngineSettings")
+
+_STORED_FORMATS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
+# vLLM also names a format by the kernels that it reads it with.
+_FORMAT_ALIASES = {
+    **dict.fromkeys(("auto_awq", "awq_marlin"), "awq"),
+    **dict.fromkeys(("auto_gptq", "gptq_marlin"), "gptq"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
+    "gpt_oss_mxfp4": "mxfp4",
+    "None": None,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +56,34 @@ class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
         listed_after="tensor_parallel_size",
     )
 
+    quantization: Optional[str] = setting(
+        None,
+        "refuse a checkpoint that is not stored in this format; fp8 also rounds a plain one",
+        MODEL_COMMANDS,
+        choices=_STORED_FORMATS,
+        aliases=_FORMAT_ALIASES,
+        listed_after="quantize",
+    )
+    runner: str = setting(
+        "auto",
+        "refuse a model of the other kind",
+        choices=("auto", "generate", "pooling"),
+        listed_after="verify",
+    )
+    task: str = setting(
+        "auto",
+        "refuse a model that cannot do this",
+        choices=("auto", "generate", "embed", "score"),
+        aliases={"embedding": "embed"},
+        listed_after="runner",
+    )
+    generation_config: str = setting(
+        "auto",
+        "where sampling defaults come from: auto for the model, vllm for none, or a folder",
+        path="or name",
+        listed_after="default_chat_template_kwargs",
+    )
+
     input_file: Optional[str] = setting(
         None, "the requests, in OpenAI's batch format", ("run-batch",), path="always", per_model=False
     )
@@ -66,29 +104,37 @@ class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
         return kind(**{**{name: getattr(self, name) for name in names}, **resolved})
 
     def engine_options(self) -> EngineOptions:
-        return self.options(EngineOptions)
+        return self.options(EngineOptions, max_model_len=None if self.fits_context else self.max_model_len)
+
+    @property
+    def fits_context(self) -> bool:
+        return self.max_model_len == LONGEST_THAT_FITS
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """One field of `Settings`, as flags, variables, files and the schema see it."""
+    """One field of `Settings`, as flags, variables, files and the schema see it. Or one of vLLM's flags."""
 
     name: str
     kind: type
-    """str, int, float, bool or list: the field's annotation, without its Optional."""
-    default: Any
-    description: str
-    commands: tuple[str, ...]
+    """str, int, float, bool, list or dict: the field's annotation, without its Optional."""
+    default: Any = None
+    description: str = ""
+    commands: tuple[str, ...] = ()
     """The commands that have a flag for it. The others accept it in a shared config file, and leave it out."""
-    choices: tuple[str, ...] | None
-    path: str | None
+    choices: tuple[str, ...] | None = None
+    aliases: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Other words that it takes, and the values that they stand for."""
+    path: str | None = None
     """Set if the value can be a path, which in a config file is relative to that file.
 
     It is "always", "or name" if it may be a hub name instead, or "or template" if it may be a template's text.
     """
-    listed_after: str | None
+    secret: bool = False
+    """A secret is taken as typed: commas do not make a list of it."""
+    listed_after: str | None = None
     """The setting that it follows in --help and the schema, if that is not the one declared before it."""
-    per_model: bool
+    per_model: bool = True
     """False if it concerns the whole server, so that an entry of `models` cannot have it."""
 
     def is_for(self, command: str) -> bool:

@@ -15,6 +15,7 @@ from .values import convert, nearest
 logger = logging.getLogger(__name__)
 
 _PREFIX = "ENGINEBOX_"
+_VLLM_KEY = "VLLM_API_KEY"
 _OTHER_VARIABLES = ("cache", "config", "cpu_isa")
 # Kubernetes sets these in every pod for each Service whose name starts with "enginebox".
 _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port_\d+_(tcp|udp|sctp)(_.*)?)")
@@ -39,6 +40,8 @@ def load_settings(
     overrides = {**_read_environment(), **(flags or {})}
     models = values.pop("models", ())
     values.update(overrides)
+    if "api_key" not in values and (key := os.environ.get(_VLLM_KEY)):
+        values["api_key"] = _variable_value(_VLLM_KEY, "api_key", key)
     if models and "model" in values:
         picked = _entry_for(values["model"], models, command)
         values, models = {**values, **picked, **overrides, "model": picked["model"]}, ()
@@ -77,11 +80,15 @@ def _read_environment() -> dict[str, Any]:
         if name not in SETTINGS:
             _report_unknown(variable, name)
             continue
-        try:
-            values[name] = convert(SETTINGS[name], text)
-        except ValueError as error:
-            raise EngineboxError(f"{variable} {error}.") from None
+        values[name] = _variable_value(variable, name, text)
     return values
+
+
+def _variable_value(variable: str, name: str, text: str) -> Any:
+    try:
+        return convert(SETTINGS[name], text)
+    except ValueError as error:
+        raise EngineboxError(f"{variable} {error}.") from None
 
 
 def _report_unknown(variable: str, name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from ..model.families import FAMILIES, RESPELLINGS
 from ..model.spec import DecoderSpec, WeightNames
 from . import mistral_params
 from .files import config_file, read_json
+from .overrides import check_overridden_keys, with_overrides
 from .pooling import PoolingConfig, read_pooling
 from .quantization_config import take_quantization
+from .stored_config import is_mistral_layout, read_stored_config
 from .unsupported import check_architecture
 
 logger = logging.getLogger(__name__)
@@ -75,16 +78,13 @@ class ModelConfig:
         return declared if declared in ("float16", "bfloat16") else "float32"
 
 
-def read_config(folder: Path) -> ModelConfig:
-    return read_config_file(config_file(folder))
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    return read_config_file(config_file(folder), overrides)
 
 
-def read_config_file(file: Path) -> ModelConfig:
-    is_mistral_layout = file.name == "params.json"
-    try:
-        stored = mistral_params.read_params(file) if is_mistral_layout else read_json(file)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise EngineboxError(f"{file} has a value of the wrong type ({error}). Mend it.") from None
+def read_config_file(file: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    published = read_stored_config(file)
+    stored = with_overrides(published, overrides or {})
     check_architecture(stored, file)
     model_type = stored["model_type"]
     quantization = take_quantization(stored, file)
@@ -100,6 +100,7 @@ def read_config_file(file: Path) -> ModelConfig:
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
+    check_overridden_keys(published, overrides or {}, config)
     pooling = read_pooling(file.parent, config, spec, names)
     if pooling:
         spec = pooling.applied_to(spec)
@@ -114,7 +115,7 @@ def read_config_file(file: Path) -> ModelConfig:
     if any(attention.head_dim > MAX_HEAD_DIM for attention in spec.attentions):
         raise EngineboxError(f"In {file}, heads are larger than {MAX_HEAD_DIM}, which is the most supported.")
     return ModelConfig(
-        spec, mistral_params.NAMES if is_mistral_layout else names, config, quantization, pooling
+        spec, mistral_params.NAMES if is_mistral_layout(file) else names, config, quantization, pooling
     )
 
 

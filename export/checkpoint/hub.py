@@ -5,13 +5,14 @@ from __future__ import annotations
 import fnmatch
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import TimeoutError as NotReady
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...runtime.bundle.bundle import MANIFEST, Bundle
 from ...runtime.errors import EngineboxError
 from .files import NO_SPACE, WEIGHT_SETS, choose_weights, matching, no_weights
 from .hub_cache import CachedModel
@@ -51,7 +52,9 @@ def download_files(
     patterns: tuple[str, ...],
     with_weights: bool = False,
     check: DownloadCheck | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Path:
+    """If `patterns` has the manifest, the repository may hold a bundle. Its weights are then all its files."""
     cached = CachedModel(name, revision, cache)
     copy = cached.whole_snapshot() if with_weights else cached.current_snapshot()
     if copy and not matching(copy, patterns):
@@ -60,7 +63,16 @@ def download_files(
         repository = _Repository(
             name, revision, cached, _PATIENCE_WITH_COPY if copy else _PATIENCE_WITHOUT_COPY
         )
-        _fetch(repository, patterns, with_weights, check)
+        if MANIFEST in patterns and repository.holds_bundle:
+            _fetch_bundle(repository, with_weights)
+        else:
+            _fetch(
+                repository,
+                tuple(each for each in patterns if each != MANIFEST),
+                with_weights,
+                check,
+                overrides,
+            )
     except Exception as error:  # the hub's HTTP client has changed, and its errors with it
         if copy is None:
             raise _explained(error, name, revision) from None
@@ -88,6 +100,11 @@ class _Repository:
         (info,) = self._each(functools.partial(model_info, revision=revision), [name], patience.answer)
         self.folder = cached.snapshot(info.sha)
         self.files: list[str] = [file.rfilename for file in info.siblings or []]
+
+    @property
+    def holds_bundle(self) -> bool:
+        """A checkpoint may ship a manifest.json of its own."""
+        return MANIFEST in self.files and not any(config in self.files for config in WEIGHT_SETS.values())
 
     def lacking(self, files: list[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).is_file()]
@@ -138,8 +155,22 @@ class _Repository:
         return results
 
 
+def _fetch_bundle(repository: _Repository, with_files: bool) -> None:
+    files = list(Bundle.read(repository.download([MANIFEST])).manifest.files)
+    if absent := [file for file in files if file not in repository.files]:
+        raise EngineboxError(
+            f"On the hub, the bundle {repository.name} lacks {absent[0]}. Upload all of its folder again."
+        )
+    if with_files:
+        repository.download(files)
+
+
 def _fetch(
-    repository: _Repository, patterns: tuple[str, ...], with_weights: bool, check: DownloadCheck | None
+    repository: _Repository,
+    patterns: tuple[str, ...],
+    with_weights: bool,
+    check: DownloadCheck | None,
+    overrides: Mapping[str, Any] | None,
 ) -> None:
     name = repository.name
     wanted = sorted({file for file in repository.files for pattern in patterns if _matches(file, pattern)})
@@ -168,7 +199,8 @@ def _fetch(
 
     from .config import read_config_file
 
-    config = read_config_file(folder / WEIGHT_SETS[weights.entry])  # refuse the model before gigabytes arrive
+    # This refuses the model before gigabytes arrive.
+    config = read_config_file(folder / WEIGHT_SETS[weights.entry], overrides)
     if check and (download := repository.pending(weights.shards)):
         check(config, download)
     repository.download(weights.shards)

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from ...runtime.bundle.bundle import Bundle, is_bundle
 from ...runtime.errors import EngineboxError
 from .files import has_whole_weights
 
@@ -76,6 +77,10 @@ class CachedModel:
 
 def _is_whole(snapshot: Path) -> bool:
     try:
-        return has_whole_weights(snapshot)
+        if has_whole_weights(snapshot):
+            return True
+        return is_bundle(snapshot) and all(
+            (snapshot / name).is_file() for name in Bundle.read(snapshot).manifest.files
+        )
     except EngineboxError:
         return False

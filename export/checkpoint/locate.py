@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ...runtime.bundle.bundle import MANIFEST, is_bundle
 from ...runtime.errors import EngineboxError
 from .files import (
     CONFIG_FILES,
@@ -29,25 +31,37 @@ def locate(
     download_dir: str | None = None,
     tokenizer: str | None = None,
     before_download: DownloadCheck | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """`before_download` may refuse a hub model whose config has arrived, and whose weights have not."""
+    folder = locate_folder(model, revision, download_dir, before_download, overrides)
+    if is_bundle(folder):
+        raise EngineboxError(f"{model} is a bundle already, in {folder}. Serve it, or name a checkpoint.")
+    return checkpoint_in(folder, model, download_dir, tokenizer)
+
+
+def locate_folder(
+    model: str,
+    revision: str | None,
+    download_dir: str | None,
+    before_download: DownloadCheck | None,
+    overrides: Mapping[str, Any] | None,
+) -> Path:
+    """The folder of a checkpoint or a bundle.
+
+    `before_download` may refuse a checkpoint on the hub whose config has arrived, and whose weights have not.
+    """
     folder = _local_folder(model)
     if folder and revision:
         raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop --revision.")
-    if folder:
-        name = folder.name
-    else:
-        name = model
-        folder = download_files(
-            model,
-            revision,
-            download_dir,
-            CONFIG_FILES + DENSE_FILES + TOKENIZER_FILES,
-            with_weights=True,
-            check=before_download,
-        )
-        revision = folder.name  # the hub's cache names a snapshot by its commit
+    patterns = (*CONFIG_FILES, *DENSE_FILES, *TOKENIZER_FILES, MANIFEST)
+    return folder or download_files(
+        model, revision, download_dir, patterns, with_weights=True, check=before_download, overrides=overrides
+    )
 
+
+def checkpoint_in(folder: Path, model: str, download_dir: str | None, tokenizer: str | None) -> Checkpoint:
+    # The hub's cache names a snapshot by its commit.
+    name, revision = (folder.name, None) if _local_folder(model) else (model, folder.name)
     config_file(folder)  # with no config either, it is no checkpoint at all
     weights = weights_in(folder)
     if weights is None:
@@ -68,8 +82,8 @@ def locate(
 
 
 def locate_config(model: str, revision: str | None, download_dir: str | None) -> Path:
-    """A folder with the checkpoint's config, and perhaps no more."""
-    return _local_folder(model) or download_files(model, revision, download_dir, CONFIG_FILES)
+    """A folder with the checkpoint's config or the bundle's manifest, and perhaps no more."""
+    return _local_folder(model) or download_files(model, revision, download_dir, (*CONFIG_FILES, MANIFEST))
 
 
 def _local_folder(model: str) -> Path | None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import functools
 import os
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,10 +66,12 @@ def is_bundle(folder: Path) -> bool:
             raise _not_permitted(folder) from None
     except (OSError, ValueError):
         pass
-    # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.json.
+    # A checkpoint may ship a manifest.json of its own, but a bundle never has a config.
     marks = MANIFEST, WEIGHTS, rank_file(WEIGHTS, 0, 2)
     has_bundle_file = any(os.path.isfile(folder / name) for name in marks)
-    return has_bundle_file and not os.path.exists(folder / "config.json")
+    return has_bundle_file and not any(
+        os.path.exists(folder / name) for name in ("config.json", "params.json")
+    )
 
 
 @dataclass(frozen=True)
@@ -105,8 +110,9 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Bundle:
-        """Read the manifest and check every file against it."""
+        """Read the manifest and check every file against it. The bundle is in use for as long as the result lives."""
         bundle = cls.read(folder)
+        _mark_in_use(bundle)
         for name, record in bundle.manifest.files.items():
             problem = _problem_with(bundle.path / name, record)
             if problem:
@@ -171,6 +177,14 @@ def seal(folder: Path, manifest: Manifest) -> None:
         del fields["generation"]
     encoded = msgspec.json.encode(fields)
     (folder / MANIFEST).write_bytes(msgspec.json.format(encoded) + b"\n")
+
+
+def _mark_in_use(bundle: Bundle) -> None:
+    """`enginebox cache prune` spares a bundle whose manifest is locked."""
+    with contextlib.suppress(OSError):  # a file system with no locks, on which nothing is pruned either
+        descriptor = os.open(bundle.path / MANIFEST, os.O_RDONLY)
+        weakref.finalize(bundle, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 def _problem_with(file: Path, record: FileRecord) -> str | None:

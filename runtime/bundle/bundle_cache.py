@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import hashlib
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
@@ -18,13 +19,24 @@ from .disk_cache import cache_root
 logger = logging.getLogger(__name__)
 
 
+KEY_DIGITS = 20
+
+
+def cached_bundles_folder() -> Path:
+    return cache_root() / "bundles"
+
+
 def cached_bundle(name: str, key: object, make: Callable[[Path], None]) -> Bundle:
     """The bundle that `repr(key)` identifies. If it is missing, `make` writes it to the folder that it is given."""
     readable = re.sub(r"[^\w.-]+", "-", name.rsplit("/", 1)[-1])[:60].lstrip(".")
-    folder = cache_root() / "bundles" / f"{readable}-{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}"
+    folder = (
+        cached_bundles_folder() / f"{readable}-{hashlib.sha256(repr(key).encode()).hexdigest()[:KEY_DIGITS]}"
+    )
     with contextlib.suppress(EngineboxError):
         bundle = Bundle.open(folder)
         logger.info("Using the cached bundle %s", folder)
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            os.utime(folder)  # for `enginebox cache`, which shows when it was last started
         return bundle
 
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, Literal, Optional, Tuple
+from typing import Any, Dict, List, Literal, Optional, Tuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -95,6 +95,7 @@ class Source(Struct, frozen=True):
     name: str
     revision: Optional[str]
     model_type: str
+    hf_overrides: Optional[Dict[str, Any]] = None
 
 
 class Vocabulary(Struct, frozen=True):

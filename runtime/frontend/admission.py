@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
 import random
 from numbers import Integral
-from typing import Iterable, Sequence, TypeVar
+from typing import Any, Iterable, Mapping, Sequence, TypeVar
+
+import msgspec
 
 from ..backends.kv_room import blocks_per_choice, longest_sequence
 from ..bundle.manifest import BLOCK_SIZE, Manifest
@@ -14,13 +17,29 @@ from ..engine.sequence import shared_prompt_blocks
 from ..errors import RequestError
 from ..options import Capacity
 from ..protocol import Job, PromptImage
+from ..sampling.defaults import NEUTRAL_SAMPLING
 from ..sampling.params import SamplingParams
 
 _Value = TypeVar("_Value")
 
 
 class Admission:
-    def __init__(self, manifest: Manifest, capacity: Capacity, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        capacity: Capacity,
+        seed: int | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`sampling` is from `sampling_defaults`."""
+        self._defaults = {
+            **NEUTRAL_SAMPLING,
+            **msgspec.structs.asdict(manifest.generation),
+            **(sampling or {}),
+        }
+        more_ids = self._defaults.get("eos_token_id", ())
+        _check_ids(more_ids, manifest.vocabulary.token_count, "The generation config's eos_token_id")
+        self._eos_token_ids = [*manifest.generation.eos_token_ids, *more_ids]
         self._manifest = manifest
         self._capacity = capacity
         self._longest_sequence = longest_sequence(capacity)
@@ -39,31 +58,35 @@ class Admission:
         self._check_width(params)
         if grammar:
             _check_for_grammar(params)
+        if longest := self._defaults.get("max_new_tokens"):  # as in vLLM, both the default and a limit
+            default_max_tokens = min(default_max_tokens or longest, longest)
+            if max(params.max_tokens or 0, params.min_tokens) > longest:
+                params = dataclasses.replace(params, max_tokens=longest)
         max_tokens = self._max_tokens(len(prompt), params, prompt_field, default_max_tokens)
         token_count = self._manifest.vocabulary.token_count
         self.check_prompt_ids(prompt, prompt_field)
         _check_ids(params.logit_bias, token_count, "logit_bias")
         _check_ids(params.stop_token_ids, token_count, "stop_token_ids")
 
-        defaults = self._manifest.generation
-        eos_token_ids = [] if params.ignore_eos else defaults.eos_token_ids
+        eos_token_ids = [] if params.ignore_eos else self._eos_token_ids
         stop_token_ids = sorted({*eos_token_ids, *map(int, params.stop_token_ids)})
         if len(stop_token_ids) + params.width > token_count and (params.use_beam_search or params.min_tokens):
             raise RequestError("stop_token_ids leaves too few tokens to go on with.", "stop_token_ids")
-        top_k = int(_given(params.top_k, defaults.top_k))
+        sampling = {name: _given(getattr(params, name), self._defaults[name]) for name in NEUTRAL_SAMPLING}
+        top_k = int(sampling["top_k"])
         return Job(
             id=next(self._ids),
             prompt=[int(token) for token in prompt],
             n=int(params.n),
             max_tokens=max_tokens,
             min_tokens=int(params.min_tokens),
-            temperature=float(_given(params.temperature, defaults.temperature)),
+            temperature=float(sampling["temperature"]),
             top_k=top_k if 0 < top_k < token_count else 0,
-            top_p=float(_given(params.top_p, defaults.top_p)),
-            min_p=float(_given(params.min_p, defaults.min_p)),
-            repetition_penalty=float(_given(params.repetition_penalty, defaults.repetition_penalty)),
-            presence_penalty=float(params.presence_penalty),
-            frequency_penalty=float(params.frequency_penalty),
+            top_p=float(sampling["top_p"]),
+            min_p=float(sampling["min_p"]),
+            repetition_penalty=float(sampling["repetition_penalty"]),
+            presence_penalty=float(sampling["presence_penalty"]),
+            frequency_penalty=float(sampling["frequency_penalty"]),
             logit_bias={int(token): float(bias) for token, bias in params.logit_bias.items()},
             seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64,
             stop_token_ids=stop_token_ids,

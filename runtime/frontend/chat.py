@@ -11,19 +11,19 @@ from typing import Any, Mapping, Sequence
 
 from ..bundle.bundle import Bundle
 from ..bundle.manifest import IMAGE_TOKEN
-from ..errors import RequestError
+from ..errors import EngineboxError, RequestError
 from ..text.control_tokens import ControlTokenGuard
 from ..text.tokenizer import Tokenizer
+from .markup import HARMONY_ANALYSIS, MISTRAL_THINK_TOKENS, REASONING_PARSERS, THINK_TAGS
 from .optional_fields import with_empty_fields
 from .reasoning import reasoning_markers
-from .reply_parser import MISTRAL_THINK_TOKENS
 
 TemplateMessage = Mapping[str, Any]
 """Its content is text, or a list of parts: {"type": "text", "text": ...} and IMAGE."""
 
 IMAGE = {"type": "image"}
 
-_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class ChatEncoder:
@@ -34,6 +34,7 @@ class ChatEncoder:
         max_model_len: int,
         template: str | None = None,
         allow_control_tokens: bool = False,
+        reasoning_parser: str | None = None,
     ) -> None:
         from ..text.chat_template import ChatTemplate  # the engine's process has no use for Jinja
 
@@ -41,7 +42,16 @@ class ChatEncoder:
         self._template = None if self.source is None else ChatTemplate(self.source)
         self._special_tokens = bundle.manifest.vocabulary.special_tokens
         self.tokenizer = tokenizer
-        self.reasoning_markers = reasoning_markers(tokenizer, self.source or "")
+        found = reasoning_markers(tokenizer, self.source or "")
+        self.reasoning_markers = REASONING_PARSERS[reasoning_parser] if reasoning_parser else found
+        if self.reasoning_markers != found and HARMONY_ANALYSIS in (self.reasoning_markers, found):
+            raise EngineboxError(
+                f"--reasoning-parser {reasoning_parser} cannot read this model's replies: openai_gptoss is for "
+                "Harmony templates, and they take no other. Drop the flag."
+            )
+        self.model_reasons = (
+            bool(reasoning_parser) or found != THINK_TAGS or THINK_TAGS.start in (self.source or "")
+        )
         self._max_model_len = max_model_len
         self._guard = None if allow_control_tokens else ControlTokenGuard(tokenizer)
         self._takes_parts = functools.lru_cache(maxsize=16)(self._probe_parts)
@@ -60,7 +70,7 @@ class ChatEncoder:
 
         `own_markers`, like those of reasoning, stay control tokens in an assistant's text.
         """
-        for name in _RESERVED_VARIABLES:
+        for name in RESERVED_VARIABLES:
             if name in (template_variables or ()):
                 raise RequestError(
                     f"chat_template_kwargs cannot set {name}. Send it as a field of the request.",

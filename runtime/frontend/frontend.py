@@ -5,29 +5,29 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from typing import Any, Collection, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 from ..bundle.manifest import Task
-from ..errors import RequestError
+from ..errors import EngineboxError, RequestError
 from ..grammar.builder import Grammar
 from ..grammar.matcher import GrammarCompiler
 from ..options import Capacity
 from ..protocol import PromptImage
 from ..sampling.params import SamplingParams
 from .admission import Admission
-from .chat import ChatEncoder
+from .chat import RESERVED_VARIABLES, ChatEncoder
 from .conversation import for_template
 from .infill import filling_the_middle
+from .options import FrontendOptions
 from .output_collector import OutputCollector
 from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
 from .reply_parser import Expectation, marker_pieces
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
 from .retrieval import Retrieval
-from .tool_formats.detection import FORMATS, ToolSupport, detect_tool_support
+from .tool_formats.detection import FORMATS, ToolSupport, check_parser, detect_tool_support
 from .tool_formats.grammar_writer import GrammarWriter
 
-MAX_IMAGES = 32
 _REMEMBERED_GRAMMARS = 16
 _USES = {
     "generate": "generates text. Use it with generate, chat or stream",
@@ -48,12 +48,14 @@ class Frontend:
     """
 
     def __init__(
-        self,
-        encoder: ChatEncoder,
-        capacity: Capacity,
-        seed: int | None = None,
-        allowed_media_domains: Collection[str] = (),
+        self, encoder: ChatEncoder, capacity: Capacity, options: FrontendOptions | None = None
     ) -> None:
+        self._options = options = options or FrontendOptions()
+        check_parser(options.tool_call_parser, encoder)
+        if reserved := [name for name in RESERVED_VARIABLES if name in options.template_variables]:
+            raise EngineboxError(
+                f"--default-chat-template-kwargs cannot set {reserved[0]}, which is a field of each request."
+            )
         self.tokenizer = encoder.tokenizer
         self.chat_template = encoder.source
         self.capacity = capacity
@@ -61,12 +63,11 @@ class Frontend:
         self._encoder = encoder
         self._vision = bundle.manifest.vision
         self._vision_left_out = bundle.manifest.vision_left_out
-        self._admission = Admission(bundle.manifest, capacity, seed)
+        self._admission = Admission(bundle.manifest, capacity, options.seed, options.sampling)
         pooling = bundle.manifest.pooling
         self._retrieval = None
         if pooling:
             self._retrieval = Retrieval(self.tokenizer, pooling, self._admission, capacity.max_model_len)
-        self._allowed_media_domains = allowed_media_domains
         self._image_decoding = threading.Lock()
         self._grammar_compiler = GrammarCompiler(bundle)
         # Batches and agents send one schema many times, and checking it means compiling it.
@@ -102,7 +103,7 @@ class Frontend:
         writer = GrammarWriter("tools", self.tokenizer)
         whole_reply_marker = tool_format.answer_marker or expected.reasoning.end
         covers_reply = grammar_has_marker(request, whole_reply_marker, self.tokenizer)
-        reasons_first = not covers_reply and may_reason(expected, self._encoder.source or "")
+        reasons_first = not covers_reply and may_reason(expected, self._encoder.model_reasons)
         expression = answer_expression(writer, request, tools, tool_format, starts_answer=reasons_first)
         if expression and reasons_first:
             expression = after_free_reasoning(writer, expression, expected)
@@ -177,12 +178,12 @@ class Frontend:
 
     @functools.cached_property
     def _tool_support(self) -> ToolSupport:
-        return detect_tool_support(self._encoder)
+        return detect_tool_support(self._encoder, self._options.tool_call_parser)
 
     def _template_variables(self, conversation: Conversation) -> dict[str, Any]:
         effort, known = conversation.reasoning_effort, self._tool_support.format.reasoning_efforts
         if effort is None:
-            return dict(conversation.chat_template_kwargs)
+            return {**self._options.template_variables, **conversation.chat_template_kwargs}
         if known and effort not in known:
             raise RequestError(
                 f"reasoning_effort is {effort}, but this model knows only {', '.join(known)}.",
@@ -190,7 +191,7 @@ class Frontend:
             )
         # As in vLLM, so that it also switches the templates that know only on and off.
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return {**implied, **conversation.chat_template_kwargs}
+        return {**self._options.template_variables, **implied, **conversation.chat_template_kwargs}
 
     def _stopping_after_calls(self, params: SamplingParams) -> SamplingParams:
         stop_token = self.tokenizer.control_token_id(self._tool_support.format.stop_marker or "")
@@ -241,10 +242,9 @@ class Frontend:
 
     def _checked_images(self, conversation: Conversation) -> list[ImagePart]:
         images = conversation.images
-        if len(images) > MAX_IMAGES:
-            raise RequestError(
-                f"messages has {len(images)} images, and the limit is {MAX_IMAGES}.", "messages"
-            )
+        limit = self._options.max_images
+        if len(images) > limit:
+            raise RequestError(f"messages has {len(images)} images, and the limit is {limit}.", "messages")
         if images and self._vision is None:
             field = images[0].field
             reason = f", because {self._vision_left_out}" if self._vision_left_out else ""
@@ -263,6 +263,6 @@ class Frontend:
         from .image_sources import load_image_files
 
         assert self._vision is not None
-        files = load_image_files(images, self._allowed_media_domains)
+        files = load_image_files(images, self._options.allowed_media_domains)
         with self._image_decoding:  # one request at a time, since an image can briefly take a gigabyte
             return ChatPrompt(*expand_image_tokens(ids, files, self._vision, max_tokens))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from ..text.tokenizer import Tokenizer
-from .reply_parser import (
+from .markup import (
     GEMMA_CHANNEL,
     GRANITE_PHRASES,
     HARMONY_ANALYSIS,
     MISTRAL_THINK_TOKENS,
     THINK_TAGS,
-    Expectation,
     ReasoningMarkers,
 )
+from .reply_parser import Expectation
 from .request import ChatRequest, Conversation
 
 
@@ -45,9 +45,8 @@ def expectation_after(
     return Expectation(markers, may_think=False, answer_so_far=prefill.rpartition(markers.end)[2])
 
 
-def may_reason(expected: Expectation, template: str) -> bool:
+def may_reason(expected: Expectation, model_reasons: bool) -> bool:
     """Whether a grammar should leave room for reasoning before its answer."""
-    model_reasons = expected.reasoning != THINK_TAGS or THINK_TAGS.start in template
     return expected.is_thinking or (expected.may_think and model_reasons)
 
 

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
 from .deltas import ContentDelta, Part, ReasoningDelta
+from .markup import THINK_TAGS, ReasoningMarkers
 from .request import JsonSchema
 
 State = Callable[[], bool]
-
-
-class ReasoningMarkers(NamedTuple):
-    start: str
-    end: str
-
-
-THINK_TAGS = ReasoningMarkers("<think>", "</think>")
-MISTRAL_THINK_TOKENS = ReasoningMarkers("[THINK]", "[/THINK]")
-GEMMA_CHANNEL = ReasoningMarkers("<|channel>thought", "<channel|>")
-HARMONY_ANALYSIS = ReasoningMarkers("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
-GRANITE_PHRASES = ReasoningMarkers("Here is my thought process:", "Here is my response:")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+from typing import Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -17,9 +18,9 @@ from ..page.response import page_response
 class KeyCheck:
     """Every path but the probes needs the key, so a new route is protected by default."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._digest = _digest(key.encode())
+        self._digests = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         allowed = scope["path"] in PROBE_PATHS or self._has_key(scope)
@@ -31,7 +32,8 @@ class KeyCheck:
         return is_bearer or self._is_key(header(scope, b"x-api-key"))
 
     def _is_key(self, given: bytes) -> bool:
-        return hmac.compare_digest(_digest(given.strip()), self._digest)
+        digest = _digest(given.strip())
+        return any(hmac.compare_digest(digest, known) for known in self._digests)
 
 
 def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:

@@ -87,8 +87,8 @@ class SamplingRequest(Strict):
     top_k: Optional[int] = None
     min_p: Optional[float] = None
     seed: Optional[int] = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: Optional[float] = None
+    frequency_penalty: Optional[float] = None
     repetition_penalty: Optional[float] = None
     ignore_eos: bool = False
     cache_salt: Optional[str] = Field(None, max_length=4096)

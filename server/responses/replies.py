@@ -53,6 +53,8 @@ class ResponseWriter(BlockWriter):
     ) -> None:
         super().__init__(response.id, output, request.stream)
         response.temperature, response.top_p = output.job.temperature, output.job.top_p
+        response.presence_penalty = output.job.presence_penalty
+        response.frequency_penalty = output.job.frequency_penalty
         self._response = response
         self._inputs = history.items
         self._store = store

@@ -16,7 +16,8 @@ from enginebox.runtime.frontend.chat import ChatEncoder
 from enginebox.runtime.frontend.chat_dicts import read_messages, read_tool_choice, read_tools
 from enginebox.runtime.frontend.deltas import group_parts
 from enginebox.runtime.frontend.frontend import Frontend
-from enginebox.runtime.frontend.reply_parser import GEMMA_CHANNEL, THINK_TAGS
+from enginebox.runtime.frontend.markup import GEMMA_CHANNEL, THINK_TAGS
+from enginebox.runtime.frontend.options import FrontendOptions
 from enginebox.runtime.frontend.request import ChatRequest, Conversation
 from enginebox.runtime.frontend.tool_formats.detection import FORMATS
 from enginebox.runtime.grammar.matcher import GrammarCompiler
@@ -54,10 +55,10 @@ def _mask(matcher):
 
 
 class ScriptedChat:
-    def __init__(self, bundle, template):
+    def __init__(self, bundle, template, reasoning_parser=None, **options):
         self.tokenizer = Tokenizer(bundle)
-        encoder = ChatEncoder(bundle, self.tokenizer, _LENGTH, template)
-        self._frontend = Frontend(encoder, Capacity(_LENGTH, 1, _LENGTH, _LENGTH))
+        encoder = ChatEncoder(bundle, self.tokenizer, _LENGTH, template, reasoning_parser=reasoning_parser)
+        self._frontend = Frontend(encoder, Capacity(_LENGTH, 1, _LENGTH, _LENGTH), FrontendOptions(**options))
         self._compiler = GrammarCompiler(bundle)
         self._eos = bundle.manifest.generation.eos_token_ids[0]
 

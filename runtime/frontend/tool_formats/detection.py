@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import logging
 import os.path
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import RequestError
+from ...errors import EngineboxError, RequestError
 from ..chat import ChatEncoder
 from ..deltas import group_parts
-from ..reply_parser import HARMONY_ANALYSIS, Expectation
+from ..markup import HARMONY_ANALYSIS, TOOL_CALL_PARSERS
+from ..reply_parser import Expectation
 from .base import ToolFormat
 from .gemma import Gemma
 from .glm import Glm
@@ -21,6 +23,8 @@ from .hermes import Hermes
 from .llama3 import Llama3
 from .mistral import MistralListed, MistralNamed
 from .qwen_xml import QwenXml
+
+logger = logging.getLogger(__name__)
 
 FORMATS: tuple[ToolFormat, ...] = (
     MistralNamed(),
@@ -74,7 +78,17 @@ class ToolSupport:
     """Whether the template has a use for the role "developer"."""
 
 
-def detect_tool_support(chat: ChatEncoder) -> ToolSupport:
+def check_parser(parser: str | None, chat: ChatEncoder) -> None:
+    if parser and (TOOL_CALL_PARSERS[parser] == Harmony.name) != (chat.reasoning_markers == HARMONY_ANALYSIS):
+        raise EngineboxError(
+            f"--tool-call-parser {parser} cannot read this model's replies: openai is for Harmony templates, "
+            "and they take no other. Drop the flag."
+        )
+
+
+def detect_tool_support(chat: ChatEncoder, parser: str | None = None) -> ToolSupport:
+    """A `parser` decides the format, whatever the template writes."""
+
     def render(*messages: Any) -> str:
         try:
             return chat.render({"messages": list(messages), "tools": [_TOOL], "add_generation_prompt": False})
@@ -100,6 +114,15 @@ def detect_tool_support(chat: ChatEncoder) -> ToolSupport:
         found = next((each for each in formats if each.is_mentioned_in(chat.source or "")), None)
     else:
         found = default  # the template knows no tools, so our own instructions teach the format
+    if parser and not (found and found.name == TOOL_CALL_PARSERS[parser]):
+        if found and (writes_calls or lists_tools):
+            logger.warning(
+                "The chat template has tool calls in the %s format, which --tool-call-parser %s will miss. "
+                "Drop the flag.",
+                found.name,
+                parser,
+            )
+        found = _named_format(parser, chat)
     is_named = re.search(r"""["']developer["']""", chat.source or "")
     knows_developer = bool(is_named) and "probe_rule" in render(_RULE, _QUESTION)
     return ToolSupport(
@@ -110,6 +133,16 @@ def detect_tool_support(chat: ChatEncoder) -> ToolSupport:
         writes_results,
         knows_developer,
     )
+
+
+def _named_format(parser: str, chat: ChatEncoder) -> ToolFormat:
+    """Mistral's two formats share a name. The vocabulary shows which of them the model knows."""
+    named = [each for each in FORMATS if each.name == TOOL_CALL_PARSERS[parser]]
+    return max(reversed(named), key=lambda each: _marker_tokens(each, chat))
+
+
+def _marker_tokens(tool_format: ToolFormat, chat: ChatEncoder) -> int:
+    return sum(chat.tokenizer.single_token_id(marker) is not None for marker in tool_format.markers)
 
 
 def _parses_probe(tool_format: ToolFormat, rendered: str, reply_start: int) -> bool:

@@ -14,7 +14,8 @@ from typing import Any
 from ...grammar.builder import literal
 from ..chat import text_part
 from ..deltas import ContentDelta, ReasoningDelta
-from ..reply_parser import HARMONY_ANALYSIS, Expectation, ReplyParser, State, partial_marker_length
+from ..markup import HARMONY_ANALYSIS
+from ..reply_parser import Expectation, ReplyParser, State, partial_marker_length
 from ..request import JsonSchema
 from .base import ToolFormat, Turn
 from .call_parser import LONGEST_HEAD, CallParser

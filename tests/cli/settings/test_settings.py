@@ -55,7 +55,7 @@ def test_a_vllm_users_flags_parse():
         max_num_batched_tokens=2048,
         max_num_seqs=255,
         gpu_memory_utilization=0.97,
-        api_key="a_b=c",
+        api_key=["a_b=c"],
         allowed_origins=["http://a", "http://b"],
     )
     assert "a_b=c" not in repr(settings)
@@ -91,7 +91,7 @@ def test_files_as_people_save_them(config, encoding, ending):
     assert load_settings(config(ending.join(lines), encoding)) == Settings(
         max_model_len=128,
         gpu_memory_utilization=0.5,
-        api_key="0123",
+        api_key=["0123"],
         revision="1.10",
         enable_prefix_caching=False,
         disable_log_requests=True,
@@ -240,7 +240,7 @@ def test_each_package_gets_its_own_settings_and_checks_them():
     with pytest.raises(EngineboxError, match="--step-timeout must be above 0"):
         settings.engine_options()
     server = settings.options(ServerOptions, names=["a"])
-    assert server == ServerOptions(names=["a"], api_key="s3cret")
+    assert server == ServerOptions(names=["a"], api_key=["s3cret"])
     assert "s3cret" not in repr(server)
 
 

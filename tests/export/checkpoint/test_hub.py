@@ -7,15 +7,21 @@ import resource
 import shutil
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import pytest
 
+from enginebox.cli.models.bundles import runnable_bundle
+from enginebox.cli.models.forecast import describe_model
+from enginebox.cli.settings.fields import Settings
 from enginebox.export import export
 from enginebox.export.checkpoint.locate import locate_config
-from enginebox.runtime import EngineboxError
+from enginebox.runtime import LLM, EngineboxError
 from enginebox.runtime.bundle.bundle import Bundle
 
+from support.checkpoints import random_ids
 from support.hub import COMMIT, FakeHub, announced_downloads, located_commit
+from support.oracle import assert_generates_as
 
 MODEL = "harbour/tiny"
 NEXT_COMMIT = "d" * 40
@@ -213,3 +219,24 @@ def test_a_full_disk_while_downloading(client, download):
 def test_a_named_template_for_tools_is_downloaded_and_used(hub, download):
     hub.models[MODEL]["additional_chat_templates/tool_use.jinja"] = b"WITH TOOLS"
     assert "{% if tools %}\nWITH TOOLS{% else %}" in (download() / "chat_template.jinja").read_text()
+
+
+def test_a_bundle_is_served_by_its_hub_name(client, hub, download, tiny_llama, tmp_path):
+    files = {file.name: file.read_bytes() for file in tiny_llama.bundle.iterdir()}
+    hub.models["harbour/bundle"] = files | {"README.md": b"A bundle."}
+    settings = Settings(model="harbour/bundle", revision="main", download_dir=str(tmp_path / "downloads"))
+
+    assert client.submit(describe_model, settings).result().is_bundle
+    assert hub.downloads == ["manifest.json"]
+    bundle = client.submit(runnable_bundle, settings).result()
+    assert sorted(hub.downloads) == sorted(files)
+    with LLM(bundle.path) as llm:  # whose files are links into the hub's cache
+        assert_generates_as(llm, tiny_llama.model, [random_ids(9)])
+    with pytest.raises(EngineboxError, match="is a bundle already"):
+        download("harbour/bundle")
+
+    del hub.models["harbour/bundle"]["model.weights"]
+    hub.commit = NEXT_COMMIT
+    assert client.submit(runnable_bundle, settings).result().path == bundle.path
+    with pytest.raises(EngineboxError, match=r"lacks model\.weights"):
+        client.submit(runnable_bundle, replace(settings, download_dir=str(tmp_path / "other"))).result()

@@ -7,7 +7,8 @@ import re
 import pytest
 
 from enginebox.runtime.frontend.deltas import ContentDelta, ReasoningDelta, ToolCallDelta, group_parts
-from enginebox.runtime.frontend.reply_parser import Expectation, ReasoningMarkers, ReplyParser
+from enginebox.runtime.frontend.markup import ReasoningMarkers
+from enginebox.runtime.frontend.reply_parser import Expectation, ReplyParser
 from enginebox.runtime.frontend.tool_formats.detection import FORMATS
 from enginebox.runtime.frontend.tool_formats.hermes import Hermes
 from enginebox.runtime.frontend.tool_formats.llama3 import Llama3
