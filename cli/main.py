@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import sys
 
@@ -19,11 +20,7 @@ def main() -> None:
     # As an exception, so that half-made folders and child processes are cleaned up.
     on_termination(lambda number, _: sys.exit(128 + number))
     try:
-        with logs_held_back():
-            command, given = parse(sys.argv[1:])
-            if command == "serve":
-                set_log_format(given.log_format)
-        command_module(command).run(given)
+        _run(sys.argv[1:])
     except EngineboxError as error:
         if not logs_are_json():
             sys.exit(f"enginebox: {error}")
@@ -31,3 +28,18 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, such as `head`, closed the pipe. Without this, Python's flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        with logs_held_back():
+            command, given = parse(arguments)
+            if command == "serve":
+                set_log_format(given.log_format)
+        command_module(command).run(given)
+    finally:
+        print(end="", flush=True)  # so that a closed pipe shows now, and not at exit

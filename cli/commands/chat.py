@@ -6,8 +6,6 @@ import argparse
 import contextlib
 import importlib
 import io
-import os
-import signal
 import sys
 
 from ...runtime.errors import EngineboxError
@@ -38,18 +36,13 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in options.items() if value is not None}
     conversation = Conversation(client, given, arguments.system_prompt)
 
-    try:
-        if arguments.message is not None:
-            conversation.say(arguments.message)
-        elif sys.stdin.isatty():
-            _note(f"Talking to {printable(given['model'])}. {_KEYS}")
-            _converse(conversation)
-        else:
-            conversation.say(sys.stdin.read().rstrip("\r\n"))
-    except BrokenPipeError:
-        # The reader, such as `head`, closed the pipe. Without this, Python's flush at exit would fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+    if arguments.message is not None:
+        conversation.say(arguments.message)
+    elif sys.stdin.isatty():
+        _note(f"Talking to {printable(given['model'])}. {_KEYS}")
+        _converse(conversation)
+    else:
+        conversation.say(sys.stdin.read().rstrip("\r\n"))
 
 
 class Conversation:
