@@ -9,6 +9,7 @@ from .chat import IMAGE, text_part, with_text_after
 from .request import Message, Tool, ToolCall
 from .tool_formats.base import ToolFormat, Turn
 from .tool_formats.detection import ToolSupport
+from .tool_formats.history import text_of
 
 # Roles that chat templates know by other names.
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
@@ -104,8 +105,7 @@ def _results_as_user(turns: list[Turn]) -> list[Turn]:
     results: list[str] = []
     for turn in [*turns, None]:
         if turn and turn["role"] == "tool":
-            text = "\n".join(part["text"] for part in turn["content"])
-            results.append(f"<tool_response>\n{text}\n</tool_response>")
+            results.append(f"<tool_response>\n{text_of(turn)}\n</tool_response>")
             continue
         if results and turn and turn["role"] == "user":
             turn["content"] = _with_text_before("\n".join(results), "\n", turn["content"])

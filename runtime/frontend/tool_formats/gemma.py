@@ -14,7 +14,7 @@ from .base import ToolFormat, Turn
 from .call_parser import LONGEST_HEAD, CallParser
 from .gemma_notation import QUOTE, NotationGrammar, in_notation
 from .grammar_writer import GrammarWriter
-from .history import with_object_arguments
+from .history import move_text_to_reasoning, with_object_arguments
 
 _CLOSER = "<tool_call|>"
 _HEAD = re.compile(r"call:\s*([\w.:-]+)\s*(?=\{)")
@@ -47,6 +47,14 @@ class Gemma(ToolFormat):
         return f"{self.opener}call:{name}{in_notation(arguments)}{_CLOSER}"
 
     def adapt_history(self, turns: list[Turn]) -> list[Turn]:
+        """The template writes a turn's text after its calls' results, and then closes the turn.
+
+        While the model is still in that turn, no new one is opened for it, so its reply would be garbled.
+        """
+        last_user = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        for turn in turns[last_user:-1]:
+            if turn.get("tool_calls"):
+                move_text_to_reasoning(turn)
         return with_object_arguments(turns)
 
 

@@ -20,7 +20,7 @@ from ..request import JsonSchema
 from .base import ToolFormat, Turn
 from .call_parser import LONGEST_HEAD, CallParser
 from .grammar_writer import ANY_TEXT, GrammarWriter
-from .history import one_call_per_turn
+from .history import move_text_to_reasoning, one_call_per_turn, text_of
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -70,18 +70,13 @@ class Harmony(ToolFormat):
         instructions = [turn for turn in turns if turn["role"] in ("system", "developer")]
         dialogue = [turn for turn in turns if turn["role"] not in ("system", "developer")]
         for turn in dialogue:
-            if turn.get("tool_calls") and turn.get("reasoning_content") and turn["content"]:
-                turn["reasoning_content"] += "\n\n" + _text(turn)
-                turn["content"] = []
+            if turn.get("tool_calls") and turn.get("reasoning_content"):
+                move_text_to_reasoning(turn)
         if len(instructions) > 1:
             instructions = [
-                {**instructions[0], "content": [text_part("\n\n".join(map(_text, instructions)))]}
+                {**instructions[0], "content": [text_part("\n\n".join(map(text_of, instructions)))]}
             ]
         return one_call_per_turn([*instructions, *dialogue])
-
-
-def _text(turn: Turn) -> str:
-    return "\n".join(part["text"] for part in turn["content"])
 
 
 def _content_type(writer: GrammarWriter) -> str:

@@ -28,6 +28,17 @@ def one_call_per_turn(turns: list[Turn]) -> list[Turn]:
     return split
 
 
+def text_of(turn: Turn) -> str:
+    return "\n".join(part["text"] for part in turn["content"])
+
+
+def move_text_to_reasoning(turn: Turn) -> None:
+    """For templates that have no place for what the model said before its calls."""
+    if text := text_of(turn):
+        turn["reasoning_content"] = "\n\n".join(filter(None, [turn.get("reasoning_content"), text]))
+    turn["content"] = []
+
+
 def with_object_arguments(turns: list[Turn]) -> list[Turn]:
     """For templates that loop over a call's arguments, and would refuse every later turn after a broken call."""
     for turn in turns:

@@ -248,6 +248,16 @@ def test_harmony_s_history_loses_no_instruction_and_no_text(chat):
     assert "One.\n\nTwo." in prompt and prompt.count("Hm.\n\nWait.") == 1
 
 
+def test_gemma_s_text_before_a_call_does_not_close_the_turn_that_it_is_still_in(chat):
+    fields = "{% for m in messages %}({{ m.reasoning_content }}/{{ m.content }}){% endfor %}"
+    model, loop = (
+        chat(TEMPLATES_BY_FORMAT["Gemma 4"] + fields),
+        called("{}", content="Wait.", reasoning="Hm."),
+    )
+    assert "(Hm.\n\nWait./)" in model.prompt(loop, [tool()])
+    assert "(Hm./Wait.)" in model.prompt([*loop, ASK], [tool()])
+
+
 def test_reasoning_effort_reaches_the_template(chat):
     model = chat("{{ reasoning_effort }} {{ enable_thinking }};")
     assert model.prompt() == " ;"
