@@ -181,7 +181,8 @@ class Frontend:
         return detect_tool_support(self._encoder, self._options.tool_call_parser)
 
     def _template_variables(self, conversation: Conversation) -> dict[str, Any]:
-        effort, known = conversation.reasoning_effort, self._tool_support.format.reasoning_efforts
+        tool_format = self._tool_support.format
+        effort, known = conversation.reasoning_effort, tool_format.reasoning_efforts
         if effort is None:
             return {**self._options.template_variables, **conversation.chat_template_kwargs}
         if known and effort not in known:
@@ -190,7 +191,7 @@ class Frontend:
                 "reasoning_effort",
             )
         # As in vLLM, so that it also switches the templates that know only on and off.
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        implied = {"reasoning_effort": effort, tool_format.thinking_switch: effort != "none"}
         return {**self._options.template_variables, **implied, **conversation.chat_template_kwargs}
 
     def _stopping_after_calls(self, params: SamplingParams) -> SamplingParams:

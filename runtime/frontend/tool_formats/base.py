@@ -31,6 +31,8 @@ class ToolFormat(ABC):
     """Stands before every answer. A request's grammar that has it was written for the whole reply."""
     reasoning_efforts: tuple[str, ...] | None = None
     """The values of `reasoning_effort` that the models know, where the template would pass on any."""
+    thinking_switch = "enable_thinking"
+    """The variable with which the family's templates turn reasoning on and off."""
 
     @property
     def markers(self) -> tuple[str, ...]:

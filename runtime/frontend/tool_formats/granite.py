@@ -12,6 +12,7 @@ class Granite(ListedCallFormat):
     name = "Granite"
     opener = "<|tool_call|>"
     other_openers = ("<tool_call>",)  # Granite 3.1 spells it so, in plain text
+    thinking_switch = "thinking"
 
     def parser(self, expected: Expectation) -> ReplyParser:
         return self.call_parser(expected)

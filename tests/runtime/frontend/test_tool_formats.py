@@ -266,6 +266,8 @@ def test_reasoning_effort_reaches_the_template(chat):
     assert (
         model.prompt(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == "low False;"
     )
+    granite = chat(TEMPLATES_BY_FORMAT["Granite"] + "{{ thinking }}")
+    assert granite.prompt(reasoning_effort="high").endswith("True")
     assert "Effort: low" in chat("Harmony").prompt(reasoning_effort="low")
     with pytest.raises(RequestError, match="only low, medium, high"):
         chat("Harmony").prompt(reasoning_effort="none")
