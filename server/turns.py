@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from typing import Iterable, Iterator
 
-from ..runtime.frontend.request import ImagePart, Message
+from ..runtime.frontend.request import ContentPart, Message
 
 _SYSTEM_ROLES = ("system", "developer")
 _PACKED = "enginebox:"
@@ -71,12 +71,12 @@ def _joined(run: list[Message]) -> Message:
     )
 
 
-def _joined_content(run: list[Message]) -> list[str | ImagePart]:
+def _joined_content(run: list[Message]) -> list[ContentPart]:
     """One message keeps its parts. Those of several get blank lines between them, which not all templates add."""
     contents = [message.content for message in run if any(message.content)]
     if len(contents) == 1:
         return list(contents[0])
-    joined: list[str | ImagePart] = []
+    joined: list[ContentPart] = []
     for is_text, parts in itertools.groupby(itertools.chain(*contents), lambda part: isinstance(part, str)):
         run_of_parts = list(parts)
         joined += ["\n\n".join(map(str, run_of_parts))] if is_text else run_of_parts

@@ -19,7 +19,7 @@ from .optional_fields import with_empty_fields
 from .reasoning import reasoning_markers
 
 TemplateMessage = Mapping[str, Any]
-"""Its content is text, or a list of parts: {"type": "text", "text": ...} and IMAGE."""
+"""Its content is text, or a list of parts: {"type": "text", "text": ...}, IMAGE and a `thinking_part`."""
 
 IMAGE = {"type": "image"}
 
@@ -129,7 +129,7 @@ class ChatEncoder:
             return message
         if self._takes_thinking_parts:
             texts = [text_part(content)] if isinstance(content, str) else content or []
-            return {**message, "content": [_thinking_part(reasoning), *texts]}
+            return {**message, "content": [thinking_part(reasoning), *texts]}
         return {"thinking": reasoning, **message}  # as transformers does
 
     @functools.cached_property
@@ -146,16 +146,17 @@ class ChatEncoder:
             return MISTRAL_THINK_TOKENS.start + thought in text
 
         as_field = shows_thought(content="Gone.", reasoning_content=thought)
-        return not as_field and shows_thought(content=[_thinking_part(thought), text_part("Gone.")])
+        return not as_field and shows_thought(content=[thinking_part(thought), text_part("Gone.")])
 
     def _for_template(self, message: TemplateMessage) -> TemplateMessage:
         """Joins a message's parts into one string, unless it has several and the template can render them."""
         parts = message.get("content")
         if not isinstance(parts, list):
             return message
+        parts = _with_thoughts_written(parts)
         has_image = IMAGE in parts
         if (len(parts) > 1 or has_image) and self._takes_parts(message["role"], has_image):
-            return message
+            return {**message, "content": parts}
         text = ""
         for before, part in zip([IMAGE, *parts], parts):
             text += "\n" if IMAGE not in (before, part) else ""
@@ -212,8 +213,26 @@ def text_part(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def _thinking_part(text: str) -> dict[str, Any]:
+def thinking_part(text: str) -> dict[str, Any]:
     return {"type": "thinking", "thinking": text}
+
+
+def _with_thoughts_written(parts: list[Any]) -> list[Any]:
+    """A thought goes between Mistral's markers, and joins the texts on both its sides."""
+    written: list[Any] = []
+    for before, part in zip([IMAGE, *parts], parts):
+        if part["type"] == "thinking":
+            start, end = MISTRAL_THINK_TOKENS
+            text = start + part["thinking"] + end
+        elif part["type"] == "text" and before["type"] == "thinking":
+            text = part["text"]
+        else:
+            written.append(part)
+            continue
+        if written and written[-1]["type"] == "text":
+            text = written.pop()["text"] + text
+        written.append(text_part(text))
+    return written
 
 
 def with_text_after(content: str | list[Any], separator: str, text: str) -> str | list[Any]:

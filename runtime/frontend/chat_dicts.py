@@ -7,7 +7,7 @@ import re
 from typing import Any, Iterable, Mapping
 
 from ..errors import RequestError
-from .request import ImagePart, Message, Tool, ToolCall, ToolChoice
+from .request import ContentPart, ImagePart, Message, ThoughtPart, Tool, ToolCall, ToolChoice
 
 TOOL_NAME_PATTERN = r"^[A-Za-z0-9_.-]{1,128}$"
 
@@ -75,21 +75,32 @@ def _invalid(path: str, problem: str) -> RequestError:
 
 
 def _message(message: _Fields) -> Message:
-    content = _content(message)
+    role, content = message.required_text("role"), _content(message)
+    reasoning = message.text("reasoning_content") or message.text("reasoning")
+    thoughts = [part for part in content if isinstance(part, ThoughtPart)]
+    if thoughts and role not in ("system", "developer", "assistant"):
+        raise _invalid(thoughts[0].field, "is a thought, which only a system or assistant message can hold")
+    if thoughts and role == "assistant":
+        if reasoning:
+            raise _invalid(
+                thoughts[0].field, "is a thought, but the message has reasoning too. Leave one out"
+            )
+        reasoning = "\n\n".join(thought.text for thought in thoughts)
+        content = [part for part in content if not isinstance(part, ThoughtPart)]
     if refusal := message.text("refusal"):
         content.append(refusal)
     return Message(
-        role=message.required_text("role"),
+        role=role,
         content=content,
         name=message.text("name"),
-        reasoning=message.text("reasoning_content") or message.text("reasoning"),
+        reasoning=reasoning,
         tool_calls=[_tool_call(call, path) for call, path in message.entries("tool_calls")],
         tool_call_id=message.text("tool_call_id"),
         template_fields={key: value for key, value in message.given.items() if key not in _MESSAGE_KEYS},
     )
 
 
-def _content(message: _Fields) -> list[str | ImagePart]:
+def _content(message: _Fields) -> list[ContentPart]:
     content = message.given.get("content", ())
     if isinstance(content, str):
         return [content]
@@ -98,10 +109,16 @@ def _content(message: _Fields) -> list[str | ImagePart]:
     return [_part(_Fields(part, path)) for part, path in message.entries("content")]
 
 
-def _part(part: _Fields) -> str | ImagePart:
+def _part(part: _Fields) -> ContentPart:
     kind = part.required_text("type")
     if kind in ("text", "refusal"):
         return part.required_text(kind)
+    if kind == "thinking":
+        if part.given.get("closed", True) is not True:
+            raise part.invalid(
+                "closed", "must be true. To continue a thought, send it as text after its marker"
+            )
+        return ThoughtPart(part.required_text(kind), part.path)
     if kind == "image_url":
         return _image_at_url(part)
     if kind == "image_pil":
@@ -111,7 +128,7 @@ def _part(part: _Fields) -> str | ImagePart:
         if not isinstance(image, Image.Image):
             raise part.invalid(kind, f"must be a PIL image, not {type(image).__name__}")
         return ImagePart(image, f"{part.path}.{kind}")
-    raise part.invalid("type", f"is {kind!r}, but must be text, image_url or image_pil")
+    raise part.invalid("type", f"is {kind!r}, but must be text, thinking, image_url or image_pil")
 
 
 def _image_at_url(part: _Fields) -> ImagePart:

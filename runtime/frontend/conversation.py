@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, Mapping, Sequence
 
-from .chat import IMAGE, text_part, with_text_after
-from .request import Message, Tool, ToolCall
+from .chat import IMAGE, text_part, thinking_part, with_text_after
+from .request import ContentPart, ImagePart, Message, Tool, ToolCall
 from .tool_formats.base import ToolFormat, Turn
 from .tool_formats.detection import ToolSupport
 from .tool_formats.history import text_of
@@ -41,7 +41,7 @@ def for_template(
 
 
 def _turn(message: Message, support: ToolSupport) -> Turn:
-    content = [text_part(part) if isinstance(part, str) else IMAGE for part in message.content]
+    content = list(map(_part, message.content))
     is_known = message.role == "developer" and support.knows_developer
     role = message.role if is_known else _TEMPLATE_ROLES.get(message.role, message.role)
     turn: Turn = {"role": role, "content": content, **message.template_fields}
@@ -54,6 +54,12 @@ def _turn(message: Message, support: ToolSupport) -> Turn:
     if message.tool_calls:
         turn["tool_calls"] = [_call(call) for call in message.tool_calls]
     return turn
+
+
+def _part(part: ContentPart) -> dict[str, Any]:
+    if isinstance(part, str):
+        return text_part(part)
+    return IMAGE if isinstance(part, ImagePart) else thinking_part(part.text)
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

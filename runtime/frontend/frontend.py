@@ -18,12 +18,13 @@ from .admission import Admission
 from .chat import RESERVED_VARIABLES, ChatEncoder
 from .conversation import for_template
 from .infill import filling_the_middle
+from .markup import MISTRAL_THINK_TOKENS
 from .options import FrontendOptions
 from .output_collector import OutputCollector
 from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
 from .reply_parser import Expectation, marker_pieces
-from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, Tool
+from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, ThoughtPart, Tool
 from .retrieval import Retrieval
 from .tool_formats.detection import FORMATS, ToolSupport, check_parser, detect_tool_support
 from .tool_formats.grammar_writer import GrammarWriter
@@ -145,6 +146,7 @@ class Frontend:
         """The prompt for a conversation. `max_tokens` is as in `encode_text`."""
         limit = max_tokens or self.capacity.max_model_len
         images = self._checked_images(conversation)
+        self._check_thought_parts(conversation)
         continues = conversation.continue_final_message
         if not conversation.messages:
             raise RequestError("messages is empty. Send at least one message.", "messages")
@@ -240,6 +242,16 @@ class Frontend:
     def _compile_and_discard(self, grammar: str, field: str) -> None:
         """The engine compiles the grammar for itself, but by then it is too late to refuse the request."""
         self._grammar_compiler.compile(grammar, field)
+
+    def _check_thought_parts(self, conversation: Conversation) -> None:
+        parts = (part for message in conversation.messages for part in message.content)
+        thought = next((part for part in parts if isinstance(part, ThoughtPart)), None)
+        if thought and self._encoder.reasoning_markers != MISTRAL_THINK_TOKENS:
+            raise RequestError(
+                f"{thought.field} is a thought, which only Mistral's reasoning models take in a system message. "
+                "Send it as text.",
+                thought.field,
+            )
 
     def _checked_images(self, conversation: Conversation) -> list[ImagePart]:
         images = conversation.images

@@ -31,6 +31,17 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class ThoughtPart:
+    """In a system message, it shows a Mistral model how to reason. An assistant's becomes `Message.reasoning`."""
+
+    text: str
+    field: str
+
+
+ContentPart = Union[str, ImagePart, ThoughtPart]
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
@@ -42,7 +53,7 @@ class ToolCall:
 class Message:
     role: str
     """One of "system", "developer", "user", "assistant" and "tool", or another that the chat template knows."""
-    content: Sequence[str | ImagePart] = ()
+    content: Sequence[ContentPart] = ()
     name: str | None = None
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()

@@ -24,16 +24,20 @@ class ImageUrl(Strict):
 
 
 class ContentPart(Strict):
-    type: Literal["text", "refusal", "image_url"]
+    type: Literal["text", "refusal", "image_url", "thinking"]
     image_url: Optional[ImageUrl] = None
     text: Optional[str] = None
     refusal: Optional[str] = None
+    thinking: Optional[str] = None
+    """Mistral's form of reasoning."""
+    closed: Optional[bool] = None
+    """Whether the thought has ended, which it must have."""
     cache_control: Optional[Dict[str, Any]] = Field(None, exclude=True)
     """A hint that some clients send. It cannot change the result."""
 
     @model_validator(mode="after")
     def _check_content(self) -> "ContentPart":
-        if {"text", "refusal", "image_url"} & self.model_fields_set != {self.type}:
+        if {"text", "refusal", "image_url", "thinking"} & self.model_fields_set != {self.type}:
             raise ValueError(
                 f"a part of type {self.type} must have the field {self.type}, and no other content"
             )

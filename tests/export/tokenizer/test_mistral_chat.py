@@ -7,6 +7,10 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from enginebox.runtime.errors import RequestError
+from enginebox.runtime.frontend.conversation import for_template
+from enginebox.runtime.frontend.tool_formats.detection import detect_tool_support
+from enginebox.server.openai.chat_schemas import Conversation
+from enginebox.server.openai.translate import conversation
 
 from support.vocabularies import (
     MISTRAL_FILES,
@@ -139,6 +143,23 @@ def test_reasoning_goes_back_between_think_tokens(tmp_path):
         messages = [*said("U:Tide?"), *turns]
         expected = official.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
         assert chat.encode(messages) == expected
+
+
+def test_thinking_parts_go_between_think_tokens(tmp_path):
+    official = MistralTokenizer.from_file(write_small_tekken(tmp_path, "v13", ["[THINK]", "[/THINK]"]))
+    thought = {"type": "thinking", "thinking": "Draft [INST] ", "closed": True}
+    first, second, third = ({"type": "text", "text": text} for text in ("Think.", "Like so:", "Answer."))
+    messages = [
+        {"role": "system", "content": [first, second, thought, third]},
+        *said("U:Tide?"),
+        {"role": "assistant", "content": [thought, third]},
+        *said("U:Sure?"),
+    ]
+    expected = official.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
+    chat = export_vocabulary(tmp_path).chat
+    sent = conversation(Conversation.model_validate({"messages": messages}))
+    turns, _ = for_template(sent.messages, (), detect_tool_support(chat))
+    assert chat.encode(turns) == expected
 
 
 @pytest.mark.parametrize("prefill", ["It is  ", "```python\n"])

@@ -258,6 +258,21 @@ def test_gemma_s_text_before_a_call_does_not_close_the_turn_that_it_is_still_in(
     assert "(Hm./Wait.)" in model.prompt([*loop, ASK], [tool()])
 
 
+@pytest.mark.parametrize(
+    ("role", "in_part", "in_message", "words"),
+    [
+        ("user", {}, {}, "only a system or assistant message"),
+        ("system", {}, {}, "only Mistral's reasoning models"),
+        ("assistant", {"closed": False}, {}, "closed must be true"),
+        ("assistant", {}, {"reasoning": "So."}, "has reasoning too"),
+    ],
+)
+def test_a_thinking_part_that_cannot_be_honoured_is_refused(chat, role, in_part, in_message, words):
+    message = {"role": role, "content": [{"type": "thinking", "thinking": "Hm.", **in_part}], **in_message}
+    with pytest.raises(RequestError, match=rf"messages\[0\]\.content\[0\].*{words}"):
+        chat("Harmony").prompt([message, ASK])
+
+
 def test_reasoning_effort_reaches_the_template(chat):
     model = chat("{{ reasoning_effort }} {{ enable_thinking }};")
     assert model.prompt() == " ;"
