@@ -72,7 +72,8 @@ def describe_model(settings: Settings) -> ModelFacts:
     config = read_config(folder, options.hf_overrides)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
     vision = None if options.language_model_only else declared_vision(folder, config)
-    return checkpoint_facts(config, options, dtype, vision_bytes(vision, config.spec, dtype) if vision else 0)
+    tower_bytes = vision_bytes(vision, config.spec, dtype, options) if vision else 0
+    return checkpoint_facts(config, options, dtype, tower_bytes)
 
 
 def bundle_facts(bundle: Bundle) -> ModelFacts:

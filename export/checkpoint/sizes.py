@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _FOUR_BIT_BYTES = 0.58  # with its share of a group's scale and zero
 _GROUPED_INT8_BYTES = 1.03
+_TWELVE_BIT_BYTES = 1.52
 
 
 def geometry_of(spec: DecoderSpec) -> Geometry:
@@ -70,14 +71,15 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     layers = sum(_count(shape) * widths.of(shape) for shape in _layer_matrices(spec, config.names))
     if spec.rank.index:
         return int(layers)
-    table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else _width(dtype)
+    plain_width = _plain_width(dtype, options)
+    table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else plain_width
     tables = spec.vocab_size * spec.state_size * (2 if spec.has_lm_head and not spec.tied_head else 1)
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
     if own := spec.layer_embeddings:
         width = len(spec.layers) * own.size
         tables += own.vocab_size * width
-        layers += spec.hidden_size * width * _width(dtype)  # their projection, which --quantize leaves alone
+        layers += spec.hidden_size * width * plain_width  # their projection, which --quantize leaves alone
     return int(layers + tables * table_width)
 
 
@@ -93,16 +95,19 @@ def expert_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     return weight_bytes(config, dtype, options) - weight_bytes(without, dtype, options)
 
 
-def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str) -> int:
+def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str, options: ExportOptions) -> int:
     tower = vision.tower
     layers = sum(map(_count, _layer_matrices(tower, vision.names)))
     patches = 3 * vision.patch_size**2 * tower.hidden_size
     merger = (vision.merge_size * tower.hidden_size) ** 2 if vision.merger else 0
     projector = (tower.hidden_size + spec.hidden_size) * spec.hidden_size
-    return (layers + patches + merger + projector) * _width(dtype)
+    return int((layers + patches + merger + projector) * _plain_width(dtype, options))
 
 
-def _width(dtype: str) -> int:
+def _plain_width(dtype: str, options: ExportOptions) -> float:
+    """The bytes of a weight that is not quantised. The CPU packs bfloat16 in 12 bits."""
+    if dtype == "bfloat16" and options.target == "cpu":
+        return _TWELVE_BIT_BYTES
     return 4 if dtype == "float32" else 2
 
 
@@ -126,7 +131,7 @@ class _LayerWidths:
     """The bytes of one weight in each of the layers' matrices, with its share of the scales."""
 
     def __init__(self, config: ModelConfig, dtype: str, options: ExportOptions) -> None:
-        self._dtype = dtype
+        self._plain_width = _plain_width(dtype, options)
         self._is_cpu = options.target == "cpu"
         self._unrounded = config.names.unrounded
         self._quantizer = Quantizer.for_options(options, dtype)
@@ -136,7 +141,7 @@ class _LayerWidths:
     def of(self, shape: MatrixShape) -> float:
         storage = self._storage_of(shape.module)
         if storage is None:
-            return _width(self._dtype)
+            return self._plain_width
         code, group_size = storage
         group_size = min(group_size or shape.inputs, shape.inputs)
         if code == "fp4":

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import torch
 
+from enginebox.export import export
 from enginebox.export.checkpoint.config import generation_defaults, read_config
 from enginebox.export.checkpoint.sizes import bundle_dtype, weight_bytes
 from enginebox.export.options import ExportOptions
@@ -11,7 +13,7 @@ from enginebox.export.tokenizer.convert import export_tokenizer
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.bundle.manifest import GenerationDefaults
 
-from support.checkpoints import edit_json, tiny_tokenizer
+from support.checkpoints import edit_json, save_checkpoint, tiny_tokenizer
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 100}
 NVFP4 = {
@@ -100,6 +102,14 @@ def test_gemma_avoids_float16_on_a_gpu(tmp_path, caplog):
     assert "overflow" not in caplog.text
     assert bundle_dtype("float16", spec, ExportOptions("tensorrt", dtype="float16")) == "float16"
     assert "overflow" in caplog.text
+
+
+def test_the_forecast_of_bfloat16_on_the_cpu_is_the_size_of_the_bundle(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 8}
+    save_checkpoint(tmp_path, "llama", torch.bfloat16, **sizes)
+    stored = (export(tmp_path, tmp_path / "bundle", target="cpu") / "model.weights").stat().st_size
+    forecast = weight_bytes(read_config(tmp_path), "bfloat16", ExportOptions("cpu"))
+    assert forecast == pytest.approx(stored, rel=0.05)
 
 
 @pytest.mark.parametrize(
