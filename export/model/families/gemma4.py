@@ -10,6 +10,7 @@ from ..rotary import rotary_from
 from ..spec import Attention, DecoderSpec, ExpertNames, Experts, Layer, LayerEmbeddings, Mlp, Routing
 from . import gemma
 from .common import Model, activation, require
+from .mixtures import check_experts
 from .wrapper import wrapped
 
 NAMES = replace(
@@ -108,7 +109,7 @@ def _feed_forward(config: Any, attention: Attention) -> Mlp | Experts:
     for key in ("num_experts", "top_k_experts", "moe_intermediate_size"):
         if not getattr(config, key):
             raise EngineboxError(f"enable_moe_block needs {key}.")
-    return Experts(
+    experts = Experts(
         count=config.num_experts,
         size=config.moe_intermediate_size,
         activation=mlp.activation,
@@ -116,6 +117,8 @@ def _feed_forward(config: Any, attention: Attention) -> Mlp | Experts:
         shared=mlp,
         own_norms=True,
     )
+    check_experts(experts)
+    return experts
 
 
 def _layer_embeddings(config: Any) -> LayerEmbeddings | None:

@@ -19,7 +19,7 @@ def with_experts(
     spec: DecoderSpec, experts: Experts, is_sparse: Callable[[int], bool] = lambda _: True
 ) -> DecoderSpec:
     """The same model, with `experts` as the feed-forward of each layer for whose number `is_sparse` holds."""
-    _check(experts)
+    check_experts(experts)
     layers = [
         replace(layer, feed_forward=experts) if is_sparse(index) else layer
         for index, layer in enumerate(spec.layers)
@@ -40,21 +40,27 @@ def qwen3_moe(config: Any) -> Model:
     spec = with_attention(
         with_attention_bias(llama_like(config, config.sliding_window), config), qk_norm=True
     )
-    if config.decoder_sparse_step < 1:
-        raise EngineboxError("decoder_sparse_step must be positive.")
-    if config.num_experts == 0:
-        return spec, NAMES
-    experts = Experts(
+    return with_qwen_experts(spec, config, qwen_experts(config, config.norm_topk_prob)), NAMES
+
+
+def qwen_experts(config: Any, renormalise: bool) -> Experts:
+    return Experts(
         count=config.num_experts,
         size=config.moe_intermediate_size,
         activation=activation(config, "hidden_act"),
-        routing=Routing(top_k=config.num_experts_per_tok, renormalise=config.norm_topk_prob),
+        routing=Routing(top_k=config.num_experts_per_tok, renormalise=renormalise),
     )
+
+
+def with_qwen_experts(spec: DecoderSpec, config: Any, experts: Experts) -> DecoderSpec:
+    """In the layers that Qwen's configs make sparse, which may be none."""
+    if config.decoder_sparse_step < 1:
+        raise EngineboxError("decoder_sparse_step must be positive.")
 
     def is_sparse(layer: int) -> bool:
         return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
 
-    return with_experts(spec, experts, is_sparse), NAMES
+    return with_experts(spec, experts, is_sparse) if experts.count else spec
 
 
 def granitemoe(config: Any) -> Model:
@@ -132,7 +138,7 @@ def _separate(block: str, gate: str, up: str, down: str) -> tuple[str, str, str]
     return prefix + gate, prefix + up, prefix + down
 
 
-def _check(experts: Experts) -> None:
+def check_experts(experts: Experts) -> None:
     routing = experts.routing
     if min(experts.count, experts.size) < 1:
         raise EngineboxError("the number and the size of the experts must be positive.")

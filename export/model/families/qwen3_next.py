@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
-from ..spec import DecoderSpec, DeltaNetNames, Experts, GatedDeltaNet, Mlp, Routing
+from ..spec import DecoderSpec, DeltaNetNames, Experts, GatedDeltaNet, Mlp
 from . import llama
 from .common import Model, require, with_attention
-from .mixtures import with_experts
+from .mixtures import qwen_experts, with_experts, with_qwen_experts
 from .wrapper import wrapped
 
 # The multi-token-prediction head only drafts tokens.
@@ -36,15 +36,7 @@ def qwen3_5_moe_text(config: Any) -> Model:
 
 
 def qwen3_next(config: Any) -> Model:
-    if config.decoder_sparse_step < 1:
-        raise EngineboxError("decoder_sparse_step must be positive.")
-    if config.num_experts == 0:
-        return _hybrid(config), _NEXT_NAMES
-
-    def is_sparse(layer: int) -> bool:
-        return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
-
-    return with_experts(_hybrid(config), _experts(config, config.norm_topk_prob), is_sparse), _NEXT_NAMES
+    return with_qwen_experts(_hybrid(config), config, _experts(config, config.norm_topk_prob)), _NEXT_NAMES
 
 
 qwen3_5 = wrapped({"qwen3_5_text": qwen3_5_text}, "visual")
@@ -97,11 +89,5 @@ def _delta_net(config: Any) -> GatedDeltaNet:
 
 
 def _experts(config: Any, renormalise: bool) -> Experts:
-    return Experts(
-        count=config.num_experts,
-        size=config.moe_intermediate_size,
-        activation="silu",
-        routing=Routing(top_k=config.num_experts_per_tok, renormalise=renormalise),
-        shared=Mlp(size=config.shared_expert_intermediate_size, activation="silu", gated=True),
-        shared_gate=True,
-    )
+    shared = Mlp(size=config.shared_expert_intermediate_size, activation="silu", gated=True)
+    return replace(qwen_experts(config, renormalise), shared=shared, shared_gate=True)

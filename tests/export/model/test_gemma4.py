@@ -92,6 +92,7 @@ def test_the_forecast_counts_every_matrix(tmp_path):
         ({"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ({"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
         ({"enable_moe_block": True}, "num_experts"),
+        (GEMMA4_EXPERTS | {"top_k_experts": 5}, "between 1 and the 4"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
     ],
 )
