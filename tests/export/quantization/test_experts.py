@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from enginebox.export import export
 
 from support.checkpoints import edit_json, edit_tensors, save_checkpoint
+from support.graphs import graph_divergence, write_tensorrt_graph
 from support.oracle import assert_exports_as
 from support.quantised import save_awq, save_compressed, save_fp8_blocks, save_gptq, save_modelopt
 
@@ -44,8 +45,9 @@ def test_verify_fuses_the_experts_where_transformers_would_not(tmp_path):
     assert_exports_as(tmp_path, model, verify=True)
 
 
-def test_ranks_divide_quantised_experts_between_groups(tmp_path, caplog):
-    model = ONE_BY_ONE["gptq"](tmp_path, model=save_checkpoint(tmp_path, "qwen3_moe", **QWEN_SIZES))
+@pytest.mark.parametrize("kind", ["gptq", "modelopt-nvfp4"])
+def test_ranks_divide_quantised_experts_between_groups(tmp_path, caplog, kind):
+    model = ONE_BY_ONE[kind](tmp_path, model=save_checkpoint(tmp_path, "qwen3_moe", **QWEN_SIZES))
     assert_exports_as(tmp_path, model, tensor_parallel_size=2)
     assert "Widened" not in caplog.text
 
@@ -95,6 +97,9 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     edit_tensors(tmp_path, in_mxfp4)
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
     assert_packed(assert_exports_as(tmp_path, model, verify=True), model)
+    # With four ranks, the shares cut through MXFP4's groups.
+    graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", tensor_parallel_size=4)
+    assert graph_divergence(graph, model, length=8) < 5e-4
 
 
 @pytest.mark.parametrize("model_type, sizes", [("gpt_oss", GPT_OSS_SIZES), ("glm4_moe", {})])
