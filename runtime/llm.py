@@ -12,12 +12,19 @@ from .errors import EngineboxError, RequestError
 from .frontend.chat import ChatEncoder
 from .frontend.chat_dicts import read_messages, read_tool_choice, read_tools
 from .frontend.deltas import Delta, group_parts
-from .frontend.fitting import Truncation
 from .frontend.frontend import Frontend
 from .frontend.options import FrontendOptions
 from .frontend.output_collector import OutputCollector
-from .frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt, ToolCall
-from .frontend.retrieval import EmbedRequest, ScoreRequest
+from .frontend.request import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    EmbedRequest,
+    Prompt,
+    ScoreRequest,
+    ToolCall,
+    Truncation,
+)
 from .options import EngineOptions
 from .protocol import Abort
 from .resolve import resolve_bundle

@@ -7,15 +7,21 @@ import dataclasses
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, Iterator, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from ..runtime.frontend.frontend import Frontend
 from ..runtime.frontend.output_collector import OutputCollector
-from ..runtime.frontend.request import ChatRequest, CompletionRequest, Conversation, Prompt
-from ..runtime.frontend.retrieval import EmbedRequest, Retrieval, ScoreRequest
+from ..runtime.frontend.request import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    EmbedRequest,
+    Prompt,
+    ScoreRequest,
+)
 from .engine.client import EngineClient
 from .http.backpressure import refusal_for_model
 from .http.generation import GenerationResponse
@@ -24,6 +30,9 @@ from .image_requests import ImageRequests
 from .monitoring.metrics import Metrics
 from .options import ServerOptions
 from .request_limits import RepetitionMeter, check_choices, check_inputs, within_token_limit
+
+if TYPE_CHECKING:
+    from ..runtime.frontend.retrieval import Retrieval
 
 _Result = TypeVar("_Result")
 

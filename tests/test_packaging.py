@@ -35,13 +35,17 @@ def source_files():
     )
 
 
-def test_serving_a_bundle_imports_no_export_library(tiny_bundle):
+def test_a_cpu_bundle_is_served_with_no_library_for_exports_or_gpus(tiny_bundle):
     with serving(tiny_bundle, "--kv-cache-tokens", 256, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
         server.chat("hello", max_tokens=2)
         lines = [line for line in server.log.splitlines() if line.startswith("import time:")]
+        libraries_of_the_server = Path(f"/proc/{server.process.pid}/maps").read_text()
     imported = {line.rpartition("|")[2].strip().split(".")[0] for line in lines}
     assert {"fastapi", "onnxruntime"} <= imported  # so both processes were watched
-    assert not imported & {"torch", "transformers", "onnx", "huggingface_hub", "triton", "ray"}
+    assert not imported & {"torch", "transformers", "onnx", "huggingface_hub", "ray"}
+    assert not imported & {"cuda", "tensorrt", "tensorrt_rtx", "triton"}
+    # Only the engine needs NumPy, and the server's imports decide how soon the port opens.
+    assert "/msgspec/" in libraries_of_the_server and "/numpy/" not in libraries_of_the_server
 
 
 def build(kind, source, output, compiler):

@@ -25,6 +25,11 @@ def blocks_for_a_step(step_tokens: int, sequences: int) -> int:
     return blocks_for(step_tokens) + min(sequences, step_tokens)
 
 
+def shared_prompt_blocks(prompt_length: int) -> int:
+    """Full blocks before the prompt's last token, which must be computed to get its logits."""
+    return (prompt_length - 1) // BLOCK_SIZE
+
+
 def blocks_per_choice(capacity: Capacity, shared: int, width: int) -> int:
     """How long each choice of a request can grow, if it is alone and its choices share their first blocks."""
     fits, too_many = shared, max(capacity.num_blocks, blocks_for(capacity.max_model_len)) + 1

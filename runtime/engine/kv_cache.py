@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from ..backends.kv_room import peak_blocks
+from ..backends.kv_room import peak_blocks, shared_prompt_blocks
 from ..backends.step import NO_BLOCK, NO_STATE
 from ..bundle.manifest import BLOCK_SIZE, blocks_for
 from ..options import Capacity
 from .blocks import BlockPool
 from .schedule import Chunk
-from .sequence import Request, Sequence, shared_prompt_blocks
+from .sequence import Request, Sequence
 
 # A chat template may end a prompt with a few tokens, such as "<think>", that it leaves out at the next turn.
 _FICKLE_PROMPT_END = 8

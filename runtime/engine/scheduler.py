@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections import deque
 
+from ..backends.kv_room import shared_prompt_blocks
 from ..bundle.manifest import BLOCK_SIZE
 from ..options import Capacity
 from .drafts import Proposer
 from .kv_cache import KVCacheManager
 from .recurrent_cache import RecurrentCacheManager
 from .schedule import Chunk, Schedule
-from .sequence import Request, Sequence, shared_prompt_blocks
+from .sequence import Request, Sequence
 
 
 class Scheduler:

@@ -15,11 +15,6 @@ if TYPE_CHECKING:
     from ..sampling.penalties import TokenEdits
 
 
-def shared_prompt_blocks(prompt_length: int) -> int:
-    """Full blocks before the prompt's last token, which must be computed to get its logits."""
-    return (prompt_length - 1) // BLOCK_SIZE
-
-
 class Request:
     """A job's live sequences, which are scheduled and preempted together."""
 

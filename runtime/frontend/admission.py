@@ -11,9 +11,8 @@ from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 import msgspec
 
-from ..backends.kv_room import blocks_per_choice, longest_sequence
+from ..backends.kv_room import blocks_per_choice, longest_sequence, shared_prompt_blocks
 from ..bundle.manifest import BLOCK_SIZE, Manifest
-from ..engine.sequence import shared_prompt_blocks
 from ..errors import RequestError
 from ..options import Capacity
 from ..protocol import Job, PromptImage

@@ -7,20 +7,13 @@ from typing import Iterator, NamedTuple, Sequence
 from ..errors import RequestError
 from ..text.framing import Frame, shares_of_room
 from ..text.tokenizer import Tokenizer
-from .request import Prompt
+from .request import Prompt, Truncation
 
 # Tokenising megabytes takes seconds, so only the part of a text that could fit is read. A tokenizer may drop
 # whitespace and unknown words, so a token can stand for more characters than it spells.
 _MOST_CHARS_PER_TOKEN = 128
 # Enough to share among the cores, and few enough that a refusal comes quickly.
 _TEXTS_AT_A_TIME = 16
-
-
-class Truncation(NamedTuple):
-    tokens: int | None = None
-    """The length to cut an input to. -1 is the model's limit, and None refuses an input over that."""
-    side: str | None = None
-    """Which end is cut off. None does as the model's tokenizer does."""
 
 
 class Text(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
 
 from ..bundle.manifest import Task
 from ..errors import EngineboxError, RequestError
@@ -25,9 +25,11 @@ from .reasoning import expectation_after, grammar_has_marker, may_reason
 from .reply_grammar import after_free_reasoning, answer_expression, output_expression
 from .reply_parser import Expectation, marker_pieces
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, ThoughtPart, Tool
-from .retrieval import Retrieval
 from .tool_formats.detection import FORMATS, ToolSupport, check_parser, detect_tool_support
 from .tool_formats.grammar_writer import GrammarWriter
+
+if TYPE_CHECKING:
+    from .retrieval import Retrieval
 
 _REMEMBERED_GRAMMARS = 16
 _USES = {
@@ -68,6 +70,8 @@ class Frontend:
         pooling = bundle.manifest.pooling
         self._retrieval = None
         if pooling:
+            from .retrieval import Retrieval  # it needs NumPy, which a server of other models starts without
+
             self._retrieval = Retrieval(self.tokenizer, pooling, self._admission, capacity.max_model_len)
         self._image_decoding = threading.Lock()
         self._grammar_compiler = GrammarCompiler(bundle)

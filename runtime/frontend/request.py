@@ -6,7 +6,7 @@ Errors name a field as it is spelt here or in `SamplingParams`. See field_names.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Literal, Mapping, NamedTuple, Sequence, Union
 
 from ..sampling.params import SamplingParams
 
@@ -128,3 +128,32 @@ class CompletionRequest:
     """Used if `params` has no max_tokens. Unlike max_tokens, it shrinks to fit the context."""
     suffix: str = ""
     """The text that follows the completion, for a model that can fill in the middle."""
+
+
+class Truncation(NamedTuple):
+    tokens: int | None = None
+    """The length to cut an input to. -1 is the model's limit, and None refuses an input over that."""
+    side: str | None = None
+    """Which end is cut off. None does as the model's tokenizer does."""
+
+
+class EmbedRequest(NamedTuple):
+    inputs: Sequence[Prompt]
+    truncation: Truncation = Truncation()
+    dimensions: int | None = None
+    normalize: bool | None = None
+    """None does as the model says."""
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+
+class ScoreRequest(NamedTuple):
+    queries: Sequence[str]
+    """One for all the documents, or one for each."""
+    documents: Sequence[str]
+    truncation: Truncation = Truncation()
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    use_activation: bool = True
+    cache_salt: str | None = None

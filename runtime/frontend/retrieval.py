@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from ..sampling.params import SamplingParams
 from ..text.framing import NO_FRAME, Frame
 from ..text.tokenizer import Tokenizer
 from .admission import Admission
-from .fitting import Fitter, Truncation
+from .fitting import Fitter
 from .output_collector import OutputCollector
-from .request import Prompt
+from .request import EmbedRequest, Prompt, ScoreRequest
 
 if TYPE_CHECKING:
     from ..engine.pooler import Floats
@@ -25,28 +25,6 @@ if TYPE_CHECKING:
 _PROMPT_NAMES = {"queries": ("query",), "documents": ("document", "passage", "corpus")}
 _SHORTEST_NORM = 1e-12
 _NO_REPLY = SamplingParams()
-
-
-class EmbedRequest(NamedTuple):
-    inputs: Sequence[Prompt]
-    truncation: Truncation = Truncation()
-    dimensions: int | None = None
-    normalize: bool | None = None
-    """None does as the model says."""
-    prompt_name: str | None = None
-    add_special_tokens: bool = True
-    cache_salt: str | None = None
-
-
-class ScoreRequest(NamedTuple):
-    queries: Sequence[str]
-    """One for all the documents, or one for each."""
-    documents: Sequence[str]
-    truncation: Truncation = Truncation()
-    max_tokens_per_query: int | None = None
-    max_tokens_per_doc: int | None = None
-    use_activation: bool = True
-    cache_salt: str | None = None
 
 
 class Retrieval:

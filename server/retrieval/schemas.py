@@ -4,8 +4,7 @@ from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from ...runtime.frontend import retrieval
-from ...runtime.frontend.fitting import Truncation
+from ...runtime.frontend import request as frontend
 from ..openai.schemas import Prompts, Strict, as_list_of_prompts
 
 Texts = Union[str, List[str]]
@@ -44,8 +43,8 @@ class PoolingRequest(Strict):
     }
 
     @property
-    def truncation(self) -> Truncation:
-        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
+    def truncation(self) -> frontend.Truncation:
+        return frontend.Truncation(self.truncate_prompt_tokens, self.truncation_side)
 
 
 class EmbeddingRequest(PoolingRequest):
@@ -65,8 +64,8 @@ class EmbeddingRequest(PoolingRequest):
     def _check_input(cls, given: Any) -> Any:
         return as_list_of_prompts(given)
 
-    def translated(self) -> retrieval.EmbedRequest:
-        return retrieval.EmbedRequest(
+    def translated(self) -> frontend.EmbedRequest:
+        return frontend.EmbedRequest(
             self.input,
             self.truncation,
             self.dimensions,
@@ -88,8 +87,8 @@ class ScoringRequest(PoolingRequest):
     def _check_texts(cls, texts: Any) -> List[str]:
         return _as_list_of_texts(texts)
 
-    def _against(self, queries: List[str]) -> retrieval.ScoreRequest:
-        return retrieval.ScoreRequest(
+    def _against(self, queries: List[str]) -> frontend.ScoreRequest:
+        return frontend.ScoreRequest(
             queries,
             self.documents,
             self.truncation,
@@ -119,7 +118,7 @@ class ScoreRequest(ScoringRequest):
                         body[ours] = body.pop(name)
         return body
 
-    def translated(self) -> retrieval.ScoreRequest:
+    def translated(self) -> frontend.ScoreRequest:
         return self._against(self.queries)
 
 
@@ -132,5 +131,5 @@ class RerankRequest(ScoringRequest):
         {"query": "What moves the sea?", "documents": ["A lighthouse.", "The moon."], "top_n": 1}
     )
 
-    def translated(self) -> retrieval.ScoreRequest:
+    def translated(self) -> frontend.ScoreRequest:
         return self._against([self.query])
