@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class _Body(msgspec.Struct):
 @dataclass
 class BatchRequest:
     id: str
-    """Follows from the line and the models, so that a later run knows which results it has."""
+    """Follows from the line and the models' settings, so that a later run knows which results it has."""
     line: int
     custom_id: str | None = None
     url: str = ""
@@ -40,6 +41,7 @@ class BatchRequest:
 
 
 def read_requests(path: Path, models: str) -> list[BatchRequest]:
+    """`models` is any text that stands for the models and their settings."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
@@ -48,7 +50,7 @@ def read_requests(path: Path, models: str) -> list[BatchRequest]:
     repeats: Counter[bytes] = Counter()
     first_lines: dict[str, int] = {}
     for number, line in enumerate(lines, 1):
-        line = line.strip()
+        line = line.lstrip(codecs.BOM_UTF8).strip()
         if not line:
             continue
         repeats[line] += 1
@@ -69,7 +71,7 @@ def read_requests(path: Path, models: str) -> list[BatchRequest]:
 
 def _parsed(request: BatchRequest, line: bytes) -> BatchRequest:
     try:
-        text = line.decode("utf-8-sig")
+        text = line.decode()
         request.custom_id = msgspec.json.decode(text, type=_Named).custom_id
         fields = msgspec.json.decode(text, type=_Line)
         request.url, request.body = fields.url, bytes(fields.body)

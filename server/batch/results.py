@@ -103,8 +103,8 @@ class Results:
             result = _decoded(line)
             if line.strip() and (result is None or (result.id not in wanted and result.status == 200)):
                 raise EngineboxError(
-                    f"{self._path} exists, and its line {number} is no result of these requests and this model. "
-                    "Name another file, or remove that one."
+                    f"{self._path} exists, and its line {number} is no result of these requests, from this model "
+                    "with these settings. Name another file, or remove that one."
                 )
             # What failed is tried again, since the flags may have been mended.
             if result and result.status == 200:

@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from enginebox.cli.commands import run_batch
+from enginebox.cli.settings.fields import Settings
 from enginebox.runtime import EngineboxError
 from enginebox.server.batch.requests import read_requests
 from enginebox.server.batch.results import opened_results
@@ -58,7 +60,7 @@ def test_a_file_from_windows_has_the_same_requests(tmp_path):
     (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n\r\n").strip())
     (tmp_path / "wide").write_bytes(clean.decode().encode("utf-16"))
     clean, saved = (read_requests(tmp_path / name, "m") for name in ("clean", "saved"))
-    assert [(each.custom_id, each.body) for each in saved] == [(each.custom_id, each.body) for each in clean]
+    assert [(each.id, each.body) for each in saved] == [(each.id, each.body) for each in clean]
     with pytest.raises(EngineboxError, match="must be UTF-8"):
         read_requests(tmp_path / "wide", "m")
 
@@ -87,3 +89,18 @@ def test_two_runs_cannot_share_an_output(tmp_path):
     refused = pytest.raises(EngineboxError, match="Another run")
     with opened_results(tmp_path / "out", []), refused, opened_results(tmp_path / "out", []):
         pass
+
+
+def test_only_settings_that_change_answers_keep_a_run_from_going_on(tmp_path):
+    def shape(model=tmp_path, **settings):
+        return run_batch.what_shapes_answers(Settings(model=str(model), **settings))
+
+    assert shape() == shape(f"{tmp_path}/", max_model_len=64, threads=1, served_model_name=["m"])
+    others = [shape("org/b"), shape(quantize="int8"), shape(seed=1), shape(models=[{"chat_template": "{{"}])]
+    assert len({shape(), *others}) == 5
+
+
+def test_the_input_cannot_be_the_output(tmp_path):
+    (tmp_path / "in").write_bytes(line("a"))
+    with pytest.raises(EngineboxError, match="-i and -o both name"):
+        run_batch.run(Settings(model="m", input_file=f"{tmp_path}/in", output_file=f"{tmp_path}/./in"))
