@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
+
+_encode = msgspec.json.Encoder().encode
 
 
 class StreamFormat(NamedTuple):
@@ -22,3 +26,12 @@ class StreamFormat(NamedTuple):
 
 SERVER_SENT_EVENTS = StreamFormat("text/event-stream", b"\n\n", b": keep-alive\n\n")
 JSON_LINES = StreamFormat("application/x-ndjson", b"\n", b"\n")
+
+
+def json_line(payload: Any) -> bytes:
+    data = _encode(payload)
+    if not data.isascii():
+        # These are legal inside JSON, but some clients split lines at them.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data + b"\n"

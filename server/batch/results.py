@@ -13,9 +13,12 @@ from typing import BinaryIO, Iterator, NamedTuple, Optional, Sequence
 import msgspec
 
 from ...runtime.errors import EngineboxError
+from ..stream_formats import json_line
 from .requests import BatchRequest
 
 _LINE_START = b'{"id":"batch_req_'
+# Standard output, even if it leads to a file, is not ours to read or replace: the log may be going there too.
+_DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
 class Response(msgspec.Struct):
@@ -64,7 +67,7 @@ class Results:
         return sum(stored.status != 200 for stored in self._stored.values())
 
     def add(self, result: Result) -> None:
-        line = msgspec.json.encode(result) + b"\n"
+        line = json_line(result)
         with _writing(self._path):
             self._file.write(line)
             self._file.flush()
@@ -76,7 +79,8 @@ class Results:
         if not self._file.readable():
             return
         path = self._path.resolve()
-        with _writing(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        needs = " It has all the results, but putting them in order needs room for a copy beside it."
+        with _writing(path, needs), tempfile.TemporaryDirectory(dir=path.parent) as folder:
             ordered = Path(folder, path.name)
             with ordered.open("wb") as copy:
                 for request in self._requests:
@@ -115,9 +119,9 @@ class Results:
 @contextlib.contextmanager
 def opened_results(path: Path, requests: Sequence[BatchRequest]) -> Iterator[Results]:
     """A pipe or a device is only written to."""
-    is_file = path.is_file() or not path.exists()
     with _writing(path):
-        file: BinaryIO = path.open("a+b") if is_file else path.open("wb")
+        is_file = path.parent not in _DEVICE_FOLDERS and (path.is_file() or not path.exists())
+        file: BinaryIO = path.open("a+b") if is_file else path.open("ab")
     try:
         yield Results(path, file, requests)
     finally:
@@ -133,8 +137,8 @@ def _decoded(line: bytes) -> Result | None:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Path, advice: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise EngineboxError(f"Cannot write {path}: {error.strerror}.") from None
+        raise EngineboxError(f"Cannot write {path}: {error.strerror}.{advice}") from None

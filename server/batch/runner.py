@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import signal
 from dataclasses import replace
 from typing import Sequence
@@ -22,15 +23,20 @@ from ..threads import limit_threads
 from .requests import BatchRequest
 from .results import LineError, Response, Result, Results
 
+logger = logging.getLogger(__name__)
+
 _TICK_SECONDS = 0.1
 
 
 def run_batch(starting: Sequence[StartingModel], results: Results) -> None:
     models = ServedModels(starting)
-    app, _ = create_app(models, replace(starting[0].options, disable_log_requests=True))
+    # No line can know the id of another's response, so none is stored.
+    options = replace(starting[0].options, disable_log_requests=True, response_store_mb=0)
+    app, _ = create_app(models, options)
     # Twice what can run, so that a finished request's place is taken at once.
     concurrency = 2 * sum(model.frontend.capacity.max_num_seqs for model in models)
     if stopped_by := uvloop.run(_answer_all(app, models.engines, results, concurrency)):
+        logger.info("Stopped with %d requests left. Run the command again to go on", len(results.missing))
         raise SystemExit(128 + stopped_by)
 
 
@@ -88,7 +94,7 @@ async def _post(app: ASGIApp, request: BatchRequest) -> Response:
     scope = {
         "type": "http",
         "method": "POST",
-        "path": path,
+        "path": path.rstrip("/"),  # the router would redirect
         "query_string": query.encode(),
         "headers": headers,
     }

@@ -10,6 +10,7 @@ import msgspec
 from ...runtime.frontend.deltas import Delta
 from ...runtime.frontend.output_collector import OutputCollector
 from ..errors import OPENAI_ERRORS
+from ..stream_formats import json_line
 
 _encode = msgspec.json.Encoder().encode
 _ITEMS_AT_A_TIME = 64
@@ -77,12 +78,3 @@ def json_list(convert: Callable[[_Item], _Value], items: Sequence[_Item]) -> lis
 def data_event(payload: Any) -> bytes:
     """A server-sent event that holds `payload` as JSON."""
     return b"".join((b"data: ", json_line(payload), b"\n"))
-
-
-def json_line(payload: Any) -> bytes:
-    data = _encode(payload)
-    if not data.isascii():
-        # These are legal inside JSON, but some clients split lines at them.
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return data + b"\n"

@@ -12,7 +12,8 @@ from msgspec import UNSET, UnsetType
 from ...runtime.frontend.deltas import Delta, Logprob
 from ...runtime.frontend.output_collector import OutputCollector, total_usage
 from ..errors import GENERATE_ERRORS
-from ..http.reply_writer import ReplyWriter, data_event, json_around, json_line, json_list
+from ..http.reply_writer import ReplyWriter, data_event, json_around, json_list
+from ..stream_formats import json_line
 from .reply_schemas import (
     Completion,
     CompletionChoice,

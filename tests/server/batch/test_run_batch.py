@@ -1,5 +1,6 @@
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +8,7 @@ from enginebox.cli.commands import run_batch
 from enginebox.cli.settings.fields import Settings
 from enginebox.runtime import EngineboxError
 from enginebox.server.batch.requests import read_requests
-from enginebox.server.batch.results import opened_results
+from enginebox.server.batch.results import LineError, Result, opened_results
 
 from support.command import run, started, wait_for
 
@@ -104,3 +105,13 @@ def test_the_input_cannot_be_the_output(tmp_path):
     (tmp_path / "in").write_bytes(line("a"))
     with pytest.raises(EngineboxError, match="-i and -o both name"):
         run_batch.run(Settings(model="m", input_file=f"{tmp_path}/in", output_file=f"{tmp_path}/./in"))
+
+
+def test_standard_output_is_only_added_to_with_one_line_for_each_result(tmp_path):
+    with (tmp_path / "log").open("a") as log:
+        print("a line of the log", file=log, flush=True)
+        with opened_results(Path(f"/dev/fd/{log.fileno()}"), []) as results:
+            results.add(Result("batch_req_1", "a\u2028b", None, LineError("code", "message")))
+            results.put_in_order()
+    logged, result = (tmp_path / "log").read_text().splitlines()
+    assert logged == "a line of the log" and json.loads(result)["custom_id"] == "a\u2028b"
