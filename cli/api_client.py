@@ -28,7 +28,7 @@ def printable(text: str) -> str:
 
 
 def add_client_arguments(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--model", metavar="NAME", help="default: the first that the server lists")
+    parser.add_argument("--model", metavar="NAME", help="default: the server's first that generates text")
     parser.add_argument("--api-key", metavar="KEY", help="default: ENGINEBOX_API_KEY")
 
 
@@ -59,11 +59,14 @@ class ApiClient:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def first_model(self) -> str:
+        """One that generates text, if there is any. Other makers' servers list no task."""
         with self._request("GET", "/models") as reply:
             listing = reply.read()
         try:
-            return str(json.loads(listing)["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
+            models = json.loads(listing)["data"]
+            generating = [model for model in models if model.get("task", "generate") == "generate"]
+            return str((generating or models)[0]["id"])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise EngineboxError(f"{self.url}/models lists no model. Check --url, or give --model.") from None
 
     def stream(self, path: str, body: Json) -> Generator[Json, None, None]:

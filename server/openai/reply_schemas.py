@@ -7,6 +7,7 @@ from typing import Dict, List, Literal, Optional, Union
 
 from msgspec import UNSET, Struct, UnsetType
 
+from ...runtime.bundle.manifest import Task
 from ...runtime.frontend.deltas import FinishReason
 
 
@@ -169,6 +170,7 @@ class Model(Struct, tag_field="object", tag="model"):
     id: str
     created: int
     owned_by: str
+    task: Task
     max_model_len: int
 
 

@@ -110,7 +110,13 @@ def _add_tokenizer_routes(api: Api, models: ServedModels) -> None:
 def _add_model_routes(api: Api, models: ServedModels) -> None:
     def describe(name: str) -> Model:
         model = models.find(name)
-        return Model(model.name_for(name), model.created, "enginebox", model.frontend.capacity.max_model_len)
+        return Model(
+            model.name_for(name),
+            model.created,
+            "enginebox",
+            model.task,
+            model.frontend.capacity.max_model_len,
+        )
 
     @api.get("/v1/models", responses=api.replies(ModelList))
     async def list_models() -> Response:

@@ -19,7 +19,7 @@ def said(content, finish_reason=None):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self._begin(200, "application/json")
-        self.wfile.write(b'{"data": [{"id": "theirs"}]}')
+        self.wfile.write(b'{"data": [{"id": "vectors", "task": "embed"}, {"id": "theirs"}]}')
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

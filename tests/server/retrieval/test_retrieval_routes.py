@@ -38,6 +38,7 @@ def expected(tiny_retrievers):
 
 def test_embeddings_through_openais_client(server, expected):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    assert [model.task for model in client.models.list()] == ["embed", "score"]
     # Left to itself, the client asks for base64.
     for ask in ({"input": TEXTS}, {"input": expected.ids, "encoding_format": "float"}):
         reply = client.embeddings.create(model="embed", **ask)
