@@ -18,7 +18,7 @@ class StartingModel:
     process: EngineProcess
     options: ServerOptions
     label: str | None
-    """Tells it from the other models in messages, logs and metrics. None if it is the only one."""
+    """Tells it from the other models in messages, logs and metrics. None if there is no `models` list."""
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ class ModelSet:
         self._gpu_budget = settings.engine_options().gpu_memory_utilization
         entries = settings.models or ({},)
         self._models = [
-            _Model(replace(settings, **entry), is_alone=len(entries) == 1, own_settings=entry)
+            _Model(replace(settings, **entry), is_listed=bool(settings.models), own_settings=entry)
             for entry in entries
         ]
         self.names = [name for model in self._models for name in model.options.names]
@@ -71,11 +71,11 @@ class ModelSet:
 
 
 class _Model:
-    def __init__(self, settings: Settings, is_alone: bool, own_settings: Collection[str]) -> None:
+    def __init__(self, settings: Settings, is_listed: bool, own_settings: Collection[str]) -> None:
         assert settings.model is not None
         names = settings.served_model_name or [settings.model]
         self.settings = settings
-        self.label = None if is_alone else names[0]
+        self.label = names[0] if is_listed else None
         self.has_own_gpu_share = "gpu_memory_utilization" in own_settings
         with errors_about(self.label):
             self.engine_options = settings.engine_options()

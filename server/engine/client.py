@@ -30,7 +30,7 @@ class _Listener:
 
 class EngineClient(asyncio.Protocol):
     def __init__(self, process: EngineProcess, max_queued: int, metrics: Metrics, label: str | None) -> None:
-        """`label` is the model's name, if the server has others."""
+        """`label` is the model's name, if it is from a `models` list."""
         self.label = label
         self._max_num_seqs = self._batch_slots = process.wait_until_ready().capacity.max_num_seqs
         self.failure: str | None = None

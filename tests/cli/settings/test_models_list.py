@@ -53,3 +53,8 @@ def test_a_named_model_picks_its_entry(load, name):
 def test_a_wrong_list_is_refused(load, text, words):
     with pytest.raises(EngineboxError, match=words):
         ModelSet(load(text))
+
+
+def test_the_only_entry_of_a_list_is_named_like_any_other(load):
+    with pytest.raises(EngineboxError, match=r"^org/a: --threads"):
+        ModelSet(load("models: [{model: org/a, threads: 0}]"))
