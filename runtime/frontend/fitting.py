@@ -6,7 +6,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from ..errors import RequestError
 from ..text.framing import Frame, shares_of_room
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer, check_unicode
 from .request import Prompt, Truncation
 
 # Tokenising megabytes takes seconds, so only the part of a text that could fit is read. A tokenizer may drop
@@ -55,6 +55,8 @@ class Fitter:
                 is_cut_anyway = len(ids) == most or (self._may_cut and len(ids) > self._limit)
                 if len(text) > readable and not is_cut_anyway:
                     raise self._too_long(name, f"has {len(text)} characters")
+                if len(text) > readable:  # the tokenizer saw only a part, and a reply may repeat the rest
+                    check_unicode(text, name)
                 yield Text(name, ids)
 
     def fit(self, frame: Frame, first: Text, second: Text | None = None) -> tuple[list[int], int]:

@@ -44,7 +44,7 @@ class Tokenizer:
     def encode_each(self, texts: list[str], field: str) -> list[list[int]]:
         """With no special tokens, and on all cores."""
         for text in texts:
-            _check_unicode(text, field)
+            check_unicode(text, field)
         return [encoding.ids for encoding in self._backend.encode_batch(texts, add_special_tokens=False)]
 
     def frame(self, is_pair: bool) -> Frame:
@@ -97,12 +97,12 @@ class Tokenizer:
 
 
 def encode_with(backend: Any, text: str, add_special_tokens: bool, field: str) -> list[int]:
-    _check_unicode(text, field)
+    check_unicode(text, field)
     # Unlike `encode`, the batch call lets other threads run meanwhile.
     return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
 
-def _check_unicode(text: str, field: str) -> None:
+def check_unicode(text: str, field: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,5 +1,6 @@
 """The retrieval routes translate faithfully. tests/runtime/test_retrieval.py checks the numbers themselves."""
 
+import json
 from types import SimpleNamespace
 
 import openai
@@ -83,6 +84,13 @@ def test_each_way_to_cut_a_pair(server):
 
     assert score("a b", "c d e" * 999, max_tokens_per_query=1, max_tokens_per_doc=2) == score("a", "c d")
     assert score("a", "c d e", truncate_prompt_tokens=6, truncation_side="left") == score("a", "d e")
+
+
+def test_half_of_a_character_is_refused_even_in_the_part_that_is_cut_off(server):
+    body = {"query": "a", "documents": ["a " * 20_000 + "\ud83d"], "truncate_prompt_tokens": -1}
+    headers = {"Content-Type": "application/json"}
+    reply = server.http.post("/rerank", content=json.dumps(body), headers=headers)
+    assert reply.status_code == 400 and "surrogate" in reply.text
 
 
 @pytest.mark.parametrize(
