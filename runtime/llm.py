@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from typing import Any, Collection, Iterator, Mapping, Sequence, Union, overload
@@ -31,6 +32,8 @@ from .resolve import resolve_bundle
 from .results import Completion, Embedding, Result, Score
 from .sampling.params import SamplingParams
 from .text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 Params = Union[SamplingParams, Sequence[SamplingParams], None]
@@ -82,6 +85,7 @@ class LLM:
         else:
             requests = [CompletionRequest([prompt], own) for prompt, own in _paired(batch, given, "prompts")]
         outputs = [output for request in requests for output in self._frontend.complete(request)]
+        _warn_of_unenforced(outputs)
         self._run(outputs)
         return [Result(output.job.prompt, list(map(_continuation, output.take()))) for output in outputs]
 
@@ -123,6 +127,7 @@ class LLM:
             )
             requests.append(ChatRequest(conversation, own, choice))
         outputs = [self._frontend.chat(request) for request in requests]
+        _warn_of_unenforced(outputs)
         self._run(outputs)
         results = [_chat_result(output, request.params) for output, request in zip(outputs, requests)]
         return results if is_batch else results[0]
@@ -130,6 +135,7 @@ class LLM:
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
         """Yield each choice's output piece by piece. Closing the iterator ends the request."""
         (output,) = self._frontend.complete(CompletionRequest([prompt], params or SamplingParams()))
+        _warn_of_unenforced([output])
         return self._pieces(output)
 
     def embed(
@@ -236,6 +242,11 @@ def _batch_of(prompts: str | Sequence[Prompt], method: str) -> list[Prompt]:
     if any(isinstance(prompt, int) for prompt in batch):
         raise TypeError(f"{method} takes a list of prompts: wrap a prompt of token ids in a list.")
     return batch
+
+
+def _warn_of_unenforced(outputs: Sequence[OutputCollector]) -> None:
+    if paths := dict.fromkeys(path for output in outputs for path in output.unenforced):
+        logger.warning("These keywords cannot be enforced, so a reply may break them: %s", ", ".join(paths))
 
 
 def _given_params(params: Params, sampling_params: Params) -> SamplingParams | Sequence[SamplingParams]:

@@ -17,7 +17,6 @@ from .http.root_path import RootPath
 from .models import ServedModels
 from .monitoring.request_log import RequestLog
 from .openai import routes as openai_routes
-from .openai.schemas import REPLACEMENTS
 from .options import ServerOptions
 from .responses import routes as responses_routes
 from .responses.store import ResponseStore
@@ -26,10 +25,11 @@ from .retrieval import routes as retrieval_routes
 
 def create_app(models: ServedModels, options: ServerOptions) -> tuple[ASGIApp, Backpressure]:
     # No /docs page: it would load its scripts from the internet.
-    api = Api(title="enginebox", version=metadata.version("enginebox"), docs_url=None, redoc_url=None)
+    version = metadata.version("enginebox")
+    api = Api(options.strict_fields, title="enginebox", version=version, docs_url=None, redoc_url=None)
     if options.prefix:
         api.servers = [{"url": options.prefix}]
-    install_error_handlers(api, REPLACEMENTS)
+    install_error_handlers(api)
     openai_routes.add_routes(api, models)
     store = ResponseStore(options.response_store_mb << 20, options.response_store_seconds)
     responses_routes.add_routes(api, models, store)

@@ -99,6 +99,7 @@ def _frontend_when_ready(model: StartingModel) -> Frontend:
         tool_call_parser=options.tool_call_parser,
         template_variables=options.default_chat_template_kwargs or {},
         sampling=options.override_generation_config or {},
+        strict_schemas=options.strict_fields,
     )
     return Frontend(encoder, capacity, frontend_options)
 

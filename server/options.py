@@ -40,6 +40,9 @@ class ServerSettings:
         None, "the format of reasoning (default: found from the template)", choices=tuple(REASONING_PARSERS)
     )
     allow_control_tokens: bool = setting(False, "let control tokens typed in a message become real ones")
+    strict_fields: bool = setting(
+        False, "refuse every request field and schema keyword that would be ignored", per_model=False
+    )
     disable_log_requests: bool = setting(False, "do not log a line for each request", per_model=False)
     log_format: str = setting(
         "text", "json writes each log entry as one object", choices=LOG_FORMATS, per_model=False

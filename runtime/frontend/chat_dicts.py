@@ -7,6 +7,7 @@ import re
 from typing import Any, Iterable, Mapping
 
 from ..errors import RequestError
+from ..grammar.json_schema import without_nulls
 from .request import ContentPart, ImagePart, Message, ThoughtPart, Tool, ToolCall, ToolChoice
 
 TOOL_NAME_PATTERN = r"^[A-Za-z0-9_.-]{1,128}$"
@@ -26,8 +27,10 @@ def read_tools(tools: Iterable[Any]) -> list[Tool]:
 
 def read_tool_choice(choice: Any, parallel: bool) -> ToolChoice:
     if isinstance(choice, Mapping):
-        name = _Fields(choice, "tool_choice").nested("function").required_text("name")
-        return ToolChoice("required", name, parallel)
+        fields = _Fields(choice, "tool_choice")
+        if fields.text("type") == "allowed_tools":
+            return _among_allowed_tools(fields.nested("allowed_tools"), parallel)
+        return ToolChoice("required", fields.nested("function").required_text("name"), parallel)
     if choice not in ("auto", "required", "none"):
         raise _invalid("tool_choice", 'must be "auto", "required", "none" or a dict that names a function')
     return ToolChoice(choice, None, parallel)
@@ -72,6 +75,14 @@ class _Fields:
 
 def _invalid(path: str, problem: str) -> RequestError:
     return RequestError(f"{path} {problem}.", path)
+
+
+def _among_allowed_tools(allowed: _Fields, parallel: bool) -> ToolChoice:
+    mode: Any = allowed.required_text("mode")
+    if mode not in ("auto", "required"):
+        raise allowed.invalid("mode", 'must be "auto" or "required"')
+    tools = (_Fields(tool, path) for tool, path in allowed.entries("tools"))
+    return ToolChoice(mode, None, parallel, {tool.nested("function").required_text("name") for tool in tools})
 
 
 def _message(message: _Fields) -> Message:
@@ -163,13 +174,14 @@ def _tool(tool: _Fields) -> Tool:
     name = function.required_text("name")
     if not re.fullmatch(TOOL_NAME_PATTERN, name):
         raise function.invalid("name", "must be 1 to 128 letters, digits, underscores, dots or hyphens")
-    parameters = function.given.get("parameters")
-    if parameters is not None and function.nested("parameters").given.get("type", "object") != "object":
-        raise function.invalid("parameters", "must be the schema of an object")
+    if "parameters" in function.given:
+        if function.nested("parameters").given.get("type", "object") != "object":
+            raise function.invalid("parameters", "must be the schema of an object")
+        function.given["parameters"] = without_nulls(function.given["parameters"])
     return Tool(
         name,
         function.text("description"),
-        parameters,
+        function.given.get("parameters"),
         strict=bool(function.given.get("strict")),
         definition={**tool.given, "function": function.given},
     )

@@ -22,7 +22,13 @@ from .markup import MISTRAL_THINK_TOKENS
 from .options import FrontendOptions
 from .output_collector import OutputCollector
 from .reasoning import expectation_after, grammar_has_marker, may_reason
-from .reply_grammar import after_free_reasoning, answer_expression, output_expression
+from .reply_grammar import (
+    after_free_reasoning,
+    answer_expression,
+    output_expression,
+    strict_places,
+    with_enforceable_parameters,
+)
 from .reply_parser import Expectation, marker_pieces
 from .request import ChatRequest, CompletionRequest, Conversation, ImagePart, ThoughtPart, Tool
 from .tool_formats.detection import FORMATS, ToolSupport, check_parser, detect_tool_support
@@ -83,7 +89,9 @@ class Frontend:
         self._require("generate")
         if request.suffix:
             request = filling_the_middle(request, self.tokenizer)
-        builder = Grammar("structured_outputs", self.tokenizer)
+        builder = Grammar(
+            "structured_outputs", self.tokenizer, strict_places(request, (), self._options.strict_schemas)
+        )
         expression = output_expression(builder, request)
         grammar = expression and self._finish_grammar(builder, expression)
         for prompt in request.prompts:
@@ -91,11 +99,17 @@ class Frontend:
             ids = self.encode_text(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
             job = self._admission.admit(ids, request.params, "prompt", request.default_max_tokens, grammar)
             yield OutputCollector(
-                job, request.params, self.tokenizer, continues_prompt=True, prompt_text=text
+                job,
+                request.params,
+                self.tokenizer,
+                continues_prompt=True,
+                prompt_text=text,
+                unenforced=builder.unenforced,
             )
 
     def chat(self, request: ChatRequest) -> OutputCollector:
         self._require("generate")
+        request = _with_allowed_tools(request)
         tools = self._callable_tools(request)
         tool_format = self._tool_support.format
         conversation = request.conversation
@@ -103,9 +117,12 @@ class Frontend:
             # Our own instructions would invite calls that nobody parses.
             conversation = dataclasses.replace(conversation, tools=())
         prompt = self.encode_chat(conversation)
-        expected = self._expectation(request, tools, prompt.ids)
 
-        writer = GrammarWriter("tools", self.tokenizer)
+        writer = GrammarWriter(
+            "tools", self.tokenizer, strict_places(request, tools, self._options.strict_schemas)
+        )
+        tools = with_enforceable_parameters(writer, tools, request.tool_choice)
+        expected = self._expectation(request, tools, prompt.ids)
         whole_reply_marker = tool_format.answer_marker or expected.reasoning.end
         covers_reply = grammar_has_marker(request, whole_reply_marker, self.tokenizer)
         reasons_first = not covers_reply and may_reason(expected, self._encoder.model_reasons)
@@ -133,6 +150,7 @@ class Frontend:
             new_parser=functools.partial(tool_format.parser, expected),
             shown_tokens=[token for token in marker_ids if token is not None],
             grammar_exempts_reasoning=bool(grammar) and reasons_first,
+            unenforced=writer.unenforced,
         )
 
     def retrieval(self, *tasks: Task) -> Retrieval:
@@ -283,3 +301,13 @@ class Frontend:
         files = load_image_files(images, self._options.allowed_media_domains)
         with self._image_decoding:  # one request at a time, since an image can briefly take a gigabyte
             return ChatPrompt(*expand_image_tokens(ids, files, self._vision, max_tokens))
+
+
+def _with_allowed_tools(request: ChatRequest) -> ChatRequest:
+    allowed, conversation = request.tool_choice.allowed, request.conversation
+    if allowed is None:
+        return request
+    if unknown := set(allowed) - {tool.name for tool in conversation.tools}:
+        raise RequestError(f"tool_choice names {min(unknown)}, which is not among the tools.", "tool_choice")
+    tools = [tool for tool in conversation.tools if tool.name in allowed]
+    return dataclasses.replace(request, conversation=dataclasses.replace(conversation, tools=tools))

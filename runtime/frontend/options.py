@@ -19,3 +19,5 @@ class FrontendOptions:
     """A request's own take their place."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """From `sampling_defaults`. They take the place of the bundle's."""
+    strict_schemas: bool = False
+    """Refuse every schema that can be enforced only in part."""

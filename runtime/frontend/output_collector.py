@@ -41,10 +41,13 @@ class OutputCollector:
         new_parser: Callable[[], ReplyParser] | None = None,
         shown_tokens: Collection[int] = (),
         grammar_exempts_reasoning: bool = False,
+        unenforced: Collection[str] = (),
     ) -> None:
         """Output that `continues_prompt` keeps its leading space. `shown_tokens` are control tokens to decode."""
         self.job = job
         self.grammar_exempts_reasoning = grammar_exempts_reasoning
+        self.unenforced = unenforced
+        """The paths of the keywords in the request's schemas that the reply may break."""
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0

@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Sequence
 
 from ..errors import RequestError
-from ..grammar.builder import Grammar
+from ..grammar.builder import REPLY_SCHEMA, Grammar
+from ..grammar.json_schema import referred
 from .reply_parser import Expectation
-from .request import ChatRequest, CompletionRequest, JsonSchema, Tool
+from .request import ChatRequest, CompletionRequest, JsonSchema, Tool, ToolChoice
 from .tool_formats.base import ToolFormat
-from .tool_formats.grammar_writer import GrammarWriter
+from .tool_formats.grammar_writer import GrammarWriter, tool_place
 
 _BLANK_LINE = r"/[ \n]{1,2}/?"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+def strict_places(request: ChatRequest | CompletionRequest, tools: Sequence[Tool], all_of: bool) -> set[str]:
+    """The schemas that must be enforced in full: those that the request marks, or `all_of` them."""
+    marks = {REPLY_SCHEMA: request.strict_schema, **{tool_place(tool.name): tool.strict for tool in tools}}
+    return {place for place, is_strict in marks.items() if is_strict or all_of}
+
+
+def with_enforceable_parameters(
+    writer: GrammarWriter, tools: Sequence[Tool], choice: ToolChoice
+) -> list[Tool]:
+    """The tools as both the grammar and the parser must see them, or the two would disagree about a value."""
+
+    def enforceable(tool: Tool) -> Tool:
+        if not (tool.parameters and (choice.mode == "required" or tool.strict)):
+            return tool
+        return dataclasses.replace(
+            tool, parameters=writer.enforceable(tool.parameters, tool_place(tool.name))
+        )
+
+    return list(map(enforceable, tools))
 
 
 def output_expression(grammar: Grammar, request: ChatRequest | CompletionRequest) -> str | None:
@@ -24,7 +47,7 @@ def output_expression(grammar: Grammar, request: ChatRequest | CompletionRequest
     if structured_outputs is not None:
         raise RequestError("Send response_schema or structured_outputs, not both.", "structured_outputs")
     grammar.request_field = "response_schema"
-    return grammar.json(request.response_schema)
+    return grammar.json(grammar.enforceable(request.response_schema, REPLY_SCHEMA))
 
 
 def answer_expression(
@@ -85,8 +108,14 @@ def after_free_reasoning(writer: GrammarWriter, answer: str, expected: Expectati
 
 
 def _parameters(tool: Tool, enforced: bool) -> JsonSchema:
-    schema = _closed(tool.parameters or _NO_PARAMETERS) if enforced else {}
+    schema = _closed(_without_root_reference(tool.parameters or _NO_PARAMETERS)) if enforced else {}
     return {**schema, "type": "object"}
+
+
+def _without_root_reference(schema: JsonSchema) -> JsonSchema:
+    """The schema of a recursive pydantic model is only a reference to one of its own definitions."""
+    target = referred(schema, schema["$ref"]) if schema.keys() == {"$ref", "$defs"} else None
+    return {**target, "$defs": schema["$defs"]} if isinstance(target, dict) else schema
 
 
 def _closed(schema: JsonSchema) -> JsonSchema:

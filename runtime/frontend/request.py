@@ -6,7 +6,7 @@ Errors name a field as it is spelt here or in `SamplingParams`. See field_names.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Mapping, NamedTuple, Sequence, Union
+from typing import TYPE_CHECKING, Any, Collection, Literal, Mapping, NamedTuple, Sequence, Union
 
 from ..sampling.params import SamplingParams
 
@@ -73,7 +73,7 @@ class Tool:
     description: str | None = None
     parameters: JsonSchema | None = None
     strict: bool = False
-    """Enforce `parameters` even when the model is free not to call a tool."""
+    """Enforce all of `parameters` or refuse them, even when the model is free not to call a tool."""
     definition: Mapping[str, Any] | None = None
     """The tool in the form that chat templates take, if the caller sent that form.
 
@@ -87,6 +87,8 @@ class ToolChoice:
     name: str | None = None
     """With "required": the reply is exactly one call, to this tool."""
     parallel: bool = True
+    allowed: Collection[str] | None = None
+    """If given, the model is shown only the tools of these names."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class ChatRequest:
     """Constrains the answer, but lets the model call a tool instead. `params.structured_outputs` does not."""
     default_max_tokens: int | None = None
     """As in `CompletionRequest`."""
+    strict_schema: bool = False
+    """As in `CompletionRequest`."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,8 @@ class CompletionRequest:
     """Used if `params` has no max_tokens. Unlike max_tokens, it shrinks to fit the context."""
     suffix: str = ""
     """The text that follows the completion, for a model that can fill in the middle."""
+    strict_schema: bool = False
+    """Refuse a `response_schema` that can be enforced only in part."""
 
 
 class Truncation(NamedTuple):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Collection, Mapping
 
 from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
+from .enforceable import Enforceable
 from .gbnf import syntax
 from .gbnf.lark import to_lark
 from .matcher import import_llguidance
@@ -15,6 +16,8 @@ from .matcher import import_llguidance
 MAX_GRAMMAR_CHARS = 256 * 1024
 MAX_OPTIONAL_PROPERTIES = 2000
 """In one object. Any of them may come next, so the cost of a mask grows faster than their number."""
+REPLY_SCHEMA = "schema"
+"""What the path of a keyword in the reply's own schema starts with, whichever field holds that."""
 
 # At most one space between tokens: given the choice, a model may write whitespace until max_tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -34,11 +37,36 @@ class Grammar:
     request_field: str
     """The request field that an error names if the grammar is invalid."""
     tokenizer: Tokenizer
+    strict_places: Collection[str] = ()
+    """The schemas that are refused unless all of them can be enforced."""
+    unenforced: list[str] = field(default_factory=list)
+    """The path of each keyword that was left out of another schema."""
     _rules: list[str] = field(default_factory=list)
     _parts: list[dict[str, Any]] = field(default_factory=list)
     _schemas: list[Mapping[str, Any]] = field(default_factory=list)
     _translation_growth: int = 0
     """What translating GBNF added, which does not count against the limit."""
+    _schema_chars: int = 0
+
+    def enforceable(self, schema: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+        """A caller's schema in the form that `json` takes. `place` names it."""
+        text = self._as_json(schema)
+        self._schema_chars += len(text)
+        self._check_size(self._schema_chars)
+        try:
+            rewritten = Enforceable(json.loads(text), self.request_field)
+        except RecursionError:
+            raise self._refusal("is nested too deeply") from None
+        for path in rewritten.left_out:
+            self.leave_unenforced(place, path)
+        return rewritten.schema
+
+    def leave_unenforced(self, place: str, path: str) -> None:
+        if place in self.strict_places:
+            raise self._refusal(
+                f"is strict, but {place}.{path} cannot be enforced. Leave that keyword out, or turn strictness off"
+            )
+        self.unenforced.append(f"{place}.{path}")
 
     def json(self, schema: Mapping[str, Any]) -> str:
         self._schemas.append(schema)
@@ -78,7 +106,7 @@ class Grammar:
         if kind == "json_object":
             return self.json({"type": "object"})
         if kind == "json":
-            return self.json(self._schema(value))
+            return self.json(self.enforceable(self._schema(value), REPLY_SCHEMA))
         if kind == "choice":
             if not (
                 value and isinstance(value, (list, tuple)) and all(isinstance(one, str) for one in value)
@@ -92,13 +120,16 @@ class Grammar:
     def finish(self, start: str) -> str:
         """The whole grammar as JSON for llguidance, with the expression `start` as its root."""
         main = {"name": "main", "lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
-        try:
-            text = json.dumps({"grammars": [main, *self._parts]}, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise self._refusal(f"is not JSON ({error})") from None
+        text = self._as_json({"grammars": [main, *self._parts]})
         self._check_size(len(text) - self._translation_growth)
         self._check_width()
         return text
+
+    def _as_json(self, value: Mapping[str, Any]) -> str:
+        try:
+            return json.dumps(dict(value), allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise self._refusal(f"is not JSON ({error})") from None
 
     def _part(self, **definition: Any) -> str:
         name = f"part_{len(self._parts)}"

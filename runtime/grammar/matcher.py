@@ -118,6 +118,13 @@ class GrammarCompiler:
         return Tokenizer(self._bundle)
 
 
+def schema_error(schema: str, field: str) -> str:
+    """What llguidance has against a JSON Schema, if anything."""
+    llguidance = import_llguidance(field)
+    grammar = f'{{"grammars": [{{"json_schema": {schema}}}]}}'
+    return _on_large_stack(lambda: llguidance.LLMatcher.validate_grammar(grammar))
+
+
 def _on_large_stack(function: Callable[[], Any]) -> Any:
     with futures.ThreadPoolExecutor(1, "grammar-compiler") as executor:
         with _stack_size_lock:

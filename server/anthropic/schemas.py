@@ -5,14 +5,16 @@ from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
 from pydantic import Field, model_validator
 from typing_extensions import Annotated
 
+from ..http.foreign_fields import PROMPT_FIELDS, NeutralValues
+from ..http.request_object import RequestObject
 from ..http.unions import ByType, OrText
 from ..openai.chat_schemas import MAX_TOOLS, ToolName, ToolParameters
-from ..openai.schemas import SamplingRequest, Strict, whole_and_streamed_examples
+from ..openai.schemas import SamplingRequest, whole_and_streamed_examples
 
 _OR_TEXT = OrText(lambda text: {"type": "text", "text": text})
 
 
-class Cacheable(Strict):
+class Cacheable(RequestObject):
     cache_control: Optional[Dict[str, Any]] = None
     """A hint that cannot change the result. Every prefix is cached anyway."""
 
@@ -23,16 +25,16 @@ class TextBlockParam(Cacheable):
     parsed_output: Any = None
     """The anthropic client adds this to the replies that programs then send back."""
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"citations": ([],)}
+    neutral_values: ClassVar[NeutralValues] = {"citations": ([],)}
 
 
-class Base64Source(Strict):
+class Base64Source(RequestObject):
     type: Literal["base64"]
     media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
     data: str
 
 
-class UrlSource(Strict):
+class UrlSource(RequestObject):
     type: Literal["url"]
     url: str
 
@@ -40,6 +42,8 @@ class UrlSource(Strict):
 class ImageBlockParam(Cacheable):
     type: Literal["image"]
     source: Annotated[Union[Base64Source, UrlSource], ByType()]
+
+    neutral_values: ClassVar[NeutralValues] = {"transformations": ({}, {"oversized_image": "downsize"})}
 
 
 class ThinkingBlockParam(Cacheable):
@@ -61,7 +65,7 @@ class ToolUseBlockParam(Cacheable):
     name: str
     input: Dict[str, Any]
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"caller": ({"type": "direct"},)}
+    neutral_values: ClassVar[NeutralValues] = {"caller": ({"type": "direct"},)}
 
 
 class ToolReferenceBlockParam(Cacheable):
@@ -99,9 +103,11 @@ _BLOCKS_OF_ROLE = {
 }
 
 
-class MessageParam(Strict):
+class MessageParam(RequestObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[List[BlockParam], _OR_TEXT]
+
+    neutral_values: ClassVar[NeutralValues] = {"tool_calls": ([],)}
 
     @model_validator(mode="after")
     def _check_role(self) -> "MessageParam":
@@ -120,7 +126,7 @@ class ToolParam(Cacheable):
     defer_loading: bool = False
     eager_input_streaming: bool = False
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "allowed_callers": (["direct"],),
         "input_examples": ([],),
     }
@@ -129,7 +135,7 @@ class ToolParam(Cacheable):
 OwnTool = Annotated[ToolParam, ByType("custom", ", since Anthropic's built-in tools need its own servers")]
 
 
-class ToolChoiceParam(Strict):
+class ToolChoiceParam(RequestObject):
     type: Literal["auto", "any", "tool", "none"]
     name: Optional[str] = None
     disable_parallel_tool_use: bool = False
@@ -141,21 +147,25 @@ class ToolChoiceParam(Strict):
         return self
 
 
-class ThinkingConfig(Strict):
+class ThinkingConfig(RequestObject):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Optional[int] = None
     """Anthropic calls it a target and not a limit. Only max_tokens ends a thought."""
     display: Literal["summarized", "omitted"] = "summarized"
 
+    without_effect: ClassVar[Tuple[str, ...]] = ("budget_tokens",)
 
-class OutputFormat(Strict):
+
+class OutputFormat(RequestObject):
     type: Literal["json_schema"]
     json_schema: Dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Strict):
+class OutputConfig(RequestObject):
     effort: Optional[Literal["low", "medium", "high", "xhigh", "max"]] = None
     format: Optional[OutputFormat] = None
+
+    neutral_values: ClassVar[NeutralValues] = {"task_budget": ()}
 
 
 class CountTokensRequest(Cacheable):
@@ -175,19 +185,28 @@ class CountTokensRequest(Cacheable):
     service_tier: Optional[str] = None
     speed: Optional[str] = None
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
+        **PROMPT_FIELDS,
+        "compaction": (),
+        "container": (),
         "context_management": (
             {},
             {"edits": []},
             {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         ),
+        "fallbacks": ([],),
         "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "thread": (),
     }
+    other_names: ClassVar[Dict[str, str]] = {"output_format": "output_config.format"}
 
 
 class MessagesRequest(CountTokensRequest, SamplingRequest):
     max_tokens: int = Field(ge=1)
     stop_sequences: List[str] = Field(default_factory=list, fail_fast=True)
+
+    other_names: ClassVar[Dict[str, str]] = {"stop": "stop_sequences"}
 
     model_config = whole_and_streamed_examples(
         {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import signal
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ...runtime.util.signals import on_termination
 from ..app import create_app
 from ..engine.group import EngineGroup
 from ..models import ServedModels
+from ..monitoring.ignored import IGNORED_HEADER
 from ..starting import StartingModel
 from ..threads import limit_threads
 from .requests import BatchRequest
@@ -106,5 +108,13 @@ async def _post(app: ASGIApp, request: BatchRequest) -> Response:
         sent.append(message)
 
     await app(scope, incoming.get, send)
+    if ignored := dict(sent[0]["headers"]).get(IGNORED_HEADER):
+        _warn_once(ignored.decode())
     body = b"".join(message["body"] for message in sent[1:])
     return Response(sent[0]["status"], request.id, msgspec.Raw(body or b"null"))
+
+
+@functools.lru_cache
+def _warn_once(ignored: str) -> None:
+    """A result has no headers, so the log names what the header would."""
+    logger.warning("Ignored in a request: %s", ignored)

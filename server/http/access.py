@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import errors_at
+from ..monitoring.ignored import IGNORED_HEADER
 from ..monitoring.request_log import PROBE_PATHS, header
 from ..page.response import page_response
 
@@ -42,7 +43,7 @@ def allow_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=["Retry-After", "Request-Id", "X-Request-Id"],
+        expose_headers=["Retry-After", "Request-Id", "X-Request-Id", IGNORED_HEADER.decode()],
     )
 
 

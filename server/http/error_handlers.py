@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from ...runtime.errors import RequestError
 from ..errors import ErrorFormat, errors_at
+from .request_object import MAX_PROBLEMS
 
 _STATUS_OF_CODE = {"model_not_found": 404}
 
@@ -19,9 +20,7 @@ class NotFoundError(RequestError):
     """A 404 that has no code."""
 
 
-def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> None:
-    """`replacements` maps fields that are not supported to what a client can send instead."""
-
+def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> Response:
         status = 404 if isinstance(error, NotFoundError) else _STATUS_OF_CODE.get(error.code or "", 400)
@@ -29,11 +28,7 @@ def install_error_handlers(app: FastAPI, replacements: Mapping[str, str]) -> Non
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        if isinstance(error.body, bytes) and "json" not in request.headers.get("content-type", ""):
-            return _errors(request).response(
-                400, "Send the body as JSON, with the header Content-Type: application/json."
-            )
-        return _errors(request).response(400, *_describe(error.errors(), replacements))
+        return _errors(request).response(400, *_describe(error.errors()))
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(_: Request, error: ClientDisconnect) -> Response:
@@ -55,20 +50,12 @@ def _errors(request: Request) -> ErrorFormat:
     return errors_at(request.scope["path"])
 
 
-def _describe(problems: Sequence[Any], replacements: Mapping[str, str]) -> tuple[str, str | None]:
+def _describe(problems: Sequence[Any]) -> tuple[str, str | None]:
     """The message and the param for pydantic's validation errors."""
-    if problems[0]["type"] == "json_invalid":
-        return (
-            f"The body is not valid JSON: {problems[0]['ctx']['error']} at character {problems[0]['loc'][1]}.",
-            None,
-        )
     sentences = []
-    for problem in problems[:3]:
+    for problem in problems[:MAX_PROBLEMS]:
         place = _place(problem["loc"][1:]) or "The body"
-        if problem["type"] == "extra_forbidden":
-            way_out = f"Use {replacements[place]}" if place in replacements else "Leave it out"
-            sentences.append(f"{place} is not supported. {way_out}.")
-        elif problem["type"] == "missing":
+        if problem["type"] == "missing":
             sentences.append(f"{place} is required.")
         else:
             sentences.append(f"{place}: {problem['msg'].replace('Value error, ', '')}.")

@@ -47,6 +47,8 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = record_of(scope)
+        unenforced = self._reply.outputs[0].unenforced if self._reply.outputs else ()  # all have one grammar
+        request.ignored.update({path: path.rpartition(".")[2] for path in unenforced})
         tasks = []
         try:
             await self._start_jobs(request)

@@ -18,8 +18,9 @@ _REFERENCE = "#/components/schemas/{name}"
 
 
 class Api(FastAPI):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, strict_fields: bool, **options: Any) -> None:
         super().__init__(**options)
+        self.strict_fields = strict_fields
         self.router.route_class = JsonRoute
         self._reply_types: set[type] = set()
 
@@ -47,6 +48,8 @@ class Api(FastAPI):
         document = super().openapi()
         _, replies = msgspec.json.schema_components(self._reply_types, ref_template=_REFERENCE)
         schemas = document["components"]["schemas"]
+        for request_object in schemas.values():
+            request_object["additionalProperties"] = not self.strict_fields
         assert not schemas.keys() & replies.keys(), "a request model and a reply struct share a name"
         schemas.update(sorted(replies.items()))
         return document

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence, get_args
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
+from .ignored import OTHER_FIELD
 from .reports import Outcome, RefusalReason
 
 _PREFIX = "enginebox"
@@ -47,6 +48,10 @@ class ServerInstruments(_Registered):
         self.refusals = self._labelled_counter(
             "requests_refused", "Requests turned away before they start.", "reason", RefusalReason
         )
+        self.ignored_fields = self._counter(
+            "ignored_fields", "Request fields and schema keywords that had no effect.", ["field"]
+        )
+        self.ignored_fields.labels(OTHER_FIELD)
         ProcessCollector(registry=self._registry)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+from collections import Counter
 from typing import TYPE_CHECKING, Iterable
 
 from ...runtime.protocol import Load
@@ -37,6 +38,10 @@ class ServerMetrics:
 
     def record_refusal(self, reason: RefusalReason) -> None:
         self._instruments.refusals.labels(reason).inc()
+
+    def record_ignored(self, labels: Iterable[str]) -> None:
+        for label, count in Counter(labels).items():
+            self._instruments.ignored_fields.labels(label).inc(count)
 
     def render(self) -> bytes:
         own = self._instruments.collect()

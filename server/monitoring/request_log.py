@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Awaitable, NamedTuple, get_args
 from urllib.parse import quote
 
@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...runtime.util.logs import describe_fault, fields
 from ..errors import cause_of, errors_at
+from .ignored import ignored_header
 from .metrics import ServerMetrics
 from .reports import Outcome, RefusalReason
 
@@ -39,6 +40,8 @@ class RequestRecord:
     arrived: float
     status: int | None = None
     generation: Generation | None = None
+    ignored: dict[str, str] = field(default_factory=dict)
+    """The path of each part of the request that had no effect, with the label to count it under."""
 
 
 def record_of(scope: Scope) -> RequestRecord:
@@ -72,8 +75,11 @@ class RequestLog:
                 record.status = message["status"]
                 if reason := _refusal_reason(scope, message["status"]):
                     self._metrics.record_refusal(reason)
-                id_headers = [(name, request_id.encode()) for name in errors.request_id_headers]
-                message = {**message, "headers": [*message["headers"], *id_headers]}
+                added = [(name, request_id.encode()) for name in errors.request_id_headers]
+                if record.ignored:
+                    added.append(ignored_header(record.ignored))
+                    self._metrics.record_ignored(record.ignored.values())
+                message = {**message, "headers": [*message["headers"], *added]}
             return send(message)
 
         try:

@@ -33,20 +33,20 @@ class ChatWriter(OpenAIWriter):
     def whole(self) -> bytes:
         (output,) = self.outputs
         choices = map(self._whole_choice, output.take())
-        rest = self._usage(), self._if_asked(output.job.prompt)
+        rest = self._usage(self.outputs), self._if_asked(output.job.prompt)
         return json_around(choices, lambda listed: ChatCompletion(*self._header, listed, *rest))
 
     def opening_events(self) -> bytes:
         (output,) = self.outputs
         opening = ChunkDelta(role="assistant", content="")
         choices = [ChunkChoice(index, opening, None, None) for index in range(output.job.n)]
-        chunks = [self._chunk([choice], self._chunk_usage) for choice in choices]
+        chunks = [self._chunk([choice], self._chunk_usage(output)) for choice in choices]
         chunks[0].prompt_token_ids = self._if_asked(output.job.prompt)
         return b"".join(map(data_event, chunks))
 
-    def _usage(self) -> Usage:
-        usage = super()._usage()
-        usage.completion_tokens_details = CompletionTokensDetails(total_usage(self.outputs).reasoning_tokens)
+    def _usage(self, outputs: list[OutputCollector]) -> Usage:
+        usage = super()._usage(outputs)
+        usage.completion_tokens_details = CompletionTokensDetails(total_usage(outputs).reasoning_tokens)
         return usage
 
     def _whole_choice(self, delta: Delta) -> ChatChoice:

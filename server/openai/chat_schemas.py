@@ -1,19 +1,23 @@
 """Request bodies that hold a conversation. pydantic evaluates the annotations, so they are spelt as Python 3.8 can."""
 
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Union
 
-from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, TypeAdapter, field_validator, model_validator
 from typing_extensions import Annotated
 
 from ...runtime.frontend.chat_dicts import TOOL_NAME_PATTERN
-from .schemas import GenerationRequest, Strict, whole_and_streamed_examples
+from ...runtime.grammar.json_schema import without_nulls
+from ..http.foreign_fields import PROMPT_FIELDS, NeutralValues
+from ..http.request_object import RequestObject
+from ..http.unions import ByType
+from .schemas import GenerationRequest, whole_and_streamed_examples
 
 MAX_TOOLS = 128
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class ImageUrl(Strict):
+class ImageUrl(RequestObject):
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
 
@@ -23,7 +27,7 @@ class ImageUrl(Strict):
         return {"url": body} if isinstance(body, str) else body
 
 
-class ContentPart(Strict):
+class ContentPart(RequestObject):
     type: Literal["text", "refusal", "image_url", "thinking"]
     image_url: Optional[ImageUrl] = None
     text: Optional[str] = None
@@ -44,21 +48,21 @@ class ContentPart(Strict):
         return self
 
 
-class CalledFunction(Strict):
+class CalledFunction(RequestObject):
     name: str
     arguments: str = ""
     parsed_arguments: Any = Field(None, exclude=True)
     """The openai client adds this to the replies that programs then send back."""
 
 
-class ToolCall(Strict):
+class ToolCall(RequestObject):
     id: str
     type: Literal["function"] = "function"
     function: CalledFunction
     index: Optional[int] = None
 
 
-class ChatMessage(Strict):
+class ChatMessage(RequestObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: List[ContentPart] = Field(default_factory=list, fail_fast=True)
     name: Optional[str] = None
@@ -71,9 +75,13 @@ class ChatMessage(Strict):
     parsed: Any = Field(None, exclude=True)
     """The openai client adds this to the replies that programs then send back."""
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "annotations": ([],),
+        "audio": (),
+        "function_call": (),
+        "prefix": (False,),
         "provider_specific_fields": ({},),
+        "tools": ([],),
     }
 
     @field_validator("content", mode="before", json_schema_input_type=Union[str, List[ContentPart]])
@@ -92,27 +100,36 @@ class ChatMessage(Strict):
         return self
 
 
-def _check_is_object(schema: Dict[str, Any]) -> Dict[str, Any]:
+def _as_object_schema(schema: Dict[str, Any]) -> Dict[str, Any]:
+    schema = without_nulls(schema)
     if schema.get("type", "object") != "object":
         raise ValueError("must be the schema of an object")
     return schema
 
 
 ToolName = Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
-ToolParameters = Annotated[Dict[str, Any], AfterValidator(_check_is_object)]
+ToolParameters = Annotated[Dict[str, Any], AfterValidator(_as_object_schema)]
 
 
-class Function(Strict):
+class Function(RequestObject):
     name: ToolName
     description: Optional[str] = None
     parameters: Optional[ToolParameters] = None
     strict: bool = False
 
+    neutral_values: ClassVar[NeutralValues] = {"defer_loading": (False,), "input_schema": ()}
 
-class Tool(Strict):
+
+class Tool(RequestObject):
     type: Literal["function"]
     function: Function
     _sent: Dict[str, Any] = PrivateAttr()
+
+    neutral_values: ClassVar[NeutralValues] = {
+        "defer_loading": (False,),
+        "parameters": (),
+        "strict": (False,),
+    }
 
     @model_validator(mode="wrap")
     @classmethod
@@ -123,23 +140,39 @@ class Tool(Strict):
 
     @property
     def as_sent(self) -> Dict[str, Any]:
-        """With its keys in the client's order, which a chat template copies into the prompt."""
-        return self._sent
+        """Its known keys in the client's order, which a chat template copies into the prompt."""
+        function = {
+            key: value for key, value in self._sent["function"].items() if key in Function.model_fields
+        }
+        known = {key: value for key, value in self._sent.items() if key in Tool.model_fields}
+        return {**known, "function": function}
 
 
-class FunctionName(Strict):
+class FunctionName(RequestObject):
     name: str
 
 
-class NamedToolChoice(Strict):
+class NamedToolChoice(RequestObject):
     type: Literal["function"]
     function: FunctionName
 
 
-ToolChoice = Union[Literal["auto", "required", "none"], NamedToolChoice]
+class AllowedToolList(RequestObject):
+    mode: Literal["auto", "required"]
+    tools: List[NamedToolChoice] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class Conversation(Strict):
+class AllowedToolChoice(RequestObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedToolList
+
+
+ToolSelection = Annotated[Union[NamedToolChoice, AllowedToolChoice], ByType()]
+ToolChoice = Union[Literal["auto", "required", "none"], ToolSelection]
+_TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection)
+
+
+class Conversation(RequestObject):
     messages: List[ChatMessage] = Field(min_length=1, fail_fast=True)
     tools: List[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: Optional[bool] = None
@@ -147,6 +180,8 @@ class Conversation(Strict):
     continue_final_message: bool = False
     chat_template_kwargs: Dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: Optional[ReasoningEffort] = None
+
+    neutral_values: ClassVar[NeutralValues] = PROMPT_FIELDS
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -161,23 +196,13 @@ class ChatRequest(GenerationRequest, Conversation):
         {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
     )
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
-        **GenerationRequest.neutral_values,
-        "add_special_tokens": (False,),
-        "echo": (False,),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-    }
-
-    @field_validator("tool_choice", mode="plain", json_schema_input_type=ToolChoice)
+    @field_validator("tool_choice", mode="wrap")
     @classmethod
-    def _check_tool_choice(cls, choice: Any) -> Any:
+    def _check_tool_choice(cls, choice: Any, _: Any) -> Any:
         if isinstance(choice, dict):
-            return NamedToolChoice.model_validate(choice)
+            return _TOOL_SELECTION.validate_python(choice)
         if choice not in ("auto", "required", "none"):
-            raise ValueError('must be "auto", "required", "none" or an object that names a function')
+            raise ValueError('must be "auto", "required", "none" or an object that names functions')
         return choice
 
 

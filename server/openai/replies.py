@@ -37,20 +37,20 @@ class OpenAIWriter(ReplyWriter):
         self._header = self.id, int(time.time()), model
         self._returns_token_ids = request.return_token_ids
         self._streams_usage = request.stream_options.include_usage
-        # With include_usage, every chunk but the last has a usage of null.
-        self._chunk_usage = None if self._streams_usage else UNSET
+        self._counts_every_chunk = request.stream_options.continuous_usage_stats
 
     def events(self, output: OutputCollector, deltas: list[Delta]) -> bytes:
         # A token that adds no text yet gets a chunk only if the client asked about tokens.
         wants_tokens = self._returns_token_ids or output.job.logprobs is not None
+        usage = self._chunk_usage(output)
         events = []
         for delta in deltas:
             if delta.text or delta.finish_reason or wants_tokens:
-                events.append(data_event(self._chunk([self._chunk_choice(output, delta)], self._chunk_usage)))
+                events.append(data_event(self._chunk([self._chunk_choice(output, delta)], usage)))
         return b"".join(events)
 
     def closing_events(self) -> bytes:
-        usage = data_event(self._chunk([], self._usage())) if self._streams_usage else b""
+        usage = data_event(self._chunk([], self._usage(self.outputs))) if self._streams_usage else b""
         return usage + _DONE_EVENT
 
     @abstractmethod
@@ -59,8 +59,14 @@ class OpenAIWriter(ReplyWriter):
     @abstractmethod
     def _chunk_choice(self, output: OutputCollector, delta: Delta) -> Any: ...
 
-    def _usage(self) -> Usage:
-        usage = total_usage(self.outputs)
+    def _chunk_usage(self, output: OutputCollector) -> Usage | UnsetType | None:
+        """For the chunks before the last. As in vLLM, one counts only its own prompt."""
+        if not self._streams_usage:
+            return UNSET
+        return self._usage([output]) if self._counts_every_chunk else None
+
+    def _usage(self, outputs: list[OutputCollector]) -> Usage:
+        usage = total_usage(outputs)
         total = usage.prompt_tokens + usage.completion_tokens
         return Usage(
             usage.prompt_tokens, usage.completion_tokens, total, PromptTokensDetails(usage.cached_tokens)
@@ -82,7 +88,9 @@ class CompletionWriter(OpenAIWriter):
 
     def whole(self) -> bytes:
         choices = (self._chunk_choice(output, delta) for output in self.outputs for delta in output.take())
-        return json_around(choices, lambda listed: Completion(*self._header, listed, self._usage()))
+        return json_around(
+            choices, lambda listed: Completion(*self._header, listed, self._usage(self.outputs))
+        )
 
     def _chunk(self, choices: list[CompletionChoice], usage: Usage | UnsetType | None) -> CompletionChunk:
         return CompletionChunk(*self._header, choices, usage)

@@ -1,60 +1,39 @@
 """Request bodies. pydantic evaluates these annotations, so they are spelt as Python 3.8 can."""
 
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Union
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import ConfigDict, Field, StrictInt, field_validator, model_validator
 
-REPLACEMENTS = {
-    "functions": "tools",
-    "function_call": "tool_choice",
-    "prompt_logprobs": "echo with logprobs, at /v1/completions",
-    **{f"guided_{kind}": f"structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")},
-}
-"""Fields that are refused, each with what to send instead."""
+from ..http.foreign_fields import PROMPT_FIELDS, REPLY_FIELDS, NeutralValues
+from ..http.request_object import RequestObject
 
 
 def whole_and_streamed_examples(body: Dict[str, Any]) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [body, {**body, "stream": True}]})
 
 
-class Strict(BaseModel):
-    """Refuses an undeclared field by name, unless its value is null or is listed in `neutral_values`."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {}
-    """Undeclared fields that clients send anyway, with the values that would change nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unset(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        return {
-            name: value
-            for name, value in body.items()
-            if value is not None and value not in cls.neutral_values.get(name, ())
-        }
-
-
-class StreamOptions(Strict):
+class StreamOptions(RequestObject):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"continuous_usage_stats": (False,)}
 
-
-class NamedSchema(Strict):
+class NamedSchema(RequestObject):
     name: Optional[str] = None
     description: Optional[str] = None
     json_schema: Dict[str, Any] = Field(default_factory=dict, alias="schema")
     strict: bool = False
-    """The schema is enforced either way."""
+    """Refuse a schema that can be enforced only in part."""
+
+    # A schema in the wrong place must not leave the reply unconstrained.
+    neutral_values: ClassVar[NeutralValues] = {"json_schema": (), "parameters": (), "properties": ()}
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Optional[NamedSchema] = None
+
+    neutral_values: ClassVar[NeutralValues] = {"schema": (), "strict": (False,)}
 
     @model_validator(mode="after")
     def _check_schema_is_given(self) -> "ResponseFormat":
@@ -63,21 +42,24 @@ class ResponseFormat(Strict):
         return self
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(RequestObject):
     json_schema: Union[Dict[str, Any], str, None] = Field(None, alias="json")
     json_object: bool = False
     regex: Optional[str] = None
     choice: Optional[List[str]] = Field(None, fail_fast=True)
     grammar: Optional[str] = None
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "disable_additional_properties": (False,),
         "disable_any_whitespace": (False,),
         "disable_fallback": (False, True),
+        "json_schema": (),
+        "structural_tag": (),
+        "whitespace_pattern": (),
     }
 
 
-class SamplingRequest(Strict):
+class SamplingRequest(RequestObject):
     """What the requests of all protocols take. Each protocol defines some of these, and the rest extend it."""
 
     model: Optional[str] = None
@@ -93,6 +75,11 @@ class SamplingRequest(Strict):
     ignore_eos: bool = False
     cache_salt: Optional[str] = Field(None, max_length=4096)
     structured_outputs: Optional[StructuredOutputs] = None
+
+    neutral_values: ClassVar[NeutralValues] = {**PROMPT_FIELDS, **REPLY_FIELDS}
+    other_names: ClassVar[Dict[str, str]] = {
+        f"guided_{kind}": f"structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")
+    }
 
 
 class GenerationRequest(SamplingRequest):
@@ -124,12 +111,10 @@ class GenerationRequest(SamplingRequest):
     safety_identifier: Optional[str] = None
     prediction: Optional[Dict[str, Any]] = None
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
-        "bad_words": ([],),
-        "early_stopping": (False,),
-        "priority": (0,),
-        "spaces_between_special_tokens": (False,),
-        "suffix": ("",),
+    other_names: ClassVar[Dict[str, str]] = {
+        "max_completion_tokens": "max_tokens",
+        "max_new_tokens": "max_tokens",
+        "stop_sequences": "stop",
     }
 
     @field_validator("stop", mode="plain", json_schema_input_type=Union[str, List[str]])
@@ -172,7 +157,7 @@ class GenerateRequest(GenerationRequest):
         return value
 
 
-class DetokenizeRequest(Strict):
+class DetokenizeRequest(RequestObject):
     model: Optional[str] = None
     tokens: List[StrictInt] = Field(fail_fast=True)
 

@@ -42,6 +42,7 @@ def completion_request(request: CompletionRequest | GenerateRequest) -> frontend
         request.add_special_tokens,
         _DEFAULT_COMPLETION_TOKENS,
         suffix,
+        _is_strict(request),
     )
 
 
@@ -55,7 +56,13 @@ def chat_request(request: ChatRequest) -> frontend.ChatRequest:
     )
     choice = request.tool_choice if isinstance(request.tool_choice, str) else request.tool_choice.model_dump()
     tool_choice = read_tool_choice(choice, request.parallel_tool_calls)
-    return frontend.ChatRequest(conversation(request), params, tool_choice, _response_schema(request))
+    return frontend.ChatRequest(
+        conversation(request),
+        params,
+        tool_choice,
+        _response_schema(request),
+        strict_schema=_is_strict(request),
+    )
 
 
 def conversation(request: Conversation) -> frontend.Conversation:
@@ -82,3 +89,8 @@ def _response_schema(request: GenerationRequest) -> frontend.JsonSchema | None:
         return None
     named = request.response_format.json_schema
     return named.json_schema if named else {"type": "object"}
+
+
+def _is_strict(request: GenerationRequest) -> bool:
+    named = request.response_format.json_schema
+    return named is not None and named.strict

@@ -3,18 +3,19 @@
 They include what a reply's `output` holds, since clients send that back and the store reads it back.
 """
 
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Union
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 from typing_extensions import Annotated
 
+from ..http.foreign_fields import NeutralValues
+from ..http.request_object import RequestObject
 from ..http.unions import ByType, OrText
-from ..openai.schemas import Strict
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
 
-class InputPart(Strict):
+class InputPart(RequestObject):
     prompt_cache_breakpoint: Optional[Dict[str, Any]] = Field(None, exclude=True)
     """A hint that cannot change the result. Every prefix is cached anyway."""
 
@@ -29,8 +30,10 @@ class InputImage(InputPart):
     image_url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
+    neutral_values: ClassVar[NeutralValues] = {"file_id": ()}
 
-class EarlierText(Strict):
+
+class EarlierText(RequestObject):
     type: Literal["output_text"]
     text: str
     annotations: List[Any] = Field(default_factory=list)
@@ -39,7 +42,7 @@ class EarlierText(Strict):
     """The openai client adds this to the replies that programs then send back."""
 
 
-class EarlierRefusal(Strict):
+class EarlierRefusal(RequestObject):
     type: Literal["refusal"]
     refusal: str
 
@@ -48,11 +51,11 @@ Part = Annotated[Union[InputText, InputImage, EarlierText, EarlierRefusal], ByTy
 Parts = Annotated[List[Part], OrText(lambda text: {"type": "input_text", "text": text})]
 
 
-class WholeItem(Strict):
+class WholeItem(RequestObject):
     id: Optional[str] = Field(None, max_length=256)
     status: ItemStatus = "completed"
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "async": (False,),
         "caller": ({"type": "direct"},),
     }
@@ -64,6 +67,8 @@ class MessageItem(WholeItem):
     content: Parts
     phase: Optional[str] = None
 
+    neutral_values: ClassVar[NeutralValues] = {"tool_calls": ([],)}
+
     @model_validator(mode="after")
     def _fit_parts_to_role(self) -> "MessageItem":
         for index, part in enumerate(self.content):
@@ -74,7 +79,7 @@ class MessageItem(WholeItem):
         return self
 
 
-class ReasoningPart(Strict):
+class ReasoningPart(RequestObject):
     type: Literal["reasoning_text", "summary_text"]
     text: str
 
@@ -108,7 +113,7 @@ class FunctionOutputItem(WholeItem):
         return parts[0].text if len(parts) == 1 and parts[0].type == "input_text" else parts
 
 
-class ItemReference(Strict):
+class ItemReference(RequestObject):
     type: Literal["item_reference"]
     id: str
 

@@ -1,13 +1,15 @@
 """The request's body. pydantic evaluates these annotations, so they are spelt as Python 3.8 can."""
 
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Union
 
 from pydantic import Field, TypeAdapter, field_validator
 from typing_extensions import Annotated
 
+from ..http.foreign_fields import NeutralValues
+from ..http.request_object import RequestObject
 from ..http.unions import ByType, OrText
 from ..openai.chat_schemas import MAX_TOOLS, Function, ReasoningEffort, ToolName
-from ..openai.schemas import NamedSchema, SamplingRequest, Strict, whole_and_streamed_examples
+from ..openai.schemas import NamedSchema, SamplingRequest, whole_and_streamed_examples
 from .items import InputItem
 
 _ONLY_FUNCTIONS = ByType(why_not=", since this server has no hosted, built-in or free-form tools")
@@ -16,14 +18,13 @@ _ONLY_FUNCTIONS = ByType(why_not=", since this server has no hosted, built-in or
 class FunctionTool(Function):
     type: Literal["function"]
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "allowed_callers": (["direct"],),
         "async": (False,),
-        "defer_loading": (False,),
     }
 
 
-class NamespaceTool(Strict):
+class NamespaceTool(RequestObject):
     type: Literal["namespace"]
     name: ToolName
     description: str = Field("", max_length=1 << 16)
@@ -31,12 +32,12 @@ class NamespaceTool(Strict):
     tools: List[Annotated[FunctionTool, _ONLY_FUNCTIONS]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class FunctionChoice(Strict):
+class FunctionChoice(RequestObject):
     type: Literal["function"]
     name: str
 
 
-class AllowedTools(Strict):
+class AllowedTools(RequestObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: List[Annotated[FunctionChoice, _ONLY_FUNCTIONS]] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -47,8 +48,10 @@ ToolSelection = Annotated[Union[FunctionChoice, AllowedTools], _ONLY_FUNCTIONS]
 _TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection)
 
 
-class PlainFormat(Strict):
+class PlainFormat(RequestObject):
     type: Literal["text", "json_object"]
+
+    neutral_values: ClassVar[NeutralValues] = {"schema": ()}
 
 
 class SchemaFormat(NamedSchema):
@@ -56,19 +59,20 @@ class SchemaFormat(NamedSchema):
     json_schema: Dict[str, Any] = Field(alias="schema")
 
 
-class TextConfig(Strict):
+class TextConfig(RequestObject):
     format: Annotated[Union[PlainFormat, SchemaFormat], ByType()] = PlainFormat(type="text")
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {"verbosity": ("medium",)}
+    neutral_values: ClassVar[NeutralValues] = {"verbosity": ("medium",)}
 
 
-class ReasoningConfig(Strict):
+class ReasoningConfig(RequestObject):
     effort: Optional[ReasoningEffort] = None
     summary: Optional[Literal["auto", "concise", "detailed"]] = None
     """No summary is written, since the reasoning itself is returned."""
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "context": ("auto",),
+        "experimental": ({},),
         "generate_summary": ("auto", "concise", "detailed"),
         "mode": ("standard",),
     }
@@ -107,12 +111,16 @@ class ResponsesRequest(SamplingRequest):
 
     model_config = whole_and_streamed_examples({"input": "Hello", "max_output_tokens": 8})
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
         "background": (False,),
         "context_management": ([],),
-        "top_logprobs": (0,),
+        "conversation": (),
+        "enable_response_messages": (False,),
+        "image": ({},),
+        "previous_input_messages": ([],),
         "truncation": ("disabled",),
     }
+    other_names: ClassVar[Dict[str, str]] = {"max_tokens": "max_output_tokens"}
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod

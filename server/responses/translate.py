@@ -40,8 +40,14 @@ def chat_request(request: ResponsesRequest, history: History) -> ChatRequest:
         chat_template_kwargs=request.chat_template_kwargs,
         reasoning_effort=request.reasoning.effort,
     )
+    wanted = request.text.format
     return ChatRequest(
-        conversation, sampling_params(request), choice, _response_schema(request), request.max_output_tokens
+        conversation,
+        sampling_params(request),
+        choice,
+        _response_schema(request),
+        request.max_output_tokens,
+        strict_schema=wanted.type == "json_schema" and wanted.strict,
     )
 
 
@@ -72,10 +78,7 @@ def _tools_and_choice(request: ResponsesRequest) -> tuple[list[Tool], ToolChoice
         return tools, ToolChoice(choice, None, parallel)
     if choice.type == "function":
         return tools, ToolChoice("required", choice.name, parallel)
-    allowed = {each.name for each in choice.tools}
-    if unknown := allowed - {tool.name for tool in tools}:
-        raise RequestError(f"tool_choice names {min(unknown)}, which is not among the tools.", "tool_choice")
-    return [tool for tool in tools if tool.name in allowed], ToolChoice(choice.mode, None, parallel)
+    return tools, ToolChoice(choice.mode, None, parallel, allowed={each.name for each in choice.tools})
 
 
 def _description(function: FunctionTool, namespace: NamespaceTool | None) -> str | None:

@@ -1,16 +1,15 @@
 """Request bodies. pydantic evaluates these annotations, so they are spelt as Python 3.8 can."""
 
-from typing import Any, ClassVar, Dict, List, Literal, Optional, Tuple, Union
+from typing import Any, ClassVar, Dict, List, Literal, Optional, Union
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from ...runtime.frontend import request as frontend
-from ..openai.schemas import Prompts, Strict, as_list_of_prompts
+from ..http.foreign_fields import PROMPT_FIELDS, NeutralValues
+from ..http.request_object import RequestObject
+from ..openai.schemas import Prompts, as_list_of_prompts
 
 Texts = Union[str, List[str]]
-
-# The names that one release of vLLM or another has given the two sides.
-_OTHER_NAMES = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
 
 
 def _examples(*bodies: Dict[str, Any]) -> ConfigDict:
@@ -26,7 +25,7 @@ def _as_list_of_texts(texts: Any) -> List[str]:
     return items
 
 
-class PoolingRequest(Strict):
+class PoolingRequest(RequestObject):
     model: Optional[str] = None
     truncate_prompt_tokens: Optional[int] = None
     truncation_side: Optional[Literal["left", "right"]] = None
@@ -36,10 +35,20 @@ class PoolingRequest(Strict):
     request_id: Optional[str] = None
     user: Optional[str] = None
 
-    neutral_values: ClassVar[Dict[str, Tuple[Any, ...]]] = {
+    neutral_values: ClassVar[NeutralValues] = {
+        **PROMPT_FIELDS,
+        "add_generation_prompt": (False,),
+        "add_special_tokens": (True,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
+        "input_type": (),
+        "instruction": ("",),
+        "late_chunking_params": (),
+        "output_dimension": (),
+        "padding": ("do_not_pad",),
         "priority": (0,),
+        "rank_fields": (["text"],),
+        "task": (),
     }
 
     @property
@@ -54,6 +63,8 @@ class EmbeddingRequest(PoolingRequest):
     normalize: Optional[bool] = None
     add_special_tokens: bool = True
     prompt_name: Optional[str] = None
+
+    other_names: ClassVar[Dict[str, str]] = {"use_activation": "normalize"}
 
     model_config = _examples(
         {"input": "Tides follow the moon."}, {"input": ["Low tide", "High tide"], "encoding_format": "base64"}
@@ -107,16 +118,10 @@ class ScoreRequest(ScoringRequest):
 
     model_config = _examples({"queries": "What moves the sea?", "documents": ["The moon.", "A lighthouse."]})
 
-    @model_validator(mode="before")
-    @classmethod
-    def _take_other_names(cls, body: Any) -> Any:
-        if isinstance(body, dict):
-            body = dict(body)
-            for ours, others in _OTHER_NAMES.items():
-                for name in others:
-                    if name in body and body.get(ours) is None:
-                        body[ours] = body.pop(name)
-        return body
+    other_names: ClassVar[Dict[str, str]] = {
+        **dict.fromkeys(("text_1", "data_1"), "queries"),
+        **dict.fromkeys(("text_2", "data_2", "items"), "documents"),
+    }
 
     def translated(self) -> frontend.ScoreRequest:
         return self._against(self.queries)
@@ -126,6 +131,8 @@ class RerankRequest(ScoringRequest):
     query: str
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
+
+    other_names: ClassVar[Dict[str, str]] = {"top_k": "top_n"}
 
     model_config = _examples(
         {"query": "What moves the sea?", "documents": ["A lighthouse.", "The moon."], "top_n": 1}

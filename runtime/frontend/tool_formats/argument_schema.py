@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Mapping
 
+from ...grammar.json_schema import referred
 from ..request import JsonSchema
 
 _ANNOTATIONS = frozenset(
@@ -127,6 +128,11 @@ class ArgumentSchema:
         has_required = all(isinstance(name, str) and name in names for name in self.required)
         return self.keywords.keys() <= _OBJECT_KEYWORDS and has_required
 
+    def as_plain_object(self) -> ArgumentSchema:
+        """Without the keywords that say more than a list of properties does."""
+        kept = {key: value for key, value in self.keywords.items() if key in _OBJECT_KEYWORDS}
+        return ArgumentSchema(kept, self.root)
+
     def standalone(self) -> JsonSchema:
         """This part as a schema of its own. If it has references, the tool's schema goes along."""
         reference = '"$ref": "#'
@@ -143,12 +149,7 @@ class ArgumentSchema:
             return None
         if isinstance(wrapped, list) and len(wrapped) == 1:
             return wrapped[0]
-        if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
-            return None
-        target: Any = self.root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        return target
+        return referred(self.root, reference)
 
     def _branches(self) -> list[ArgumentSchema]:
         keywords = self.keywords

@@ -11,6 +11,11 @@ from ..reply_parser import marker_pieces
 ANY_TEXT = "/(?s:.+)/?"
 
 
+def tool_place(name: str) -> str:
+    """What the path of a keyword in this tool's schema starts with."""
+    return f"tools.{name}"
+
+
 class GrammarWriter(Grammar):
     def marker(self, text: str) -> str:
         """`text`, with each control token in it as that token."""

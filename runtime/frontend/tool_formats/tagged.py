@@ -9,12 +9,13 @@ from typing import Any, Mapping
 
 from ...errors import RequestError
 from ...grammar.builder import literal
+from ...grammar.json_schema import CONSTRAINTS
 from ..reply_parser import Expectation, ReplyParser, State, partial_marker_length
 from ..request import JsonSchema
 from .argument_schema import ArgumentSchema
 from .base import ToolFormat, Turn
 from .call_parser import LONGEST_HEAD, CallParser
-from .grammar_writer import GrammarWriter
+from .grammar_writer import GrammarWriter, tool_place
 from .history import with_object_arguments
 from .tagged_values import ValueReader, as_written
 
@@ -43,7 +44,10 @@ class TaggedFormat(ToolFormat):
         return with_object_arguments(turns)
 
     def _arguments_grammar(self, writer: GrammarWriter, name: str, parameters: JsonSchema) -> str:
-        schema = ArgumentSchema.of_tool(parameters)
+        whole = ArgumentSchema.of_tool(parameters)
+        schema = whole.as_plain_object()
+        for keyword in sorted((whole.keywords.keys() - schema.keywords.keys()) & CONSTRAINTS):
+            writer.leave_unenforced(tool_place(name), keyword)
         properties = schema.properties
         if not (schema.is_plain_object and all(re.fullmatch(_KEY, key) for key in properties)):
             raise RequestError(

@@ -106,6 +106,8 @@ def test_the_servers_own_checks_and_errors_come_through(cluster):
     reply = cluster.post("/v1/completions", prompt="a", top_p=7)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "top_p")
     assert len(reply.headers.get_list("x-request-id")) == 1
+    untyped = cluster.http.post("/v1/completions", content='{"prompt": "a", "max_tokens": 1, "trace": 1}')
+    assert (untyped.status_code, untyped.headers["x-enginebox-ignored"]) == (200, "trace")
     json_type = {"Content-Type": "application/json"}
     assert cluster.http.post("/v1/completions", content=b"[" * 50_000, headers=json_type).status_code == 400
     assert cluster.http.post("/v1/completions", content=bytes(33 << 20), headers=json_type).status_code == 413

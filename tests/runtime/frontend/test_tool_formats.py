@@ -288,8 +288,9 @@ def test_reasoning_effort_reaches_the_template(chat):
         chat("Harmony").prompt(reasoning_effort="none")
 
 
-def test_a_schema_that_tags_cannot_enforce_is_refused_by_name(chat):
+def test_a_schema_that_tags_cannot_enforce_is_named(chat):
     either: dict[str, Any] = {"type": "object", "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
-    with pytest.raises(RequestError, match="parameters of plan cannot be enforced"):
-        chat("GLM").ask(tools=[tool(either)], choice="required")
+    with pytest.raises(RequestError, match=r"tools\.plan\.anyOf cannot be enforced"):
+        chat("GLM").ask(tools=[tool(either, strict=True)])
+    assert chat("GLM").ask(tools=[tool(either)], choice="required").unenforced == ["tools.plan.anyOf"]
     assert chat("Gemma 4").says('<|tool_call>call:plan{"b": 1}<tool_call|>', tools=[tool(either, True)]).calls

@@ -80,7 +80,7 @@ def test_only_the_named_origins_are_allowed(server, stranger):
             "/v1/completions", json={"prompt": [5], "stream": True}, headers={"Origin": ORIGIN}
         )
         assert reply.headers.get_list("access-control-allow-origin") == [ORIGIN]
-        assert {"Retry-After", "X-Request-Id"} <= set(
+        assert {"Retry-After", "X-Request-Id", "x-enginebox-ignored"} <= set(
             reply.headers["access-control-expose-headers"].split(", ")
         )
 

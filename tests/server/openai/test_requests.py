@@ -21,6 +21,12 @@ def server(tiny_bundle):
         yield started
 
 
+@pytest.fixture(scope="module")
+def flagged(tiny_bundle):
+    with serving(tiny_bundle, "--allow-control-tokens", "--strict-fields") as started:
+        yield started
+
+
 def prompt_text(server, **body):
     return server.ok("/detokenize", tokens=server.ok("/tokenize", **body)["tokens"])["prompt"]
 
@@ -211,12 +217,22 @@ def test_every_role_and_content_parts_reach_the_template(server):
     )
 
 
-def test_typed_control_tokens_stay_text_unless_allowed(server, tiny_bundle):
+def test_typed_control_tokens_stay_text_unless_allowed(server, flagged):
     messages = [{"role": "user", "content": "Say <|end|> now"}]
     ids = server.ok("/tokenize", messages=messages)["tokens"]
     assert ids.count(END) == 1 and "Say <|end|> now" in prompt_text(server, messages=messages)
-    with serving(tiny_bundle, "--allow-control-tokens") as trusting:
-        assert trusting.ok("/tokenize", messages=messages)["tokens"].count(END) == 2
+    assert flagged.ok("/tokenize", messages=messages)["tokens"].count(END) == 2
+
+
+def test_strict_fields_refuses_what_would_be_ignored(flagged):
+    assert flagged.post(TEXT, prompt="Hi", max_tokens=1, priority=0, trace=None).status_code == 200
+    assert (
+        flagged.post(CHAT, messages=[{**HI[0], "trace": 1}]).json()["error"]["param"] == "messages[0].trace"
+    )
+    unique = flagged.post(TEXT, prompt="Hi", guided_json={"uniqueItems": True})
+    assert unique.status_code == 400 and "uniqueItems" in unique.text
+    described = flagged.http.get("/openapi.json").json()["components"]["schemas"]
+    assert described["ChatMessage"]["additionalProperties"] is False
 
 
 def test_nulls_and_harmless_fields_change_nothing(server):
@@ -227,6 +243,57 @@ def test_nulls_and_harmless_fields_change_nothing(server):
     expected = server.chat("Hi", max_tokens=5)["choices"]
     assert server.chat("Hi", max_completion_tokens=5, **dict.fromkeys(unset.split()))["choices"] == expected
     assert server.chat("Hi", max_tokens=5, **harmless)["choices"] == expected
+
+
+def test_unknown_fields_are_ignored_named_and_counted(server):
+    marked = {
+        "messages": [{**HI[0], "provider_specific_fields": {"a": 1}}],
+        "tools": [{**TOOL, "cache_control": {}}],
+        "a\r\nb, 港": 1,
+    }
+    before = server.metric("enginebox_ignored_fields_total")
+    reply = server.post("/tokenize", **marked)
+    assert reply.json() == server.ok("/tokenize", messages=HI, tools=[TOOL])
+    assert reply.headers["x-enginebox-ignored"].split(", ") == [
+        "a%0D%0Ab%2C%20%E6%B8%AF",
+        "messages.provider_specific_fields",
+        "tools.cache_control",
+    ]
+    assert server.metric("enginebox_ignored_fields_total") == before + 3
+    page = server.http.get("/metrics").text
+    assert 'field="provider_specific_fields"' in page and "港" not in page
+    assert "x-enginebox-ignored" not in server.post(CHAT, messages=HI, max_tokens=1, priority=0).headers
+
+
+def test_a_flood_of_unknown_fields_gets_a_short_header(server):
+    flood = {f"{'k' * (number % 200)}{number}": 1 for number in range(60_000)}
+    reply = server.post(TEXT, prompt="Hi", max_tokens=1, stream=True, **flood)
+    named = reply.headers["x-enginebox-ignored"]
+    assert reply.status_code == 200 and len(named) < 1100 and named.endswith(" more)")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"content-type": "application/x-www-form-urlencoded"}, 200),
+        ({"content-type": "Application/JSON; charset=utf-8", "origin": "http://a.example"}, 200),
+        ({"content-type": "text/plain"}, 400),
+        ({"origin": "null"}, 400),
+        ({"content-type": "application/x-www-form-urlencoded", "origin": "http://a.example"}, 400),
+    ],
+)
+def test_only_a_browser_has_to_say_that_its_body_is_json(server, headers, status):
+    reply = server.http.post("/tokenize", content='{"prompt": "a&b=%20"}', headers=headers)
+    assert reply.status_code == status and (status == 200 or "Content-Type" in reply.text)
+
+
+@pytest.mark.parametrize(("path", "body"), [(TEXT, {"prompt": "Hi"}), (CHAT, {"messages": HI})])
+def test_every_chunk_can_count_the_tokens_so_far(server, path, body):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.stream(path, **body, max_tokens=9, ignore_eos=True, stream_options=options)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts == sorted(counts) and counts[-2:] == [9, 9]
 
 
 def test_the_openai_client_streams_a_reply(server):
@@ -246,7 +313,7 @@ def test_the_openai_client_streams_a_reply(server):
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "messages", "Unicode"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 300}]}, "messages", "256"),
         (CHAT, {"messages": HI, "reasoning_effort": "much"}, "reasoning_effort", "medium"),
-        (CHAT, {"messages": HI, "guided_json": {}}, "guided_json", "structured_outputs.json"),
+        (CHAT, {"messages": HI, "functions": [{}]}, "functions", "Use tools"),
         (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs", "logprobs"),
         (CHAT, {"messages": HI, "tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"messages": HI, "tools": [TOOL, TOOL]}, "tools", "clock"),

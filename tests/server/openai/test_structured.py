@@ -101,13 +101,29 @@ def test_the_openai_client_parses_and_streams_a_schema(server_with):
     assert completions.create(model="m", messages=[*HI, message, *HI], max_tokens=1).choices
 
 
+UNIQUE = {
+    "schema": {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+}
+
+
+def test_a_keyword_that_is_not_enforced_is_named_in_the_header(server_with):
+    reply = server_with().post(
+        CHAT, messages=HI, response_format={"type": "json_schema", "json_schema": UNIQUE}
+    )
+    assert reply.json()["choices"][0]["message"]["content"] == "[1]"
+    assert reply.headers["x-enginebox-ignored"] == "schema.uniqueItems"
+
+
 @pytest.mark.parametrize(
     ("body", "said"),
     [
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         ({"structured_outputs": {"grammar": "start: missing"}}, "missing"),
         ({"structured_outputs": {"grammar": "start: <|no_such_token|>"}}, "no_such_token"),
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {**UNIQUE, "strict": True}}},
+            "uniqueItems",
+        ),
         ({"structured_outputs": {"json": {"$ref": "#"}}}, "structured_outputs.json"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
         ({"structured_outputs": {"choice": ["a"], "regex": "a"}}, "exactly one"),
