@@ -30,6 +30,9 @@ def export(
     language_model_only: bool = False,
     tensor_parallel_size: int = 1,
     hf_overrides: dict[str, Any] | None = None,
+    enable_lora: bool = False,
+    max_loras: int | None = None,
+    max_lora_rank: int | None = None,
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
@@ -45,6 +48,9 @@ def export(
         language_model_only=language_model_only,
         tensor_parallel_size=tensor_parallel_size,
         hf_overrides=hf_overrides,
+        enable_lora=enable_lora,
+        max_loras=max_loras,
+        max_lora_rank=max_lora_rank,
     )
     destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)

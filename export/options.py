@@ -11,8 +11,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Dict, Optional
 
+from ..runtime.bundle.manifest import LoraRoom
 from ..runtime.errors import EngineboxError
-from ..runtime.options import check_tensor_parallel_size, flag, setting
+from ..runtime.options import check_lora_limits, check_tensor_parallel_size, flag, setting
 
 TARGETS = ("cpu", "tensorrt", "tensorrt-rtx")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -49,6 +50,13 @@ class ExportSettings:
         "GPUs, or CPU processes, to divide the model among (default: 1, or a bundle's own)",
         MODEL_COMMANDS,
     )
+    enable_lora: bool = setting(False, "make room for LoRA adapters", MODEL_COMMANDS)
+    max_loras: Optional[int] = setting(
+        None, "different adapters in one batch (default: 1, or a bundle's own)", MODEL_COMMANDS
+    )
+    max_lora_rank: Optional[int] = setting(
+        None, "the highest rank that an adapter may have (default: 16, or a bundle's own)", MODEL_COMMANDS
+    )
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class ExportOptions(ExportSettings):
                     f"{flag(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)}."
                 )
         check_tensor_parallel_size(self.tensor_parallel_size)
+        check_lora_limits(self)
         if self.quantize not in (None, *QUANTIZATIONS):
             raise EngineboxError(
                 f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize}."
@@ -80,6 +89,12 @@ class ExportOptions(ExportSettings):
             )
         if self.target != "cpu" and self.dtype == "float32":
             raise EngineboxError("The GPU kernels do not take --dtype float32. Use float16 or bfloat16.")
+
+    @property
+    def lora(self) -> LoraRoom | None:
+        default = LoraRoom()
+        room = LoraRoom(self.max_loras or default.max_loras, self.max_lora_rank or default.max_rank)
+        return room if self.enable_lora else None
 
 
 def require_export_libraries() -> None:

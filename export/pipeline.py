@@ -11,7 +11,7 @@ from ..runtime.bundle import bundle, manifest
 from .atomic_folder import staged
 from .checkpoint.config import generation_defaults, read_config
 from .checkpoint.files import Checkpoint
-from .checkpoint.sizes import geometry_of
+from .checkpoint.sizes import geometry_of, lora_room
 from .checkpoint.vision_config import read_vision, why_left_out
 from .options import ExportOptions
 from .room import check_room_to_export
@@ -64,6 +64,7 @@ def export_checkpoint(
             vocabulary=vocabulary,
             vision=vision.entry if vision else None,
             vision_left_out=left_out,
+            lora=lora_room(model.rank_specs[0], config.names, options),
             generation=generation_defaults(checkpoint.folder, config, tokenizer_eos),
             tools={name: metadata.version(name) for name in _TOOLS},
         )

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..runtime.backends.step import IMAGE_ROWS_NAME, OUTPUT_NAME
 from ..runtime.bundle import bundle
+from ..runtime.bundle.adapter_sites import AdapterSites
 from ..runtime.errors import EngineboxError
 from ..runtime.util.progress import progress_bar
 from ..trt_plugins.interface import supports_fp8
@@ -21,6 +22,7 @@ from .checkpoint.shards import rank_specs
 from .checkpoint.sizes import bundle_dtype
 from .checkpoint.vision_config import VisionConfig
 from .checkpoint.weights import Weights
+from .graph.adapter_room import AdapterRoom
 from .graph.decoder import DecoderGraph
 from .graph.onnx_writer import OnnxWriter
 from .graph.target import Target
@@ -93,6 +95,8 @@ class SourceModel:
         with self._writing(weight_files, gpu_arch) as targets:
             emitting = []
             for spec, target in zip(specs, targets, strict=True):
+                if limits := self._options.lora:
+                    target.adapters = AdapterRoom(target.writer, limits)
                 weights = Weights(self.tensors, spec, names, self.packed, self.quantizer)
                 emitting.append(DecoderGraph(spec, weights, target, takes_images).emit())
             with progress_bar("Writing weights", len(specs[0].layers) + 2, unit="layer") as bar:
@@ -100,6 +104,14 @@ class SourceModel:
                     bar.update()
             for spec, target, file in zip(specs, targets, graph_files, strict=True):
                 target.writer.save(file, OUTPUT_NAME, ["rows", 1 if spec.rank.index else spec.output_size])
+        if rooms := [target.adapters for target in targets if target.adapters]:
+            ignored = names.ignored if takes_images else f"{names.ignored}|{names.vision}"
+            for room, file in zip(
+                rooms, bundle.rank_paths(folder, bundle.ADAPTER_SITES, len(specs)), strict=True
+            ):
+                AdapterSites(room.sites, rooms[0].shapes, ignored).write(
+                    file
+                )  # rank 0 has part of every module
 
     @contextlib.contextmanager
     def _writing(self, weight_files: list[Path], gpu_arch: str | None) -> Iterator[list[Target]]:

@@ -17,6 +17,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from ..runtime.errors import EngineboxError
+from ..runtime.util.tensor_names import plain_name
 
 Array = NDArray[Any]
 
@@ -37,16 +38,8 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
 }
 
-# The same model is published with and without these, depending on the class that saved it.
-_WRAPPERS = re.compile(r"^((_orig_mod|model|language_model|transformer|gpt_neox|decoder|bert|roberta)\.)*")
 # A mapped .bin keeps every page that was read, so it is mapped afresh after this much.
 _MAPPED_BYTES_LIMIT = 64 << 20
-
-
-def plain_name(stored_name: str) -> str:
-    name = _WRAPPERS.sub("", stored_name)
-    # The first BERT checkpoints have TensorFlow's names for these.
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 class Tensors:

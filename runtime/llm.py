@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from typing import Any, Collection, Iterator, Mapping, Sequence, Union, overload
+from typing import Any, Collection, Iterator, Mapping, Optional, Sequence, Union, overload
 
 from .backends import open_backend
 from .engine.engine import Engine
@@ -26,7 +26,8 @@ from .frontend.request import (
     ToolCall,
     Truncation,
 )
-from .options import EngineOptions
+from .lora.adapters import with_adapters
+from .options import EngineOptions, lora_module_text
 from .protocol import Abort
 from .resolve import resolve_bundle
 from .results import Completion, Embedding, Result, Score
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 Params = Union[SamplingParams, Sequence[SamplingParams], None]
+Adapters = Union[str, Sequence[Optional[str]], None]
 
 
 class LLM:
@@ -51,6 +53,7 @@ class LLM:
         chat_template: str | None = None,
         allow_control_tokens: bool = False,
         allowed_media_domains: Collection[str] = (),
+        lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
         **options: Any,
     ):
         """`model` is a bundle, a checkpoint folder or a hub name. `bundle` is another name for it."""
@@ -59,8 +62,11 @@ class LLM:
             raise TypeError("LLM takes one model: a bundle, a checkpoint folder or a hub name.")
         if isinstance(allowed_media_domains, str):
             raise TypeError("allowed_media_domains takes a list of hosts.")
-        engine_options = EngineOptions(**options)
-        opened = resolve_bundle(named, tensor_parallel_size)
+        if not isinstance(lora_modules or {}, Mapping):
+            raise TypeError("lora_modules takes a dictionary from names to folders or hub names.")
+        modules = [lora_module_text(name, os.fspath(path)) for name, path in (lora_modules or {}).items()]
+        engine_options = with_adapters(EngineOptions(lora_modules=modules, **options))
+        opened = resolve_bundle(named, tensor_parallel_size, engine_options)
         max_model_len = engine_options.context_length(opened.manifest.geometry)
         encoder = ChatEncoder(opened, Tokenizer(opened), max_model_len, chat_template, allow_control_tokens)
         self._backend = open_backend(opened, engine_options)
@@ -68,6 +74,7 @@ class LLM:
         self._frontend = Frontend(
             encoder, self._backend.capacity, FrontendOptions(engine_options.seed, allowed_media_domains)
         )
+        self._adapter_names = engine_options.adapter_names
         self._live: dict[int, OutputCollector] = {}
         self._ended: list[int] = []
         # Whichever thread holds the lock steps the engine, for all threads' requests.
@@ -75,7 +82,12 @@ class LLM:
         self._closed = False
 
     def generate(
-        self, prompts: str | Sequence[Prompt], params: Params = None, *, sampling_params: Params = None
+        self,
+        prompts: str | Sequence[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        adapter: Adapters = None,
     ) -> list[Result]:
         """Continue each prompt, as one batch. `params` is for all prompts, or is a list with one for each."""
         batch = _batch_of(prompts, "generate")
@@ -86,7 +98,7 @@ class LLM:
             requests = [CompletionRequest([prompt], own) for prompt, own in _paired(batch, given, "prompts")]
         outputs = [output for request in requests for output in self._frontend.complete(request)]
         _warn_of_unenforced(outputs)
-        self._run(outputs)
+        self._run(outputs, adapter)
         return [Result(output.job.prompt, list(map(_continuation, output.take()))) for output in outputs]
 
     @overload
@@ -107,6 +119,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapters = None,
     ) -> Result | list[Result]:
         """Reply to a conversation, or to each in a list of conversations as one batch."""
         if isinstance(messages, (str, Mapping)):
@@ -128,14 +141,17 @@ class LLM:
             requests.append(ChatRequest(conversation, own, choice))
         outputs = [self._frontend.chat(request) for request in requests]
         _warn_of_unenforced(outputs)
-        self._run(outputs)
+        self._run(outputs, adapter)
         results = [_chat_result(output, request.params) for output, request in zip(outputs, requests)]
         return results if is_batch else results[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Completion]:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, adapter: str | None = None
+    ) -> Iterator[Completion]:
         """Yield each choice's output piece by piece. Closing the iterator ends the request."""
         (output,) = self._frontend.complete(CompletionRequest([prompt], params or SamplingParams()))
         _warn_of_unenforced([output])
+        self._assign([output], adapter)
         return self._pieces(output)
 
     def embed(
@@ -146,13 +162,14 @@ class LLM:
         normalize: bool | None = None,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
     ) -> list[Embedding]:
         """Embed each text or list of token ids, as one batch."""
         retrieval = self._frontend.retrieval("embed")
         truncation = Truncation(truncate_prompt_tokens)
         request = EmbedRequest(_batch_of(prompts, "embed"), truncation, dimensions, normalize, prompt_name)
         outputs = list(retrieval.embed(request))
-        self._run(outputs)
+        self._run(outputs, adapter)
         vectors = retrieval.embeddings(request, outputs)
         return [Embedding(output.job.prompt, vector.tolist()) for output, vector in zip(outputs, vectors)]
 
@@ -163,6 +180,7 @@ class LLM:
         *,
         use_activation: bool = True,
         truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
     ) -> list[Score]:
         """Score each document against the one query, or against the query in the same place."""
         retrieval = self._frontend.retrieval("score", "embed")
@@ -171,7 +189,7 @@ class LLM:
             first, second, Truncation(truncate_prompt_tokens), use_activation=use_activation
         )
         outputs = list(retrieval.score(request))
-        self._run(outputs)
+        self._run(outputs, adapter)
         return list(map(Score, retrieval.scores(request, outputs)))
 
     def close(self) -> None:
@@ -186,7 +204,21 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, outputs: list[OutputCollector]) -> None:
+    def _assign(self, outputs: list[OutputCollector], adapter: Adapters) -> None:
+        names = [adapter] * len(outputs) if adapter is None or isinstance(adapter, str) else list(adapter)
+        if len(names) != len(outputs):
+            raise RequestError(
+                f"There are {len(outputs)} prompts but {len(names)} adapters. Pass one for all, or one for each.",
+                "adapter",
+            )
+        for output, name in zip(outputs, names):
+            if name is not None and name not in self._adapter_names:
+                known = ", ".join(self._adapter_names) or "none"
+                raise RequestError(f"There is no adapter {name!r}. lora_modules has: {known}.", "adapter")
+            output.job.adapter = name
+
+    def _run(self, outputs: list[OutputCollector], adapter: Adapters) -> None:
+        self._assign(outputs, adapter)
         for output in outputs:
             self._start(output)
         try:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Optional, Tuple
+from typing import Any, List, Mapping, Optional, Tuple
+
+import msgspec
 
 from .bundle.manifest import Geometry
 from .errors import EngineboxError
@@ -16,6 +19,7 @@ LONGEST_THAT_FITS = -1
 # A sequence that goes on from a snapshot reads one slot and writes another.
 FEWEST_STATE_SLOTS = 2
 
+_LORA_LIMITS = {"max_loras": 256, "max_lora_rank": 512}
 _SERVE_AND_INSPECT = ("serve", "inspect")
 
 
@@ -26,6 +30,39 @@ def flag(name: str) -> str:
 def check_tensor_parallel_size(size: object) -> None:
     if isinstance(size, bool) or not isinstance(size, int) or size < 1:
         raise EngineboxError(f"--tensor-parallel-size must be a whole number, 1 or more, not {size!r}.")
+
+
+def check_lora_limits(options: object) -> None:
+    for name, most in _LORA_LIMITS.items():
+        value = getattr(options, name)
+        if value is not None and (type(value) is not int or not 1 <= value <= most):
+            raise EngineboxError(f"{flag(name)} must be a whole number from 1 to {most}, not {value!r}.")
+
+
+class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: Optional[str] = None  # vLLM only shows it
+
+
+def lora_module(text: str) -> tuple[str, str]:
+    """The name and the path in one item of --lora-modules."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        try:
+            module = msgspec.json.decode(text, type=_LoraModule)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise EngineboxError(f"--lora-modules has {text}, which cannot be read: {error}.") from None
+        name, path = module.name, module.path
+    if not (name.strip() and path.strip() and name.isprintable()) or "\0" in path:
+        raise EngineboxError(
+            f'--lora-modules takes NAME=PATH or {{"name": NAME, "path": PATH}}, not {text!r}.'
+        )
+    return name.strip(), path.strip()
+
+
+def lora_module_text(name: str, path: str) -> str:
+    return json.dumps({"name": name, "path": path})
 
 
 def setting(
@@ -89,6 +126,13 @@ class EngineSettings:
     gpu_memory_utilization: float = setting(0.9, "the share of GPU memory to use", _SERVE_AND_INSPECT)
     enforce_eager: bool = setting(False, "do not use CUDA graphs")
     skip_engine_check: bool = setting(False, "do not check a TensorRT engine's logits on its first load")
+    lora_modules: Optional[List[str]] = setting(
+        None,
+        "LoRA adapters to serve, each as NAME=PATH, where PATH is a folder or a hub name",
+        _SERVE_AND_INSPECT,
+        path="after a name",
+        listed_after="max_lora_rank",
+    )
     speculative_tokens: int = setting(0, "guess up to this many tokens a step by prompt lookup; 0 is off")
     threads: Optional[int] = setting(None, "CPU threads (default: the physical cores available)")
     seed: Optional[int] = setting(None, "seeds the requests that bring no seed")
@@ -100,11 +144,27 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    name: str
+    folder: str
+    rank: int
+    """The highest of its modules'."""
+    digest: str
+    """Of its config and its weights."""
+
+
+@dataclass(frozen=True)
 class EngineOptions(EngineSettings):
     """The engine's settings, checked."""
 
     host_memory_share: float = 1.0
     """How much of the memory the CPU backend may plan with. It is less where a server has several models."""
+    enable_lora: bool = False
+    max_loras: Optional[int] = None
+    max_lora_rank: Optional[int] = None
+    """These three are export settings, which serving needs too."""
+    adapters: Tuple[Adapter, ...] = ()
+    """What `lora.adapters.with_adapters` has made of `lora_modules`. An adapter's id is its place here."""
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "threads"):
@@ -131,6 +191,16 @@ class EngineOptions(EngineSettings):
             raise EngineboxError("--seed must fit in 64 bits.")
         if not self.step_timeout > 0:
             raise EngineboxError(f"--step-timeout must be above 0, not {self.step_timeout}.")
+        check_lora_limits(self)
+        names = self.adapter_names
+        if names and not self.enable_lora:
+            raise EngineboxError("--lora-modules needs --enable-lora. Add that.")
+        if len(set(names)) < len(names):
+            raise EngineboxError(f"--lora-modules has two adapters named {max(names, key=names.count)}.")
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name, _ in map(lora_module, self.lora_modules or ())]
 
     def step_timeout_message(self) -> str:
         return (

@@ -54,6 +54,8 @@ class Job(Message):
     grammar: Optional[str] = None
     cache_salt: bytes = b""
     images: Tuple[PromptImage, ...] = ()
+    adapter: Optional[str] = None
+    """The name of a LoRA adapter that the engine has."""
     first_pooled: int = 0
     """For a model that embeds or scores: the tokens before this one are left out of the pooling."""
     second_text: int = 0

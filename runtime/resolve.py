@@ -10,27 +10,38 @@ import logging
 import os
 from pathlib import Path
 
+import msgspec
+
 from .bundle.bundle import Bundle, is_bundle
 from .errors import EngineboxError
-from .options import check_tensor_parallel_size
+from .lora.room import check_room
+from .options import EngineOptions, check_tensor_parallel_size
 
 logger = logging.getLogger(__name__)
 
 
-def resolve_bundle(model: str | os.PathLike[str], tensor_parallel_size: int | None = None) -> Bundle:
+def resolve_bundle(
+    model: str | os.PathLike[str],
+    tensor_parallel_size: int | None = None,
+    options: EngineOptions | None = None,
+) -> Bundle:
     """`model` is a bundle, a checkpoint folder or a hub name. The last two get `enginebox serve`'s defaults."""
     if tensor_parallel_size is not None:
         check_tensor_parallel_size(tensor_parallel_size)
+    options = options or EngineOptions()
     folder = Path(os.path.expanduser(model))
     if os.fspath(model) and is_bundle(folder):
-        Bundle.read(folder).check_tensor_parallel_size(tensor_parallel_size)  # before its files are hashed
+        unhashed = Bundle.read(folder)
+        unhashed.check_tensor_parallel_size(tensor_parallel_size)
+        check_room(unhashed, options, options.adapters)
         return with_matching_engine(Bundle.open(folder))
 
     from .util.child_call import call_in_child
 
     name = model if isinstance(model, str) else str(folder.absolute())  # a path object is never a hub name
     function = "enginebox.cli.models.bundles:default_bundle_path"
-    return Bundle.open(call_in_child("The export", function, name, str(tensor_parallel_size or "")))
+    arguments = name, str(tensor_parallel_size or ""), msgspec.json.encode(options).decode()
+    return Bundle.open(call_in_child("The export", function, *arguments))
 
 
 def with_matching_engine(bundle: Bundle, target: str | None = None) -> Bundle:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import time
@@ -51,6 +52,8 @@ class ServedModel:
         self, options: ServerOptions, frontend: Frontend, engine: EngineClient, metrics: Metrics
     ) -> None:
         self.names = options.names
+        self.parent: str | None = None
+        """For a LoRA adapter, the name of the model that it adapts."""
         self.frontend = frontend
         self.task = frontend.tokenizer.bundle.manifest.task
         self.created = int(time.time())
@@ -63,6 +66,12 @@ class ServedModel:
         )
         # Separate from the threads for plain requests, which slow grammars would otherwise use up.
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammars")
+
+    def with_adapter(self, name: str) -> ServedModel:
+        """It shares this model's frontend, engine, limits and metrics."""
+        adapted = copy.copy(self)
+        adapted.names, adapted.parent = [name], self.names[0]
+        return adapted
 
     def name_for(self, asked: str | None) -> str:
         """The name to put in the reply to a request that asks for this model."""
@@ -117,6 +126,8 @@ class ServedModel:
 
     def respond(self, reply: ReplyWriter) -> Response:
         """The response that runs the reply's jobs."""
+        for output in reply.outputs:
+            output.job.adapter = self.names[0] if self.parent else None
         image_bytes = sum(output.job.image_bytes for output in reply.outputs)
         refusal = refusal_for_model(image_bytes, self._engine, reply.errors)
         return refusal or GenerationResponse(self._engine, self._metrics, reply)

@@ -45,7 +45,8 @@ class ServedModels:
             engines.append(
                 EngineClient(model.process, model.options.max_queued_requests, metrics, model.label)
             )
-            self._models.append(ServedModel(model.options, frontend, engines[-1], metrics))
+            served = ServedModel(model.options, frontend, engines[-1], metrics)
+            self._models += [served, *map(served.with_adapter, model.process.options.adapter_names)]
         self.engines = EngineGroup(engines)
 
     def __iter__(self) -> Iterator[ServedModel]:

@@ -30,8 +30,8 @@ PACKAGES = [folder for folder in MAY_IMPORT if "/" not in folder]
 ORDER = {
     "export": "options tensors model quantization checkpoint tokenizer graph targets verify atomic_folder room "
     "source_model pipeline rebuild rebuild_worker __init__",
-    "runtime": "errors util bundle options protocol sampling text grammar backends engine frontend resolve results "
-    "llm __init__",
+    "runtime": "errors util bundle options lora protocol sampling text grammar backends engine frontend resolve "
+    "results llm __init__",
     "server": "stream_formats errors options threads page monitoring engine http "
     "starting request_limits image_requests model models turns openai responses anthropic retrieval "
     "operator_routes app batch serve",

@@ -16,7 +16,14 @@ from ...runtime.options import Capacity, EngineOptions
 from ...trt_plugins.probe import gpu_at_hand
 from ..models.bundle_settings import named_bundle
 from ..models.fit import Card, cpu_misfit, gpu_capacity, gpu_misfit, smallest_size
-from ..models.forecast import ModelFacts, activation_bytes, describe_model, print_table, size_text
+from ..models.forecast import (
+    ModelFacts,
+    activation_bytes,
+    adapter_bytes,
+    describe_model,
+    print_table,
+    size_text,
+)
 from ..models.targets import forecast_arch
 from ..settings.fields import Settings
 
@@ -41,6 +48,7 @@ def run(settings: Settings) -> None:
         "Target": facts.target,
         "Weights": f"{size_text(facts.weight_bytes)} in {facts.dtype}",
         **_rank_rows(facts),
+        **_adapter_rows(facts, options),
     }
     rows.update(
         _cpu_rows(facts, options)
@@ -74,6 +82,15 @@ def _rank_rows(facts: ModelFacts) -> dict[str, str]:
     if facts.ranks == 1:
         return {}
     return {"Ranks": str(facts.ranks), "Weights by rank": ", ".join(map(size_text, facts.rank_bytes))}
+
+
+def _adapter_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
+    if facts.lora is None:
+        return {}
+    rows = {"LoRA adapters": f"{facts.lora.max_loras} in a batch, of rank {facts.lora.max_rank} at most"}
+    if size := adapter_bytes(facts, options):
+        rows["Memory for adapters"] = f"up to {size_text(size)}{_on_each_rank(facts)}"
+    return rows
 
 
 def _other_head_rows(geometry: Geometry) -> dict[str, str]:
@@ -127,7 +144,8 @@ def _fit_rows(geometry: Geometry, capacity: Capacity, where: str = "") -> dict[s
 
 def _cpu_rows(facts: ModelFacts, options: EngineOptions) -> dict[str, str]:
     dtype = pool.pool_dtype(facts.dtype, options.kv_cache_dtype)
-    capacity = pool.pool_capacity(facts.geometry, dtype, options, facts.weight_bytes, facts.ranks)
+    taken = facts.weight_bytes + facts.ranks * adapter_bytes(facts, options)
+    capacity = pool.pool_capacity(facts.geometry, dtype, options, taken, facts.ranks)
     block_bytes = pool.block_bytes(kv_layout(facts.geometry, capacity.max_model_len), dtype)
     blocks = capacity.num_blocks
     misfit, each = cpu_misfit(facts), _on_each_rank(facts)

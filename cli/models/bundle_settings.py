@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Sequence
 
 from ...runtime.bundle.bundle import Bundle, is_bundle
 from ...runtime.bundle.manifest import Task
 from ...runtime.errors import EngineboxError
-from ...runtime.options import flag
+from ...runtime.lora.room import check_room
+from ...runtime.options import Adapter, flag
 from ..settings.fields import Settings
 
 # As in vLLM, a model that embeds can also score.
@@ -35,10 +37,11 @@ def check_task(settings: Settings, task: Task) -> None:
             )
 
 
-def refuse_export_settings(settings: Settings, bundle: Bundle) -> None:
+def refuse_export_settings(settings: Settings, bundle: Bundle, adapters: Sequence[Adapter] = ()) -> None:
     """A bundle has these baked in, so other values could only be ignored."""
     manifest = bundle.manifest
     bundle.check_tensor_parallel_size(settings.tensor_parallel_size)
+    check_room(bundle, settings.engine_options(), adapters)
     accepted = {
         "dtype": ("auto", manifest.dtype),
         "revision": (None, manifest.source.revision),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
+
+import msgspec
 
 from ... import export
 from ...export.checkpoint.hub import Download
@@ -17,6 +19,8 @@ from ...runtime.bundle.bundle_cache import cached_bundle, cached_bundles_folder
 from ...runtime.bundle.digests import file_digest
 from ...runtime.bundle.manifest import FORMAT_VERSION
 from ...runtime.errors import EngineboxError
+from ...runtime.lora.room import check_ranks
+from ...runtime.options import Adapter, EngineOptions
 from ...runtime.resolve import with_matching_engine
 from ...trt_plugins import probe
 from ...trt_plugins.errors import GpuError
@@ -29,27 +33,36 @@ if TYPE_CHECKING:
     from ...export.checkpoint.config import ModelConfig
 
 
-def runnable_bundle(settings: Settings) -> Bundle:
+def runnable_bundle(settings: Settings, adapters: Sequence[Adapter] = ()) -> Bundle:
     refuse_other_gpu(settings)
     folder = named_bundle(settings)
     if folder is None:
         options = _export_options(settings)
         folder = _located(settings, options)
         if not is_bundle(folder):
+            if options.lora:
+                check_ranks(adapters, options.lora.max_rank)
             bundle = _exported(settings, options, folder)
             _check_bundle(settings, bundle)
             return with_matching_engine(bundle, settings.target)
     bundle = Bundle.read(folder)
-    refuse_export_settings(settings, bundle)
+    refuse_export_settings(settings, bundle, adapters)
     _check_bundle(settings, bundle)
     # Opened only now, because that may hash every file.
     return with_matching_engine(Bundle.open(folder), settings.target)
 
 
-def default_bundle_path(model: str, tensor_parallel_size: str) -> str:
+def default_bundle_path(model: str, tensor_parallel_size: str, engine_options: str) -> str:
     """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
-    size = int(tensor_parallel_size) if tensor_parallel_size else None
-    return str(runnable_bundle(Settings(model=model, tensor_parallel_size=size)).path)
+    options = msgspec.json.decode(engine_options, type=EngineOptions)
+    settings = Settings(
+        model=model,
+        tensor_parallel_size=int(tensor_parallel_size) if tensor_parallel_size else None,
+        enable_lora=options.enable_lora,
+        max_loras=options.max_loras,
+        max_lora_rank=options.max_lora_rank,
+    )
+    return str(runnable_bundle(settings, options.adapters).path)
 
 
 def _check_bundle(settings: Settings, bundle: Bundle) -> None:

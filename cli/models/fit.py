@@ -16,7 +16,7 @@ from ...runtime.options import Capacity, EngineOptions
 from ...runtime.util.machine import usable_memory
 from ...trt_plugins.probe import GpuInfo, gpu_at_hand
 from ..settings.fields import Settings
-from .forecast import ModelFacts, activation_bytes, bundle_facts, checkpoint_facts, size_text
+from .forecast import ModelFacts, activation_bytes, adapter_bytes, bundle_facts, checkpoint_facts, size_text
 
 if TYPE_CHECKING:
     from ...export.checkpoint.config import ModelConfig
@@ -45,7 +45,7 @@ def gpu_capacity(facts: ModelFacts, options: EngineOptions, card: Card) -> Capac
     geometry, total = facts.geometry, card.memory_bytes
     dtype = "fp8" if options.kv_cache_dtype == "fp8" else facts.dtype
     limits = sizing.forecast_limits(geometry, options)
-    used = facts.rank_bytes[0] + activation_bytes(facts)
+    used = facts.rank_bytes[0] + activation_bytes(facts) + adapter_bytes(facts, options)
     used += sizing.forecast_step_bytes(geometry, options, card.cuda_version)
     try:
         return sizing.with_pools(limits, geometry, dtype, options, used, total - used, total)

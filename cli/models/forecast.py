@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Callable, Iterable
 from ...export.checkpoint.locate import locate_config
 from ...export.options import ExportOptions, require_export_libraries
 from ...runtime.bundle.bundle import EXPERTS, PLAN, VISION_PLAN, VISION_WEIGHTS, WEIGHTS, Bundle, is_bundle
-from ...runtime.bundle.manifest import EngineInfo, Geometry, Pooling, Task
+from ...runtime.bundle.manifest import EngineInfo, Geometry, LoraRoom, Pooling, Task
+from ...runtime.options import EngineOptions
 from ...trt_plugins.profiles import MAX_TOKENS
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle, refuse_export_settings
@@ -39,6 +40,7 @@ class ModelFacts:
     """A checkpoint's facts for each number of ranks that it can be divided among, the fewest first."""
     task: Task = "generate"
     pooling: Pooling | None = None
+    lora: LoraRoom | None = None
 
     @property
     def is_bundle(self) -> bool:
@@ -93,6 +95,7 @@ def bundle_facts(bundle: Bundle) -> ModelFacts:
         manifest.engine,
         task=manifest.task,
         pooling=manifest.pooling,
+        lora=manifest.lora,
     )
 
 
@@ -100,7 +103,7 @@ def checkpoint_facts(
     config: ModelConfig, options: ExportOptions, dtype: str, tower_bytes: int = 0
 ) -> ModelFacts:
     from ...export.checkpoint.shards import rank_specs
-    from ...export.checkpoint.sizes import expert_bytes, geometry_of, weight_bytes
+    from ...export.checkpoint.sizes import expert_bytes, geometry_of, lora_room, weight_bytes
     from ...export.model.sharding import possible_sizes
 
     @functools.lru_cache(maxsize=None)
@@ -122,6 +125,7 @@ def checkpoint_facts(
         at_every_size=lambda: map(at_size, possible_sizes(config.spec)),
         task=config.task,
         pooling=config.pooling.entry if config.pooling else None,
+        lora=lora_room(specs[0], config.names, options),
     )
 
 
@@ -133,6 +137,15 @@ def activation_bytes(facts: ModelFacts) -> int:
     tokens = facts.engine.max_tokens if facts.engine else MAX_TOKENS
     # The gate, up and their product, beside the MLP's input and the residual, all in 16 bits.
     return 2 * tokens * (3 * geometry.mlp_size + 2 * geometry.hidden_size)
+
+
+def adapter_bytes(facts: ModelFacts, options: EngineOptions) -> int:
+    """On each rank. A GPU has its slots whether or not they are used. The CPU holds every adapter, in float32."""
+    if facts.lora is None:
+        return 0
+    if facts.target == "cpu":
+        return 4 * facts.lora.adapter_size * len(options.adapter_names)
+    return 2 * facts.lora.adapter_size * facts.lora.max_loras
 
 
 def size_text(size: int) -> str:

@@ -11,7 +11,7 @@ from ...runtime.errors import EngineboxError
 from ...runtime.options import EngineOptions
 from ...runtime.util.machine import usable_memory
 from ...trt_plugins.probe import GpuInfo, gpu_at_hand
-from .forecast import activation_bytes, bundle_facts, size_text
+from .forecast import activation_bytes, adapter_bytes, bundle_facts, size_text
 
 # Of the memory that is left over. Only a model that generates can put a larger cache to much use.
 _PARTS_FOR_A_GROWING_CACHE = 8
@@ -71,7 +71,8 @@ def _need(tenant: Tenant, gpu: GpuInfo | None) -> int:
     facts, options = bundle_facts(tenant.bundle), tenant.options
     dtype = facts.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     cache = (options.kv_cache_tokens or 0) * sizing.token_bytes(facts.geometry, dtype, options.max_model_len)
+    adapters = adapter_bytes(facts, options)
     if gpu is None:
-        return facts.weight_bytes + facts.ranks * cache * (2 if dtype == "float32" else 1)
+        return facts.weight_bytes + facts.ranks * (adapters + cache * (2 if dtype == "float32" else 1))
     steps = activation_bytes(facts) + sizing.forecast_step_bytes(facts.geometry, options, gpu.cuda_version)
-    return facts.rank_bytes[0] + cache + steps + sizing.HEADROOM_BYTES + _CUDA_CONTEXT_BYTES
+    return facts.rank_bytes[0] + adapters + cache + steps + sizing.HEADROOM_BYTES + _CUDA_CONTEXT_BYTES

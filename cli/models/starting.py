@@ -10,6 +10,7 @@ from typing import Collection, Iterator
 
 from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
+from ...runtime.lora.adapters import with_adapters
 from ...runtime.options import EngineOptions
 from ...server.engine.process import EngineProcess
 from ...server.options import ServerOptions
@@ -31,12 +32,20 @@ class ModelSet:
             _Model(replace(settings, **entry), is_listed=bool(settings.models), own_settings=entry)
             for entry in entries
         ]
-        self.names = [name for model in self._models for name in model.options.names]
+        self.names = [name for model in self._models for name in dict.fromkeys(model.options.names)]
         repeated = max(self.names, key=self.names.count)
-        if sum(repeated in model.options.names for model in self._models) > 1:
+        if self.names.count(repeated) > 1:
             raise EngineboxError(
                 f"Two models are named {repeated}. Give each a served-model-name of its own."
             )
+        for model in self._models:
+            for name in model.engine_options.adapter_names:
+                if name in self.names:
+                    raise EngineboxError(
+                        f"The adapter {name} has the name of a model, or of another model's adapter. "
+                        "Give it its own in --lora-modules."
+                    )
+                self.names.append(name)
 
     @contextlib.contextmanager
     def started(self) -> Iterator[list[StartingModel]]:
@@ -90,8 +99,11 @@ class _Model:
         )
 
     def bundle(self) -> Bundle:
+        """Also finds the adapters: first, so that a bad one is refused before a long export."""
+        settings = self.settings
         with errors_about(self.label):
-            return runnable_bundle(self.settings)
+            self.engine_options = with_adapters(self.engine_options, settings.download_dir)
+            return runnable_bundle(settings, self.engine_options.adapters)
 
 
 def _chat_template(setting: str | None) -> str | None:

@@ -19,8 +19,9 @@ _SPARE_SHARE = 0.25
 
 
 class _Prompt(msgspec.Struct):
-    """In the order in which chat templates render them."""
+    """In the order in which chat templates render them. `model` leads, since adapters share no cached prefix."""
 
+    model: msgspec.Raw = msgspec.Raw()
     tools: msgspec.Raw = msgspec.Raw()
     instructions: msgspec.Raw = msgspec.Raw()
     system: msgspec.Raw = msgspec.Raw()

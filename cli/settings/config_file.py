@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ...runtime.errors import EngineboxError
+from ...runtime.options import lora_module, lora_module_text
 from .fields import SETTINGS, Setting
 from .keys import find_key, known_names
 from .reader import SettingsReader
@@ -136,6 +138,11 @@ def _anchored(setting: Setting, value: Any, folder: Path) -> Any:
     """Resolves a path against the config file's folder. A hub name or a template's text is left as it is."""
     if setting.path is None:
         return value
+    if setting.path == "after a name":
+        in_item = replace(setting, path="or name")
+        return [
+            lora_module_text(name, _anchored(in_item, path, folder)) for name, path in map(lora_module, value)
+        ]
     path = folder / os.path.expanduser(value)
     if not os.path.exists(path):
         if setting.path == "or name" and not value.startswith((".", "~", "/")):

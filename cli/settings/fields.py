@@ -129,6 +129,7 @@ class Setting:
     """Set if the value can be a path, which in a config file is relative to that file.
 
     It is "always", "or name" if it may be a hub name instead, or "or template" if it may be a template's text.
+    A list whose items are NAME=PATH has "after a name".
     """
     secret: bool = False
     """A secret is taken as typed: commas do not make a list of it."""

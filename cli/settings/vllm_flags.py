@@ -14,10 +14,11 @@ from .vllm_rules import Rule, accepted, only, refused, renamed, warned
 
 HONOURED_AS_THEY_ARE = """
     allowed-media-domains allowed-origins api-key chat-template default-chat-template-kwargs disable-log-requests
-    download-dir dtype enable-prefix-caching enforce-eager generation-config gpu-memory-utilization hf-overrides
-    host kv-cache-dtype language-model-only max-model-len max-num-batched-tokens max-num-seqs model
-    override-generation-config port quantization reasoning-parser revision root-path runner seed served-model-name
-    ssl-certfile ssl-keyfile task tensor-parallel-size tokenizer tool-call-parser
+    download-dir dtype enable-lora enable-prefix-caching enforce-eager generation-config gpu-memory-utilization
+    hf-overrides host kv-cache-dtype language-model-only lora-modules max-lora-rank max-loras max-model-len
+    max-num-batched-tokens max-num-seqs model override-generation-config port quantization reasoning-parser
+    revision root-path runner seed served-model-name ssl-certfile ssl-keyfile task tensor-parallel-size tokenizer
+    tool-call-parser
 """
 """These are settings of our own, with the same name and meaning."""
 

@@ -43,7 +43,9 @@ class AttentionWeights:
         if names.interleaved_rotary:
             for index in (0, 1):
                 pairs = np.arange(parts[index].outputs).reshape(-1, attention.head_dim // 2, 2)
-                parts[index] = parts[index].rows(pairs.swapaxes(1, 2).ravel())
+                halves = parts[index].rows(pairs.swapaxes(1, 2).ravel())
+                # Adapters are trained in transformers, which has the rows in this order already.
+                parts[index] = replace(halves, origins=parts[index].origins)
         return stacked(self.weights.name_in_layer(self.layer, "+".join(modules)), parts)
 
     def query_norm(self) -> Norm:

@@ -86,6 +86,15 @@ def locate_config(model: str, revision: str | None, download_dir: str | None) ->
     return _local_folder(model) or download_files(model, revision, download_dir, (*CONFIG_FILES, MANIFEST))
 
 
+def locate_adapter(adapter: str, download_dir: str, config_name: str, *weight_names: str) -> str:
+    """A folder with the config, and the first of the weights that there are. `runtime.lora` calls this by name."""
+    folder = _local_folder(adapter)
+    for weights in weight_names:
+        if not (folder and matching(folder, weight_names)):
+            folder = download_files(adapter, None, download_dir or None, (config_name, weights))
+    return str(folder)
+
+
 def _local_folder(model: str) -> Path | None:
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):

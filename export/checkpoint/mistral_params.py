@@ -26,7 +26,14 @@ NAMES = WeightNames(
         router=("feed_forward.gate",), separate=((f"{_EXPERT}.w1", f"{_EXPERT}.w3", f"{_EXPERT}.w2"),)
     ),
     interleaved_rotary=True,
-    vision=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*",
+    in_adapters=(
+        *((f"attention.w{letter}", f"self_attn.{letter}_proj") for letter in "qkvo"),
+        ("feed_forward.w1", "mlp.gate_proj"),
+        ("feed_forward.w3", "mlp.up_proj"),
+        ("feed_forward.w2", "mlp.down_proj"),
+    ),
+    # The last two are an adapter's names for them.
+    vision=r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm|vision_tower|multi_modal_projector)\..*",
 )
 
 _REQUIRED = {

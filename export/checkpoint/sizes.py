@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...runtime.bundle.manifest import SHARED_CACHE, CacheSpec, Geometry
+from ...runtime.bundle.manifest import SHARED_CACHE, CacheSpec, Geometry, LoraRoom
 from ..model.matrix import FP4_GROUP_SIZE
 from ..model.spec import DecoderSpec, Experts, MatrixShape, WeightNames
 from ..options import ExportOptions
@@ -93,6 +93,20 @@ def expert_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     )
     without = replace(config, spec=replace(config.spec, layers=layers))
     return weight_bytes(config, dtype, options) - weight_bytes(without, dtype, options)
+
+
+def lora_room(spec: DecoderSpec, names: WeightNames, options: ExportOptions) -> LoraRoom | None:
+    if (room := options.lora) is None:
+        return None
+    size = 0
+    # Each of the modules that one product joins brings a rank of its own.
+    net = names.delta_net
+    joined = names.qkv, names.mlp_input, names.experts.shared_input, net.inputs, net.gates
+    for shape in _layer_matrices(spec, names):
+        if shape.copies == 1:
+            modules = next((len(group) for group in joined if shape.module.endswith(group[0])), 1)
+            size += modules * room.max_rank * (shape.outputs + shape.inputs)
+    return LoraRoom(room.max_loras, room.max_rank, size)
 
 
 def vision_bytes(vision: VisionConfig, spec: DecoderSpec, dtype: str, options: ExportOptions) -> int:

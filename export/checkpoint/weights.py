@@ -13,7 +13,7 @@ import numpy as np
 
 from ...runtime.errors import EngineboxError
 from ..model.columns import take_columns
-from ..model.matrix import Matrix
+from ..model.matrix import Matrix, Origin
 from ..model.ranks import Axis, Share
 from ..model.spec import DecoderSpec, EncoderPositions, NormKind, WeightNames
 from ..quantization.packed import PackedReader
@@ -85,14 +85,14 @@ class Weights:
             yield self._quantised_table(replace(part, name=f"{name}.{start // width}"))
 
     def project_in(self) -> Matrix:
-        return self._matrix(self.names.project_in, self._spec.hidden_size, self._embedding_size)
+        return self.linear(self.names.project_in, self._spec.hidden_size, self._embedding_size, biased=False)
 
     def project_out(self) -> Matrix:
-        return self._matrix(self.names.project_out, self._embedding_size, self._spec.hidden_size)
+        return self.linear(self.names.project_out, self._embedding_size, self._spec.hidden_size, biased=False)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool) -> Matrix:
         """A module outside the layers."""
-        matrix = self._matrix(name, outputs, inputs)
+        matrix = _adaptable(self._matrix(name, outputs, inputs), name, Share.of(outputs), Share.of(inputs))
         return replace(matrix, bias=self._vector(f"{name}.bias", outputs)) if biased else matrix
 
     def norm(self, module: str, layer: int | None = None, size: int | None = None) -> Norm:
@@ -112,7 +112,8 @@ class Weights:
         """
         rows, columns = Share.of(outputs), Share.of(inputs)
         matrix = self._stored_layer_matrix(layer, module, rows.whole, columns.whole, biased, wide_inputs)
-        return self.share_of(matrix, rows, columns)
+        name = self.name_in_layer(layer, dict(self.names.in_adapters).get(module, module))
+        return _adaptable(self.share_of(matrix, rows, columns), name, rows, columns)
 
     def share_of(self, matrix: Matrix, rows: Share, columns: Share) -> Matrix:
         """Part of a stored matrix, rounded if --quantize asks for that, to the same weights as the whole would be."""
@@ -238,6 +239,11 @@ class Weights:
 
     def _vector(self, name: str, length: int) -> Array:
         return self._tensors.read_floats(name, (length,)).astype(np.float32)
+
+
+def _adaptable(matrix: Matrix, module: str, rows: Share, columns: Share) -> Matrix:
+    origin = Origin(module, (rows.whole, columns.whole), rows.indices, columns.indices)
+    return replace(matrix, origins=(origin,))
 
 
 def _is_whole_groups(columns: Share, group_size: int | None) -> bool:

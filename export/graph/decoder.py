@@ -139,8 +139,11 @@ class DecoderGraph:
 
     def _needed_rows(self, index: int, x: str) -> str:
         """After the last mixer that keeps anything, no token affects another, so only those with logits go on."""
-        is_last = index == self._spec.last_caching_layer
-        return self._op("Gather", x, "logit_rows", axis=0) if is_last else x
+        if index != self._spec.last_caching_layer:
+            return x
+        if self._target.adapters:
+            self._target.adapters.keep_logit_rows()
+        return self._op("Gather", x, "logit_rows", axis=0)
 
     def _wired(self, sublayer: Sublayer, index: int, x: str, norm_name: str, after_norm_name: str) -> str:
         """A sublayer with its norms and its residual, placed as `DecoderSpec.wiring` says."""

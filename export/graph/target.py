@@ -15,6 +15,7 @@ from ..checkpoint.expert_weights import ExpertWeights, Router
 from ..checkpoint.weights import Norm
 from ..model.matrix import Matrix
 from ..model.spec import Activation
+from .adapter_room import AdapterRoom
 from .onnx_writer import OnnxWriter
 from .routing import choose_experts
 
@@ -23,6 +24,8 @@ class Target(ABC):
     def __init__(self, writer: OnnxWriter, activation_type: Any) -> None:
         self.writer = writer
         self.activation_type = activation_type
+        self.adapters: AdapterRoom | None = None
+        """If this is set, each product that has a module of the checkpoint in it gets a term for LoRA adapters."""
         self.widened: dict[str, list[int]] = {}
         """For each reason why quantised matrices had to be stored as floats, the bytes that each one grew by."""
 

@@ -53,6 +53,18 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a matrix holds one of the checkpoint's modules, so that an adapter of that module can follow it there."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: Array
+    """For each of the matrix's outputs, which of the module's it is, or -1."""
+    columns: Array
+    """The same for its inputs."""
+
+
+@dataclass(frozen=True)
 class Matrix:
     name: str
     values: Array  # [outputs, inputs]: floats or, with a scaling, one code per byte
@@ -60,6 +72,8 @@ class Matrix:
     scaling: Scaling | None = None
     sources: Array | None = None
     """If given, column k reads input `sources[k] - 1`, or a zero where `sources[k]` is 0."""
+    origins: tuple[Origin, ...] = ()
+    """Empty if no adapter can change it."""
 
     @property
     def outputs(self) -> int:
@@ -92,7 +106,8 @@ class Matrix:
             zeros = None if scaling.zeros is None else scaling.zeros[index]
             scaling = replace(scaling, scales=scaling.scales[index], zeros=zeros)
         bias = None if self.bias is None else self.bias[index]
-        return replace(self, values=self.values[index], bias=bias, scaling=scaling)
+        origins = tuple(replace(origin, rows=origin.rows[index]) for origin in self.origins)
+        return replace(self, values=self.values[index], bias=bias, scaling=scaling, origins=origins)
 
     def widened(self, dtype: str) -> Matrix:
         """The same layer with plain weights."""
@@ -142,7 +157,21 @@ def stacked(name: str, parts: Sequence[Matrix]) -> list[Matrix]:
         scaling = replace(scaling, scales=np.concatenate([each.scales for each in scalings]), zeros=zeros)
     biases = [part.bias for part in parts if part.bias is not None]
     values = np.concatenate([part.values for part in parts])
-    return [Matrix(name, values, np.concatenate(biases) if biases else None, scaling)]
+    bias = np.concatenate(biases) if biases else None
+    return [Matrix(name, values, bias, scaling, origins=_stacked_origins(parts))]
+
+
+def _stacked_origins(parts: Sequence[Matrix]) -> tuple[Origin, ...]:
+    """One for each module, even if it lies in several parts."""
+    outputs = sum(part.outputs for part in parts)
+    origins: dict[str, Origin] = {}
+    start = 0
+    for part in parts:
+        for origin in part.origins:
+            joined = origins.setdefault(origin.module, replace(origin, rows=np.full(outputs, -1)))
+            joined.rows[start : start + part.outputs] = origin.rows
+        start += part.outputs
+    return tuple(origins.values())
 
 
 def _encoding(matrix: Matrix) -> tuple[object, ...]:

@@ -529,6 +529,8 @@ class WeightNames:
     """Added to every norm's weight. Gemma stores them with 1 subtracted."""
     unused_position_rows: int = 0
     """Rows at the start of the position table that no position looks up. OPT has two."""
+    in_adapters: tuple[tuple[str, str], ...] = ()
+    """The modules of a layer that transformers, and so a LoRA adapter, knows by another name, each with that name."""
     ignored: str = r".*rotary_emb\.inv_freq"
     """A pattern for tensors that cannot change the output, such as buffers that old versions saved."""
     vision: str = ""

@@ -9,7 +9,7 @@ import contextlib
 import fnmatch
 import re
 
-from ..tensors import plain_name
+from ...runtime.util.tensor_names import plain_name
 from .packed_format import Config
 
 _LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...runtime.errors import EngineboxError
+from ...runtime.util.tensor_names import plain_name
 from ..model.matrix import FP4_GROUP_SIZE, MX_GROUP_SIZE, Scaling
-from ..tensors import Array, plain_name
+from ..tensors import Array
 from .packed_format import Config, PackedFormat, keys_outside
 from .stored_layer import StoredLayer
 

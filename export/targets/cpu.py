@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.backends.step import KV_PLACES_NAME, KV_POOL_NAME, state_pool_name
+from ...runtime.backends.step import (
+    ADAPTER_STRIP_WIDTH,
+    ADAPTER_TABLE_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    KV_PLACES_NAME,
+    KV_POOL_NAME,
+    state_pool_name,
+)
 from ..checkpoint.expert_weights import ExpertWeights, Router
 from ..checkpoint.weights import Norm
 from ..graph.onnx_writer import DOMAIN, OnnxWriter, element_type
@@ -15,7 +22,7 @@ from ..graph.target import Target
 from ..model.matrix import Matrix
 from ..model.spec import Activation
 from .cpu_experts import store_experts
-from .cpu_panels import PanelPacker, StoredTensor
+from .cpu_panels import PanelPacker, StoredTensor, panel_rows
 
 Operands = tuple[list[str | None], dict[str, Any]]
 """Some of a node's inputs, and the attributes that say how to read them."""
@@ -143,19 +150,30 @@ class CpuTarget(Target):
     ) -> str:
         inputs, attributes = operands
         norm_inputs, norm_attributes = self._norm_operands(norm)
+        adapter_inputs, adapter_attributes = self._adapter_operands(matrix, gated)
         return self.writer.op(
             "Linear",
             self.columns_for(x, matrix),
             *inputs,
             *norm_inputs,
             residual,
+            *adapter_inputs,
             domain=DOMAIN,
             width=matrix.outputs // 2 if gated else matrix.outputs,
             gated=int(gated),
             activation=activation or "none",
             **norm_attributes,
+            **adapter_attributes,
             **attributes,
         )
+
+    def _adapter_operands(self, matrix: Matrix, gated: bool) -> Operands:
+        if not (self.adapters and matrix.origins):
+            return [], {}
+        table = self.writer.input(ADAPTER_TABLE_NAME, np.int32, ["adapters", "sites", 2])
+        weights = self.writer.input(ADAPTER_WEIGHTS_NAME, np.float32, ["adapter_rows", ADAPTER_STRIP_WIDTH])
+        site = self.adapters.add_site(matrix, panel_rows(matrix.outputs, gated).ravel())
+        return [self.adapters.ids, table, weights], {"adapter_site": site}
 
     def _norm_operands(self, norm: Norm | None) -> Operands:
         if norm is None:

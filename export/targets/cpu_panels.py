@@ -68,7 +68,7 @@ class PanelPacker:
     """`Target.widen`."""
 
     def pack(self, matrix: Matrix, gated: bool) -> PackedMatrix:
-        rows, scaling = _panel_rows(matrix.outputs, gated), matrix.scaling
+        rows, scaling = panel_rows(matrix.outputs, gated), matrix.scaling
         if scaling and scaling.group_size % _GROUP_MULTIPLE and scaling.group_size < matrix.inputs:
             matrix = self.widen(matrix, "float32", f"groups must be a multiple of {_GROUP_MULTIPLE} long")
         packed = (
@@ -134,7 +134,7 @@ class PanelPacker:
         )
 
 
-def _panel_rows(outputs: int, gated: bool) -> Array:
+def panel_rows(outputs: int, gated: bool) -> Array:
     """Which row of the matrix each lane of each panel holds. Spare lanes repeat the last row."""
     if not gated:
         lanes = np.arange(-(-outputs // PANEL_WIDTH) * PANEL_WIDTH)

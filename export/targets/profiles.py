@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from ...runtime.backends.step import IMAGE_ROWS_NAME, STATE_SLOTS_NAME, input_shapes, vision_input_shapes
+from ...runtime.backends.step import (
+    ADAPTER_IDS_NAME,
+    IMAGE_ROWS_NAME,
+    STATE_SLOTS_NAME,
+    input_shapes,
+    vision_input_shapes,
+)
 from ...runtime.bundle.manifest import Manifest, Vision, blocks_for
 from ...trt_plugins.profiles import MAX_SEQUENCES, PROFILES
 
@@ -21,6 +27,8 @@ def decoder_profiles(manifest: Manifest) -> list[Profile]:
         result = input_shapes(tokens, sequences, table_width, manifest.geometry.most_rows(tokens, sequences))
         if manifest.geometry.state_sizes:
             result[STATE_SLOTS_NAME] = sequences, 2
+        if manifest.lora:
+            result[ADAPTER_IDS_NAME] = (tokens,)
         if manifest.vision:
             result[IMAGE_ROWS_NAME] = tokens, manifest.vision.hidden_size
         return result

@@ -18,6 +18,7 @@ from ..graph.target import Target
 from ..model.matrix import Matrix
 from ..model.spec import Activation
 from ..tensors import NUMPY_TYPES
+from .tensorrt_adapters import adapter_term
 from .tensorrt_experts import ExpertFile
 from .tensorrt_products import Products, plugin_node
 
@@ -49,7 +50,10 @@ class TensorRtTarget(Target):
             x = self.normalise(x, norm)
         if matrix.code == "fp4" and not (matrix.is_nvfp4 or matrix.is_mxfp4):
             matrix = self.widen(matrix, self._dtype, "FP4 on a GPU must be NVFP4 or MXFP4")
-        y = self._products.multiply(self.columns_for(x, matrix), matrix)
+        x = self.columns_for(x, matrix)
+        y = self._products.multiply(x, matrix)
+        if self.adapters and matrix.origins:
+            y = writer.op("Add", y, adapter_term(self, self._products, self.adapters, x, matrix))
         if activation and gated:
             half = matrix.outputs // 2
             gate = self._activate(writer.columns(y, 0, half), activation)
@@ -57,6 +61,14 @@ class TensorRtTarget(Target):
         elif activation:
             y = self._activate(y, activation)
         return writer.op("Add", residual, y) if residual else y
+
+    def exact_linear(self, x: str, matrix: Matrix, norm: Norm | None) -> str:
+        x = self.normalise(x, norm) if norm else x
+        y = super().exact_linear(x, matrix, None)
+        if not (self.adapters and matrix.origins):
+            return y
+        term = adapter_term(self, self._products, self.adapters, x, matrix)
+        return self.writer.op("Add", y, self.to_float32(term))
 
     def attention(
         self, inputs: list[str | None], attributes: dict[str, Any], sinks: str | None = None

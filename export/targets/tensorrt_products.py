@@ -54,7 +54,7 @@ class Products:
         scaling = matrix.scaling
         bias = None if matrix.bias is None else self.stored(f"{matrix.name}.bias", matrix.bias)
         if scaling is None:
-            return self._gemm(x, self.stored(f"{matrix.name}.weight", matrix.values), bias)
+            return self.gemm(x, self.stored(f"{matrix.name}.weight", matrix.values), bias)
         if scaling.input_order is not None:
             order = self._writer.weight(f"{matrix.name}.input_order", scaling.input_order)
             x = self._op("Gather", x, order, axis=1)
@@ -64,7 +64,7 @@ class Products:
         elif scaling.activations:
             y = self._in_fp8(x, matrix, scaling)
         elif group_size := self._fused_group_size(matrix, scaling):
-            return self._gemm(x, self._dequantised(matrix, scaling, group_size), bias)
+            return self.gemm(x, self._dequantised(matrix, scaling, group_size), bias)
         else:
             y = self._by_plugin(x, matrix)
         return self._biased(y, bias)
@@ -74,7 +74,7 @@ class Products:
         writer = self._writer
         return name if name in writer else writer.weight(name, converted(name, values, self._dtype))
 
-    def _gemm(self, x: str, weight: str, bias: str | None) -> str:
+    def gemm(self, x: str, weight: str, bias: str | None = None) -> str:
         if self._dtype != "float16":
             return self._op("Gemm", x, weight, bias, transB=1)
         # Left to itself the builder may sum in float16. It reads these casts as an order not to, and drops them.

@@ -19,7 +19,7 @@ from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ...runtime.backends.step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
+from ...runtime.backends.step import ADAPTER_IDS_NAME, IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
 from ...runtime.bundle.bundle import experts_beside
 from ...runtime.util.progress import progress_bar
 from ...trt_plugins.expert_weights import read_index
@@ -135,10 +135,12 @@ def _sum_over_ranks(runs: Sequence[_Run], names: Sequence[str]) -> None:
 
 def _inputs(model: onnx.ModelProto, step: Step) -> dict[str, Any]:
     inputs = {name: getattr(step, name) for name in (*INPUT_NAMES, STATE_SLOTS_NAME)}
+    inputs |= {IMAGE_ROWS_NAME: step.image_rows, ADAPTER_IDS_NAME: step.adapter_of_each_token}
     for declared in model.graph.input:
-        if declared.name == IMAGE_ROWS_NAME:
-            no_rows = np.zeros((1, declared.type.tensor_type.shape.dim[1].dim_value), np.float32)
-            inputs[IMAGE_ROWS_NAME] = no_rows if step.image_rows is None else step.image_rows
+        if inputs.get(declared.name) is None:  # no image's rows, or the matrices of no adapter
+            tensor = declared.type.tensor_type
+            zero = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+            inputs[declared.name] = np.broadcast_to(zero, [size.dim_value or 1 for size in tensor.shape.dim])
     return inputs
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...runtime.util.tensor_names import plain_name
 from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..model.matrix import Matrix
 from ..model.spec import Experts, WeightNames
 from ..quantization.packed import PackedReader
-from ..tensors import Tensors, plain_name
+from ..tensors import Tensors
 
 _MISTRAL_MODULES = {
     "tok_embeddings": "embed_tokens",

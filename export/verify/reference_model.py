@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from ...runtime.errors import EngineboxError
+from ...runtime.util.tensor_names import plain_name
 from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import Checkpoint
@@ -18,7 +19,7 @@ from ..model.matrix import Activations, Matrix
 from ..quantization.awq import SCALED_ACTIVATIONS
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
-from ..tensors import Array, Tensors, plain_name
+from ..tensors import Array, Tensors
 from .plain_state import plain_state, transformers_path
 from .reference_products import rounded_activations
 from .reference_routing import RoutingProbe

@@ -24,6 +24,11 @@ INPUT_NAMES = (
 OUTPUT_NAME = "logits"
 # Only in graphs with recurrent layers.
 STATE_SLOTS_NAME = "state_slots"
+# Only in graphs with room for LoRA adapters. The table and the weights are the CPU's form of them.
+ADAPTER_IDS_NAME = "adapter_ids"
+ADAPTER_TABLE_NAME = "adapter_table"
+ADAPTER_WEIGHTS_NAME = "adapter_weights"
+ADAPTER_STRIP_WIDTH = 16
 # Only on the CPU, as are the state pools. On a GPU the backend hands their addresses to the plugins.
 KV_POOL_NAME = "kv_pool"
 KV_PLACES_NAME = "kv_places"
@@ -32,11 +37,16 @@ KV_PLACES_NAME = "kv_places"
 IMAGE_ROWS_NAME = "picture_rows"
 
 FIRST_PLACEHOLDER = -(1 << 30)
-NO_BLOCK = NO_STATE = -1
+NO_BLOCK = NO_STATE = NO_ADAPTER = -1
 
 
 def state_pool_name(layer: int) -> str:
     return f"state_pool_{layer}"
+
+
+def adapter_matrix_names(site: int) -> tuple[str, str]:
+    """The inputs through which a TensorRT engine takes the adapters' A and B."""
+    return f"adapter_a_{site}", f"adapter_b_{site}"
 
 
 def placeholder(draw_index: int) -> int:
@@ -78,6 +88,13 @@ class Step:
     block_copies: list[tuple[int, int]]  # (from, to), made before anything is written
     image_rows: NDArray[np.float32] | None = None  # [P, hidden]
     state_slots: NDArray[np.int32] | None = None  # [S, 2]: read from (NO_STATE: zeros), and written to
+    adapter_ids: NDArray[np.int32] | None = None  # [T], an id or NO_ADAPTER; None if no token has one
+
+    @property
+    def adapter_of_each_token(self) -> NDArray[np.int32]:
+        if self.adapter_ids is None:
+            return np.full(len(self.token_ids), NO_ADAPTER, np.int32)
+        return self.adapter_ids
 
     def in_groups(self, count: int) -> Step:
         """Lets a caller with one block table run any model: its block b is block b * count + g of group g."""

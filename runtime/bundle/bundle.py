@@ -24,13 +24,14 @@ CHAT_TEMPLATE = "chat_template.jinja"
 HEAD = "head.npz"
 PLAN = "model.plan"
 EXPERTS = "model.experts"
+ADAPTER_SITES = "model.adapters"
 KERNELS = "kernels"
 REFERENCE_LOGITS = "reference_logits.npz"
 VISION_GRAPH = "vision.onnx"
 VISION_WEIGHTS = "vision.weights"
 VISION_PLAN = "vision.plan"
 
-_RANK_FILES = (GRAPH, WEIGHTS, PLAN, EXPERTS)
+_RANK_FILES = (GRAPH, WEIGHTS, PLAN, EXPERTS, ADAPTER_SITES)
 _WAY_OUT = "Copy the bundle again, or make a new one with `enginebox export`."
 
 

@@ -163,6 +163,16 @@ class Vision(Struct, frozen=True):
         return (-(-self.max_size // (self.patch_size * self.merge_size))) ** 2
 
 
+class LoraRoom(Struct, frozen=True):
+    """The room that the graph has for LoRA adapters. The defaults are vLLM's."""
+
+    max_loras: int = 1
+    """Different adapters in one batch."""
+    max_rank: int = 16
+    adapter_size: int = 0
+    """About how many weights the largest adapter that fits has on rank 0. It serves only to forecast memory."""
+
+
 class EngineInfo(Struct, frozen=True):
     """What `model.plan` was built with and for."""
 
@@ -202,6 +212,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     vision: Optional[Vision] = None
     vision_left_out: Optional[str] = None
     """Why the bundle lacks the checkpoint's vision tower, for a request that sends an image."""
+    lora: Optional[LoraRoom] = None
     engine: Optional[EngineInfo] = None
     tools: Dict[str, str]
     files: Dict[str, FileRecord] = {}

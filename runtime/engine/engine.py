@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Callable, Iterator, NamedTuple
 
 from ..backends import Backend, Logits
-from ..backends.step import placeholder
+from ..backends.step import NO_ADAPTER, placeholder
 from ..bundle.bundle import Bundle
+from ..bundle.manifest import LoraRoom
 from ..errors import DeviceError
 from ..grammar.matcher import GrammarCompiler, GrammarMatcher
 from ..options import EngineOptions
@@ -63,8 +64,15 @@ class Engine:
         manifest = bundle.manifest
         proposer = PromptLookup(options.speculative_tokens) if options.speculative_tokens else None
         self.scheduler = Scheduler(
-            backend.capacity, options.enable_prefix_caching, proposer, manifest.geometry.whole_inputs
+            backend.capacity,
+            options.enable_prefix_caching,
+            proposer,
+            manifest.geometry.whole_inputs,
+            options.max_loras or (manifest.lora or LoraRoom()).max_loras,
         )
+        self._adapters = {
+            adapter.name: (index, adapter.digest.encode()) for index, adapter in enumerate(options.adapters)
+        }
         self._backend = backend
         self._token_count = manifest.vocabulary.token_count
         self._short_length = manifest.geometry.short_length
@@ -139,7 +147,8 @@ class Engine:
 
     def _enqueue(self, job: Job, matcher: GrammarMatcher | None) -> None:
         is_long = self._short_length is not None and len(job.prompt) > self._short_length
-        request = self._requests[job.id] = Request(job, is_long)
+        adapter_id, digest = (NO_ADAPTER, b"") if job.adapter is None else self._adapters[job.adapter]
+        request = self._requests[job.id] = Request(job, is_long, adapter_id, digest)
         request.sequences[0].matcher = matcher
         if job.beam_width:
             self._searches[request] = BeamSearch(job)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..backends.step import Step
+from ..backends.step import NO_ADAPTER, Step
 from ..bundle.manifest import BLOCK_SIZE, blocks_for
 from ..options import Capacity
 from .schedule import Schedule
@@ -61,7 +61,13 @@ def pack(schedule: Schedule, capacity: Capacity) -> Step:
         logit_rows=np.array(logit_rows, np.int32),
         block_copies=schedule.block_copies,
         state_slots=state_slots,
+        adapter_ids=_adapter_ids(schedule, query_starts),
     )
+
+
+def _adapter_ids(schedule: Schedule, query_starts: list[int]) -> NDArray[np.int32] | None:
+    ids = [sequence.request.adapter_id for sequence, _ in schedule.chunks]
+    return None if max(ids) == NO_ADAPTER else np.repeat(np.array(ids, np.int32), np.diff(query_starts))
 
 
 def _slots_by_group(

@@ -12,6 +12,7 @@ from collections import deque
 from ..backends.kv_room import shared_prompt_blocks
 from ..bundle.manifest import BLOCK_SIZE
 from ..options import Capacity
+from .adapter_turns import AdapterTurns
 from .drafts import Proposer
 from .kv_cache import KVCacheManager
 from .recurrent_cache import RecurrentCacheManager
@@ -26,6 +27,7 @@ class Scheduler:
         prefix_caching: bool,
         proposer: Proposer | None = None,
         whole_inputs: bool = False,
+        max_loras: int = 1,
     ) -> None:
         manager = RecurrentCacheManager if capacity.num_state_slots else KVCacheManager
         self.cache: KVCacheManager = manager(capacity, prefix_caching and not whole_inputs)
@@ -35,6 +37,7 @@ class Scheduler:
         self._capacity = capacity
         self._proposer = proposer
         self._whole_inputs = whole_inputs
+        self._turns = AdapterTurns(max_loras)
 
     def schedule(self) -> Schedule:
         slots_taken = sum([request.batch_slots for request in self.running])
@@ -153,10 +156,14 @@ class Scheduler:
         """`room` is how many more sequences may run."""
         in_the_making = self.cache.hashes_in_the_making(schedule.chunks)
         deferred = []
+        self._turns.begin_step(self.running)
         while self.waiting and schedule.budget > 0:
             request = self.waiting[0]
             if request.batch_slots > min(room, schedule.spare_slots):
                 break
+            if self._turns.must_wait(request):
+                deferred.append(self.waiting.popleft())
+                continue
             leader = request.sequences[0]
             if self._whole_inputs and leader.pending > schedule.budget:
                 break
@@ -167,6 +174,7 @@ class Scheduler:
             if not self.cache.can_start(request, prefix):
                 break
             self.cache.start(leader, prefix)
+            self._turns.admit(request, self.waiting)
             room -= request.batch_slots
             schedule.spare_slots -= request.batch_slots
             self.running.append(self.waiting.popleft())

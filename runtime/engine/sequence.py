@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from typing import TYPE_CHECKING, Any
 
-from ..backends.step import NO_STATE
+from ..backends.step import NO_ADAPTER, NO_STATE
 from ..bundle.manifest import BLOCK_SIZE
 from ..protocol import Job, PromptImage
 from .blocks import chain_hash
@@ -19,7 +19,9 @@ class Request:
     """A job's live sequences, which are scheduled and preempted together."""
 
     __slots__ = (
+        "adapter_id",
         "batch_slots",
+        "cache_key",
         "is_long",
         "job",
         "max_length",
@@ -30,8 +32,12 @@ class Request:
         "stop_token_ids",
     )
 
-    def __init__(self, job: Job, is_long: bool = False) -> None:
+    def __init__(
+        self, job: Job, is_long: bool = False, adapter_id: int = NO_ADAPTER, adapter_digest: bytes = b""
+    ) -> None:
         self.job = job
+        self.adapter_id = adapter_id
+        self.cache_key = job.cache_salt + adapter_digest  # requests share a prefix only if this is the same
         self.is_long = is_long  # past Geometry.short_length
         self.max_length = len(job.prompt) + job.max_tokens
         self.stop_token_ids = frozenset(job.stop_token_ids)
@@ -123,9 +129,7 @@ class Sequence:
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_SIZE
-            previous = (
-                hashes[-1] if hashes else chain_hash(self.request.job.cache_salt, [self.request.is_long])
-            )
+            previous = hashes[-1] if hashes else chain_hash(self.request.cache_key, [self.request.is_long])
             # All images of one size have the same tokens.
             for image in self.request.images_within(start, start + BLOCK_SIZE):
                 previous = chain_hash(previous + image.digest, [image.start, image.columns])

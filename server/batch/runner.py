@@ -36,7 +36,7 @@ def run_batch(starting: Sequence[StartingModel], results: Results) -> None:
     options = replace(starting[0].options, disable_log_requests=True, response_store_mb=0)
     app, _ = create_app(models, options)
     # Twice what can run, so that a finished request's place is taken at once.
-    concurrency = 2 * sum(model.frontend.capacity.max_num_seqs for model in models)
+    concurrency = 2 * sum(model.frontend.capacity.max_num_seqs for model in models if not model.parent)
     if stopped_by := uvloop.run(_answer_all(app, models.engines, results, concurrency)):
         logger.info("Stopped with %d requests left. Run the command again to go on", len(results.missing))
         raise SystemExit(128 + stopped_by)

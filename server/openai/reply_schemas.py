@@ -166,12 +166,13 @@ class TokenizerInfo(Struct, omit_defaults=True):
     chat_template: Optional[str] = None
 
 
-class Model(Struct, tag_field="object", tag="model"):
+class Model(Struct, tag_field="object", tag="model", omit_defaults=True):
     id: str
     created: int
     owned_by: str
     task: Task
     max_model_len: int
+    parent: Optional[str] = None
 
 
 class ModelList(Struct, tag_field="object", tag="list"):

@@ -116,6 +116,7 @@ def _add_model_routes(api: Api, models: ServedModels) -> None:
             "enginebox",
             model.task,
             model.frontend.capacity.max_model_len,
+            model.parent,
         )
 
     @api.get("/v1/models", responses=api.replies(ModelList))

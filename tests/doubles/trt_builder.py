@@ -173,7 +173,10 @@ class Builder(Strict):
         plugins = [calling(plugin.clone) for _, plugin in network._plugins]
         activation_bytes = 0
         for profile in config._profiles:
-            least, typical, most = ({name: profile[name][at] for name in graph.inputs} for at in range(3))
+            varying = [name for name in graph.inputs if name not in graph.fixed_shapes]
+            least, typical, most = (
+                graph.fixed_shapes | {name: profile[name][at] for name in varying} for at in range(3)
+            )
             graph.check_dimensions(typical)
             activation_bytes = max(activation_bytes, graph.layout(graph.examples(most, plugins))[1])
             examples = graph.examples(least, plugins)

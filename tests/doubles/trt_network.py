@@ -60,6 +60,13 @@ class Network:
     def __init__(self, model):
         self.model = model
         self.inputs = [value.name for value in model.graph.input]
+        dimensions = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+        self.fixed_shapes = {
+            name: tuple(size.dim_value for size in sizes)
+            for name, sizes in dimensions.items()
+            if all(size.dim_value for size in sizes)
+        }
+        """Of the inputs that need neither a profile nor set_input_shape."""
         self.output = model.graph.output[0].name
         self.plugin_nodes = [node for node in model.graph.node if node.domain == _PluginNode.op_domain]
         plugins = [type(name, (_PluginNode,), {}) for name in {node.op_type for node in self.plugin_nodes}]

@@ -150,13 +150,14 @@ class IExecutionContext(Strict):
     def _enqueue(self, stream):
         network = self._engine._network
         _require(self._activations, "The context has no device memory.")
-        _require(len(self._shapes) == len(network.inputs), "Not all shapes are specified.")
+        shapes = network.fixed_shapes | self._shapes
+        _require(len(shapes) == len(network.inputs), "Not all shapes are specified.")
         _require(len(self._addresses) == len(network.inputs) + 1, "Not all addresses are set.")
         if int(call(cuda.cuStreamIsCapturing, stream)):
             _require(self._execution, "The first enqueue after a change of shape cannot be captured.")
             self._captured.append(self._execution)
         if self._execution is None:
-            self._execution = Execution(network, self._plugins, self._shapes)
+            self._execution = Execution(network, self._plugins, shapes)
             self._executions.append(self._execution)
         self._execution.enqueue(self._addresses, self._activations, stream)
 

@@ -35,6 +35,7 @@ def _build(graph, gpu_arch, whole_inputs=False):
     manifest = SimpleNamespace(
         target="tensorrt-rtx",
         vision=None,
+        lora="adapter_ids" in inputs,
         tensor_parallel_size=1,
         geometry=Geometry(1, 1, 1, 1, 1, max_positions=256, cache=cache, whole_inputs=whole_inputs),
     )

@@ -27,13 +27,14 @@ from enginebox.runtime.bundle.manifest import (
 )
 from enginebox.runtime.engine.engine import Engine
 from enginebox.runtime.frontend.admission import Admission
-from enginebox.runtime.options import Capacity, EngineOptions
+from enginebox.runtime.options import Adapter, Capacity, EngineOptions
 from enginebox.runtime.sampling.draws import most_draws
 
 VOCAB_SIZE = 12
 EOS = 0
 MAX_LENGTH = 160
 TOY_GRAMMAR = "toy"
+TOY_ADAPTERS = tuple(Adapter(name, folder="", rank=1, digest=name) for name in "abc")
 
 
 @functools.lru_cache(1 << 12)  # most tests compute each context twice, to compare two ways of doing so
@@ -70,7 +71,9 @@ class ToyBackend:
         # The sequences of a step run in parallel, so none may see what another writes.
         self._pool.reshape(-1, 4)[slots] = -1
         checksums = []
-        tokens = np.stack([step.token_ids, step.positions], axis=1)
+        # An adapter changes what a token leaves behind, as if it were another token.
+        adapted = step.token_ids + VOCAB_SIZE * (step.adapter_of_each_token + 1)
+        tokens = np.stack([adapted, step.positions], axis=1)
         for sequence, (start, end) in enumerate(itertools.pairwise(step.query_starts.tolist())):
             checksum = self._past(step, sequence, slots[:, start:end])
             for token in tokens[start:end]:
@@ -203,7 +206,7 @@ def toy_engine(
     )
     toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks, windows, state_slots))
     toy = RunningAhead(toy) if runs_ahead else toy
-    engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(**options))
+    engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(adapters=TOY_ADAPTERS, **options))
     engine._grammars.compile = lambda grammar, real=engine._grammars.compile: (
         ToyMatcher() if grammar == TOY_GRAMMAR else real(grammar)
     )

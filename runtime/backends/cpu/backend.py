@@ -17,6 +17,7 @@ from ...util.machine import usable_cores
 from ..kv_layout import kv_layout
 from ..parallel.ranks import ALONE, Ranks
 from ..step import IMAGE_ROWS_NAME, INPUT_NAMES, STATE_SLOTS_NAME, Step
+from .adapters import HostAdapters
 from .cache_precision import TRIAL_TOKENS, safe_cache_dtype
 from .library import chosen_instruction_set
 from .pool import Pools, pool_capacity, pool_dtype
@@ -55,6 +56,7 @@ class CpuBackend:
         self.description = (
             f"the CPU (ONNX Runtime {onnxruntime.__version__}, {instruction_set}, {threads} threads)"
         )
+        self._adapters = manifest.lora and HostAdapters(bundle, options.adapters)
         # The ranks share the machine's memory, so rank 0 looks at it before any of them takes its part.
         weight_bytes = sum(bundle.for_rank(rank).record(WEIGHTS).size for rank in range(ranks.size))
         may_copy = ranks.first(copy_fits(weight_bytes))
@@ -75,6 +77,8 @@ class CpuBackend:
         self._input_names = (*INPUT_NAMES, STATE_SLOTS_NAME) if geometry.state_sizes else INPUT_NAMES
         if options.kv_cache_dtype == "auto" and dtype == "int16":
             dtype = ranks.led(partial(safe_cache_dtype, bundle), partial(self._run_trial, geometry))
+        if self._adapters:
+            weight_bytes += ranks.size * self._adapters.size
         self.capacity = capacity = pool_capacity(geometry, dtype, options, weight_bytes, ranks.size)
         self.pools = Pools(geometry, self._layout, dtype, capacity.num_blocks, capacity.num_state_slots)
 
@@ -91,6 +95,8 @@ class CpuBackend:
             pools.kv[:, destination] = pools.kv[:, source]
         feed = {name: getattr(step, name) for name in self._input_names}
         feed.update(pools.inputs)
+        if self._adapters:
+            feed.update(self._adapters.inputs(step))
         if groups > 1:  # the graph takes the groups' arrays end to end
             feed["slots"] = step.slots.ravel()
             feed["block_tables"] = np.concatenate(step.block_tables)
@@ -103,4 +109,4 @@ class CpuBackend:
         return self._vision_session.run(inputs)
 
     def close(self) -> None:
-        del self._session, self._shared_memory, self._vision_session, self.pools
+        del self._session, self._shared_memory, self._vision_session, self._adapters, self.pools

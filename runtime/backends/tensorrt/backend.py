@@ -21,8 +21,17 @@ from ...bundle.bundle import EXPERTS, KERNELS, Bundle
 from ...options import Capacity, EngineOptions
 from ...sampling.draws import DRAW, Draw, Draws
 from ..parallel.ranks import ALONE, Ranks
-from ..step import FIRST_PLACEHOLDER, IMAGE_ROWS_NAME, OUTPUT_NAME, STATE_SLOTS_NAME, Step, input_shapes
+from ..step import (
+    ADAPTER_IDS_NAME,
+    FIRST_PLACEHOLDER,
+    IMAGE_ROWS_NAME,
+    OUTPUT_NAME,
+    STATE_SLOTS_NAME,
+    Step,
+    input_shapes,
+)
 from . import sizing
+from .adapters import DeviceAdapters
 from .compatibility import Platform, engine_info
 from .errors import translated
 from .experts import load_experts
@@ -101,6 +110,8 @@ class TensorRtBackend:
             self.pools.kv.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
         if self._vision and step.image_rows is not None:
             self._vision.step_rows.send(step.image_rows.ravel())
+        if self._adapters:
+            step = self._adapters.with_slots(step)
         self._staging.upload(step, padded_tokens, min(padded_tokens, self.capacity.max_num_seqs))
         if step.token_ids.min() <= FIRST_PLACEHOLDER:
             self._logits.feed(self._staging.addresses["token_ids"], len(step.token_ids))
@@ -113,7 +124,7 @@ class TensorRtBackend:
             self._communicator = join_ranks(device, self._ranks)
         cubins = Cubins(device, bundle.path / KERNELS)
         self._geometry = manifest.geometry
-        self._staging = InputStaging(device, self.capacity, manifest.geometry)
+        self._staging = InputStaging(device, self.capacity, manifest)
         self._staged = device.create_event()
         self._copies = Mirror(device, 2 * max_sequences * len(self.capacity.windows), np.int32)
         width = manifest.output_size
@@ -126,6 +137,9 @@ class TensorRtBackend:
         if manifest.vision:
             self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
             addresses[IMAGE_ROWS_NAME] = self._vision.step_rows.address
+        self._adapters = manifest.lora and DeviceAdapters(device, bundle, manifest.lora, options.adapters)
+        if self._adapters:
+            addresses.update(self._adapters.addresses)
         self._plan = self._load_plan(bundle, platform, addresses)
         if self._communicator:
             self._plan.launchers[ALL_REDUCE_PLUGIN_NAME] = self._communicator
@@ -184,6 +198,8 @@ class TensorRtBackend:
         shapes = input_shapes(tokens, sequences, self._staging.table_width, rows)
         if self._geometry.state_sizes:
             shapes[STATE_SLOTS_NAME] = sequences, 2
+        if self._adapters:
+            shapes[ADAPTER_IDS_NAME] = (tokens,)
         if self._hidden_size:
             shapes[IMAGE_ROWS_NAME] = tokens, self._hidden_size
         self._plan.set_shapes(context, shapes)

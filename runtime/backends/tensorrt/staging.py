@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....trt_plugins.driver import Device
-from ...bundle.manifest import Geometry, blocks_for
+from ...bundle.manifest import Manifest, blocks_for
 from ...options import Capacity
-from ..step import NO_STATE, STATE_SLOTS_NAME, Step, input_shapes
+from ..step import ADAPTER_IDS_NAME, NO_ADAPTER, NO_STATE, STATE_SLOTS_NAME, Step, input_shapes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -55,7 +55,8 @@ class Mirror:
 class InputStaging:
     """A captured graph keeps its addresses and its table's width, so neither ever changes."""
 
-    def __init__(self, device: Device, capacity: Capacity, geometry: Geometry) -> None:
+    def __init__(self, device: Device, capacity: Capacity, manifest: Manifest) -> None:
+        geometry = manifest.geometry
         has_state = bool(geometry.state_sizes)
         self._most_rows = geometry.most_rows
         sequences = capacity.max_num_seqs
@@ -64,9 +65,12 @@ class InputStaging:
         shapes = input_shapes(tokens, sequences, self.table_width, self._most_rows(tokens, sequences))
         del shapes["block_tables"], shapes["slots"]
         self._names = [*shapes, STATE_SLOTS_NAME] if has_state else list(shapes)
+        if manifest.lora:
+            self._names.append(ADAPTER_IDS_NAME)
         groups = len(capacity.windows)
         shapes["slots"] = groups, _aligned(tokens)
         shapes[STATE_SLOTS_NAME] = sequences if has_state else 0, 2
+        shapes[ADAPTER_IDS_NAME] = (tokens if manifest.lora else 0,)
 
         # All but the tables share one buffer, and so one copy.
         starts = {}
@@ -93,7 +97,8 @@ class InputStaging:
         self._pad(tokens, sequences, len(step.token_ids))
         for name in self._names:
             values = getattr(step, name)
-            self._views[name][: len(values)] = values
+            if values is not None:
+                self._views[name][: len(values)] = values
         self._views["slots"][:, : len(step.token_ids)] = step.slots
         self._vectors.upload(len(self._vectors.host))
 
@@ -113,5 +118,6 @@ class InputStaging:
         views["token_ids"][:tokens] = views["positions"][:tokens] = 0
         views["slots"][:, :tokens] = -1
         views[STATE_SLOTS_NAME][:sequences] = NO_STATE
+        views[ADAPTER_IDS_NAME][:tokens] = NO_ADAPTER
         views["context_lens"][:sequences] = views["logit_rows"][: self._most_rows(tokens, sequences)] = 0
         views["query_starts"][: sequences + 1] = real_tokens

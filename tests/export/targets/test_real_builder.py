@@ -106,6 +106,13 @@ def test_each_rank_with_its_all_reduces(build, tmp_path, rank):
     assert b"AllReduce" in plan.read_bytes()
 
 
+def test_room_for_adapters(build, tmp_path):
+    """Their matrices are inputs, and must be multiplied where they lie like any weight."""
+    save_checkpoint(tmp_path, dtype=torch.float16, with_tokenizer=False)
+    graph = write_tensorrt_graph(tmp_path, tmp_path / "gpu", gpu_arch="sm86", enable_lora=True, max_loras=2)
+    assert b"adapter_b_7" in assert_builds(build, graph, "sm86").read_bytes()
+
+
 def test_ragged_quantised_matrices(build, tmp_path):
     save_checkpoint(tmp_path, with_tokenizer=False, num_hidden_layers=1)
     assert_builds(build, write_tensorrt_graph(tmp_path, tmp_path / "gpu", quantize="int4"), "sm120")

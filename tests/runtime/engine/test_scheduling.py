@@ -10,8 +10,9 @@ import pytest
 
 from enginebox.runtime import RequestError, SamplingParams
 from enginebox.runtime.backends import open_backend
-from enginebox.runtime.backends.step import NO_BLOCK
+from enginebox.runtime.backends.step import NO_ADAPTER, NO_BLOCK
 from enginebox.runtime.bundle.bundle import Bundle
+from enginebox.runtime.lora.adapters import with_adapters
 from enginebox.runtime.options import EngineOptions
 from enginebox.runtime.protocol import Abort, Ended, Failed, Scored, Started, Token
 
@@ -122,6 +123,7 @@ def on_toys(seed, rng):
         "runs_ahead": seed % 2 == 1,
         "enable_prefix_caching": seed >= 10,
         "speculative_tokens": rng.choice([0, 7]),
+        "max_loras": 1 + seed // 2 % 3,
     }
     return crowded, {"budget": 512, "batch_slots": 128, "short_length": short_length}
 
@@ -134,10 +136,15 @@ def on_ranks(tmp_path):
         def settings(family):
             from enginebox.export import export
 
+            from support.adapters import save_adapter
             from support.checkpoints import edit_json, save_checkpoint
 
-            save_checkpoint(tmp_path, family)
-            bundle = export(tmp_path, tmp_path / "bundle", target="cpu", tensor_parallel_size=2)
+            model = save_checkpoint(tmp_path, family)
+            for seed, name in enumerate("abc"):
+                save_adapter(tmp_path / name, model, seed, r=1 + 7 * seed)
+            bundle = export(
+                tmp_path, tmp_path / "bundle", tensor_parallel_size=2, enable_lora=True, max_loras=2
+            )
             vocabulary = {"token_count": VOCAB_SIZE, "longest_token_chars": 1, "special_tokens": {}}
             edit_json(bundle / "manifest.json", vocabulary=vocabulary)
             options = EngineOptions(
@@ -146,10 +153,13 @@ def on_ranks(tmp_path):
                 max_num_batched_tokens=23,
                 kv_cache_tokens=144,
                 threads=2,
+                enable_lora=True,
+                lora_modules=[f"{name}={tmp_path / name}" for name in "abc"],
             )
+            options = with_adapters(options)
             backend = stack.enter_context(contextlib.closing(open_backend(Bundle.read(bundle), options)))
             alone = {"backend": lambda _: backend}
-            return alone | {"speculative_tokens": 7}, alone
+            return alone | {"speculative_tokens": 7, "max_loras": 2}, alone
 
         yield settings
 
@@ -166,13 +176,17 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
         for _ in range(rng.choice([0, 0, 1, 3])):
             try:
                 prompt, params = random_request(rng, stems)
+                adapter = rng.choice([None, None, None, "a", "a", "b", "c"])
                 if jobs and rng.random() < 0.2:
-                    prompt = next_turn(rng.choice(jobs), events) + prompt[-3:]
+                    earlier = rng.choice(jobs)
+                    prompt = next_turn(earlier, events) + prompt[-3:]
+                    adapter = rng.choice([adapter, earlier.adapter])
                 takes_grammar = not (params.use_beam_search or params.min_tokens) and rng.random() < 0.3
                 jobs.append(admission.admit(prompt, params, grammar=TOY_GRAMMAR if takes_grammar else None))
             except RequestError as error:
                 assert "KV cache holds" in str(error) or "recurrent state of only" in str(error)
             else:
+                jobs[-1].adapter = adapter
                 engine.add(jobs[-1])
                 futures.wait(compiled for _, compiled in engine._compiling.values())  # so that a seed repeats
         if jobs and rng.random() < 0.1:
@@ -184,6 +198,8 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
         events += checked_step(engine)
 
     assert not engine.scheduler.running and engine.load().kv_cache_usage == 0
+    for step in getattr(backend, "steps", ()):
+        assert len(set(step.adapter_of_each_token.tolist()) - {NO_ADAPTER}) <= crowded["max_loras"]
     # Few state slots keep the batch small.
     assert engine.load().preemptions > 0 or backend.capacity.num_state_slots
     unlucky = [event for event in events if isinstance(event, Failed) and "bad luck" in event.message]
@@ -285,6 +301,22 @@ def test_a_request_that_waits_for_a_shared_prefix_keeps_its_place():
     for prompt in ([1] * 20, [1] * 20, [2], [3], [4]):
         engine.add(admission.admit(prompt, SamplingParams(max_tokens=1)))
     assert jobs_of(run_to_end(engine), Started) == [0, 2, 1, 3, 4]
+
+
+def test_adapters_take_turns_and_a_busy_one_starves_no_other():
+    engine, _, admission = toy_engine(max_loras=1)
+
+    def add(*adapters):
+        for adapter in adapters:
+            job = admission.admit([1], SamplingParams(max_tokens=2, ignore_eos=True))
+            job.adapter = adapter
+            engine.add(job)
+
+    add("a", "b", "a", None)
+    assert jobs_of(engine.step(), Started) == [0, 2, 3]
+    add("a", None, "b")
+    started = [jobs_of(engine.step(), Started) for _ in range(4)]
+    assert started == [[5], [1, 6], [], [4]]
 
 
 def test_a_prompt_waits_until_it_fits_and_is_computed_once():

@@ -1,4 +1,4 @@
-// What Linear does with a panel's sums: residual + activation(sums + bias).
+// What Linear does with a panel's sums: residual + activation(sums + bias + adapter's term).
 //
 // In a gated MLP, a panel holds 16 outputs of the gate projection and then the matching 16 of the up projection. The
 // result is activation(gate) * up.
@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "common/ort.h"
+#include "matmul/adapters.h"
 #include "matmul/float_formats.h"
 
 namespace matmul {
@@ -56,10 +57,11 @@ class Epilogue {
   int64_t width() const { return width_; }
   int64_t panels() const { return ceil_div(width_, outputs_per_panel()); }
 
-  Epilogue writing_to(float* output, const float* residual) const {
+  Epilogue writing_to(float* output, const float* residual, const AdapterTerms* adapters = nullptr) const {
     Epilogue bound = *this;
     bound.output_ = output;
     bound.residual_ = residual;
+    bound.adapters_ = adapters;
     return bound;
   }
 
@@ -85,6 +87,7 @@ class Epilogue {
     if (bias_) {
       update(kPanelWidth, [&](int at, int j) { return load(sums + at) + load(bias_ + panel * kPanelWidth + j); });
     }
+    if (adapters_) adapters_->add_to(sums, first_row, rows, panel);
     const Gating gating = gating_;
     if (gating.clamp_limit > 0) {
       update(outputs, [&](int at, int) { return gating.clamped(load(sums + at), load(sums + at + kHalfPanel)); });
@@ -115,6 +118,7 @@ class Epilogue {
   Gating gating_;
   const float *bias_, *residual_ = nullptr;
   float* output_ = nullptr;
+  const AdapterTerms* adapters_ = nullptr;
 };
 
 }  // namespace matmul
