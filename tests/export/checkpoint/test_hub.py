@@ -9,7 +9,9 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from enginebox.cli.models.bundles import runnable_bundle
 from enginebox.cli.models.forecast import describe_model
@@ -85,6 +87,27 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, download, files, t
     assert sorted(hub.downloads) == sorted(files)
     assert Bundle.open(bundle).manifest.source.revision == COMMIT
     assert (bundle / "model.weights").read_bytes() == (tiny_llama.bundle / "model.weights").read_bytes()
+
+
+def test_sentence_transformers_files_are_downloaded_too(hub, download, tiny_llama):
+    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    listed = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()
+    ]
+    settings = {
+        "modules.json": listed,
+        "sentence_bert_config.json": {"max_seq_length": 20},
+        "config_sentence_transformers.json": {"prompts": {"query": "Q: "}},
+        "1_Pooling/config.json": {"pooling_mode": "max"},
+        "2_Dense/config.json": {"out_features": 3, "bias": False},
+    }
+    weight = np.ones((3, tiny_llama.model.config.hidden_size), np.float32)
+    hub.models[MODEL] |= {name: json.dumps(content).encode() for name, content in settings.items()}
+    hub.models[MODEL]["2_Dense/model.safetensors"] = safetensors.numpy.save({"linear.weight": weight})
+    manifest = Bundle.open(download()).manifest
+    pooling = manifest.pooling
+    assert (manifest.geometry.max_positions, pooling.modes, pooling.size) == (20, ("max",), 3)
+    assert pooling.prompts == {"query": "Q: "} and not set(hub.downloads) & set(UNNEEDED)
 
 
 def test_only_the_shards_that_the_index_lists_are_downloaded(hub, download):
