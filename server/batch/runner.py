@@ -96,7 +96,7 @@ async def _post(app: ASGIApp, request: BatchRequest) -> Response:
     scope = {
         "type": "http",
         "method": "POST",
-        "path": path.rstrip("/"),  # the router would redirect
+        "path": path.rstrip("/") or "/",  # the router would redirect
         "query_string": query.encode(),
         "headers": headers,
     }
