@@ -15,7 +15,8 @@ from ...runtime.errors import EngineboxError, RequestError
 from ...runtime.sampling.params import SamplingParams
 from ...trt_plugins.interface import MAX_HEAD_DIM
 from ..model.families import FAMILIES, RESPELLINGS
-from ..model.spec import DecoderSpec, WeightNames
+from ..model.names import WeightNames
+from ..model.spec import DecoderSpec
 from . import mistral_params
 from .files import config_file, read_json
 from .overrides import check_overridden_keys, with_overrides

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..model.expert_join import joined
 from ..model.matrix import Matrix, stacked
+from ..model.names import ExpertNames
 from ..model.ranks import Share
-from ..model.spec import ExpertNames, Experts, Mlp, Routing
+from ..model.spec import Experts, Mlp, Routing
 from ..tensors import Array
 from .weights import Norm, Weights
 

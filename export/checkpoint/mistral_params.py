@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import EngineboxError
-from ..model.spec import ExpertNames, WeightNames
+from ..model.names import ExpertNames, WeightNames
 from .files import read_json
 
 _EXPERT = "feed_forward.experts.{}"

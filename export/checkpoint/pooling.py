@@ -12,7 +12,8 @@ import numpy as np
 
 from ...runtime.bundle.manifest import Activation, Pooling, Task
 from ...runtime.errors import EngineboxError
-from ..model.spec import DecoderSpec, WeightNames
+from ..model.names import WeightNames
+from ..model.spec import DecoderSpec
 from ..tensors import Array, Tensors
 from . import sentence_files
 from .files import DENSE_WEIGHT_FILES, MODULES_FILE, SENTENCE_FILE, matching

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ...runtime.bundle.manifest import SHARED_CACHE, CacheSpec, Geometry, LoraRoom
 from ..model.matrix import FP4_GROUP_SIZE
-from ..model.spec import DecoderSpec, Experts, MatrixShape, WeightNames
+from ..model.names import WeightNames
+from ..model.spec import DecoderSpec, Experts, MatrixShape
 from ..options import ExportOptions
 from ..quantization.config import packed_format
 from ..quantization.exclusions import Exclusions

@@ -15,7 +15,8 @@ from tokenizers import Tokenizer
 from ...runtime.bundle.manifest import IMAGE_TOKEN, Vision
 from ...runtime.errors import EngineboxError
 from ..model.families.common import activation, require
-from ..model.spec import Activation, Attention, DecoderSpec, Layer, Mlp, Rotary, WeightNames
+from ..model.names import WeightNames
+from ..model.spec import Activation, Attention, DecoderSpec, Layer, Mlp, Rotary
 from ..tensors import Tensors
 from . import mistral_params
 from .config import ModelConfig

@@ -14,8 +14,9 @@ import numpy as np
 from ...runtime.errors import EngineboxError
 from ..model.columns import take_columns
 from ..model.matrix import Matrix, Origin
+from ..model.names import WeightNames
 from ..model.ranks import Axis, Share
-from ..model.spec import DecoderSpec, EncoderPositions, NormKind, WeightNames
+from ..model.spec import DecoderSpec, EncoderPositions, NormKind
 from ..quantization.packed import PackedReader
 from ..quantization.rounding import Quantizer
 from ..tensors import Array, Tensors

@@ -12,7 +12,8 @@ from ...runtime.util.tensor_names import plain_name
 from ..checkpoint import mistral_params
 from ..checkpoint.config import ModelConfig
 from ..model.matrix import Matrix
-from ..model.spec import Experts, WeightNames
+from ..model.names import WeightNames
+from ..model.spec import Experts
 from ..quantization.packed import PackedReader
 from ..tensors import Tensors
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..spec import Layer, Mlp, WeightNames
+from ..names import WeightNames
+from ..spec import Layer, Mlp
 from .common import Model, require
 from .gpt import gpt_attention, gpt_like
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..spec import EncoderPositions, Layer, Mlp, WeightNames
+from ..names import WeightNames
+from ..spec import EncoderPositions, Layer, Mlp
 from .common import Model, activation, require
 from .gpt import gpt_attention, gpt_like
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
-from ..spec import Activation, Attention, DecoderSpec, Layer, Mlp, WeightNames
+from ..names import WeightNames
+from ..spec import Activation, Attention, DecoderSpec, Layer, Mlp
 
 Model = tuple[DecoderSpec, WeightNames]
 

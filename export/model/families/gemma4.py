@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
+from ..names import ExpertNames
 from ..rotary import rotary_from
-from ..spec import Attention, DecoderSpec, ExpertNames, Experts, Layer, LayerEmbeddings, Mlp, Routing
+from ..spec import Attention, DecoderSpec, Experts, Layer, LayerEmbeddings, Mlp, Routing
 from . import gemma
 from .common import Model, activation, require
 from .mixtures import check_experts

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..names import WeightNames
 from ..rotary import rotary_from, scaled_positions
-from ..spec import Attention, DecoderSpec, Layer, Mlp, WeightNames
+from ..spec import Attention, DecoderSpec, Layer, Mlp
 from .common import Model, activation, require
 
 

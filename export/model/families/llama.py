@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
+from ..names import WeightNames
 from ..rotary import rotary_from, scaled_positions
-from ..spec import Attention, DecoderSpec, Layer, Mlp, QueryScaling, WeightNames
+from ..spec import Attention, DecoderSpec, Layer, Mlp, QueryScaling
 from .common import Model, activation, require, with_attention, with_mlp
 from .wrapper import wrapped
 

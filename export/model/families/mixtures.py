@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
-from ..spec import DecoderSpec, ExpertNames, Experts, Mlp, Routing, SwigluClamp
+from ..names import ExpertNames
+from ..spec import DecoderSpec, Experts, Mlp, Routing, SwigluClamp
 from .common import Model, activation, with_attention
 from .granite import with_multipliers
 from .llama import NAMES, llama_like, with_attention_bias

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ....runtime.errors import EngineboxError
-from ..spec import DecoderSpec, DeltaNetNames, Experts, GatedDeltaNet, Mlp
+from ..names import DeltaNetNames
+from ..spec import DecoderSpec, Experts, GatedDeltaNet, Mlp
 from . import llama
 from .common import Model, require, with_attention
 from .mixtures import qwen_experts, with_experts, with_qwen_experts
