@@ -49,9 +49,7 @@ def test_bad_lines_fail_alone_and_a_killed_run_goes_on(tiny_bundle, tmp_path):
     assert [row["custom_id"] for row in after] == [*map(str, range(40)), "long", "lost", None, "0", "s"]
     assert len({row["response"]["body"]["choices"][0]["text"] for row in after[:40]}) == 1
     assert [row["response"]["status_code"] for row in after[40:42]] == [400, 404]
-    for row, words in zip(
-        after[42:], ["Line 43: 'utf-8'", "that of line 1 too", "cannot stream"], strict=True
-    ):
+    for row, words in zip(after[42:], ["Line 43: 'utf-8'", "that of line 1 too", "cannot stream"]):
         assert row["response"] is None and words in row["error"]["message"]
 
 
@@ -78,10 +76,8 @@ def test_an_output_that_holds_something_else_is_left_alone(tmp_path, content):
     (tmp_path / "in").write_bytes(line("a"))
     (tmp_path / "out").write_bytes(content)
     requests = read_requests(tmp_path / "in", "m")
-    with (
-        pytest.raises(EngineboxError, match="line 1 is no result"),
-        opened_results(tmp_path / "out", requests),
-    ):
+    refused = pytest.raises(EngineboxError, match="line 1 is no result")
+    with refused, opened_results(tmp_path / "out", requests):
         pass
     assert (tmp_path / "out").read_bytes() == content
 

@@ -43,7 +43,7 @@ def vllm_samples(rows):
         if row.name.startswith("vllm:"):
             labels = dict(row.labels)
             assert (labels.pop("model_name"), labels.pop("engine")) == ("m", "0")
-            samples[row.name[len("vllm:") :], *labels.values()] = row.value
+            samples[(row.name[len("vllm:") :], *labels.values())] = row.value
     return samples
 
 

@@ -62,7 +62,7 @@ def test_streams_in_one_batch_add_up_to_whole_replies_made_alone(server, path):
     streams = together(
         lambda body: server.stream(path, **body, stream_options={"include_usage": True}), bodies
     )
-    for body, chunks in zip(bodies, streams):  # noqa: B905
+    for body, chunks in zip(bodies, streams):
         whole = server.ok(path, **body)
         pieces = [choice for chunk in chunks for choice in chunk["choices"]]
         for index, choice in enumerate(whole["choices"]):
@@ -101,7 +101,7 @@ def test_echo_scores_what_generation_scored(server):
     first = server.complete(prompt, max_tokens=20, logprobs=1, echo=True, return_token_ids=True)["choices"][0]
     assert first["text"].startswith(prompt) and first["logprobs"]["top_logprobs"][0] is None
     length = len(first["prompt_token_ids"])
-    for token, offset in list(zip(first["logprobs"]["tokens"], first["logprobs"]["text_offset"]))[:length]:  # noqa: B905
+    for token, offset in list(zip(first["logprobs"]["tokens"], first["logprobs"]["text_offset"]))[:length]:
         assert prompt[offset:].startswith(token)
 
     again = server.complete(

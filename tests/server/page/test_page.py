@@ -82,9 +82,7 @@ class Page:
 
     def restart_with(self, *models):
         """Each is a name, a task and whether it chats."""
-        rows = [
-            dict(zip(("name", "task", "chats"), model, strict=True), contextLength=256) for model in models
-        ]
+        rows = [dict(zip(("name", "task", "chats"), model), contextLength=256) for model in models]
         self.browser.execute_script(RESTART_WITH, rows)
 
     def wait_for_reply(self):

@@ -22,10 +22,8 @@ def server(tiny_retrievers):
 
 @pytest.fixture(scope="module")
 def expected(tiny_retrievers):
-    with (
-        LLM(tiny_retrievers.embedder, threads=1) as embedder,
-        LLM(tiny_retrievers.reranker, threads=1) as reranker,
-    ):
+    embedder, reranker = LLM(tiny_retrievers.embedder, threads=1), LLM(tiny_retrievers.reranker, threads=1)
+    with embedder, reranker:
         results = embedder.embed(TEXTS)
         return SimpleNamespace(
             vectors=[each.embedding for each in results],
