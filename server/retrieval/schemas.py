@@ -93,6 +93,8 @@ class ScoringRequest(PoolingRequest):
     max_tokens_per_query: int = Field(0, ge=0)
     max_tokens_per_doc: int = Field(0, ge=0)
 
+    other_names: ClassVar[Dict[str, str]] = dict.fromkeys(("activation", "softmax"), "use_activation")
+
     @field_validator("queries", "documents", mode="plain", json_schema_input_type=Texts, check_fields=False)
     @classmethod
     def _check_texts(cls, texts: Any) -> List[str]:

@@ -1,6 +1,7 @@
 """The retrieval routes translate faithfully. tests/runtime/test_retrieval.py checks the numbers themselves."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import openai
@@ -72,6 +73,12 @@ def test_scores_and_rankings(server, expected, model):
     objects = [{"text": text} for text in TEXTS]
     reply = server.ok("/rerank", model=model, query=QUERY, documents=objects, top_n=1, return_documents=False)
     assert reply["results"] == [{"index": best[0], "relevance_score": scores[best[0]]}]
+
+
+@pytest.mark.parametrize("name", ["use_activation", "activation"])
+def test_a_rerankers_raw_logit(server, expected, name):
+    (item,) = server.ok("/score", model="rerank", queries=QUERY, documents=TEXTS[0], **{name: False})["data"]
+    assert 1 / (1 + math.exp(-item["score"])) == pytest.approx(expected.scores["rerank"][0])
 
 
 def test_each_way_to_cut_a_pair(server):
