@@ -54,14 +54,14 @@ def only(values: str, reason: str) -> Rule:
 
 
 def at_most(limit: int, reason: str) -> Rule:
-    return _accepted_if(lambda value: value in map(str, range(limit + 1)), reason)
+    return _accepted_if(lambda value: value in map(str, range(limit + 1)), reason, _ignored(reason))
 
 
-def _accepted_if(is_harmless: Callable[[Any], bool], reason: str) -> Rule:
+def _accepted_if(is_harmless: Callable[[Any], bool], reason: str, verdict: Verdict = _NOT_NEEDED) -> Rule:
     def rule(value: Any) -> Verdict:
         if not is_harmless(value):
             raise Refused(reason)
-        return _NOT_NEEDED
+        return verdict
 
     return rule
 

@@ -35,7 +35,10 @@ def bundle(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(bundle):
     config = bundle.parent / "enginebox.yaml"
-    config.write_text(f"model: ./bundle\nserved-model-name: m\napi-key: {KEY}\nkv-cache-tokens: 131072\n")
+    config.write_text(
+        f"model: ./bundle\nserved-model-name: m\napi-key: [spare, {KEY}]\nkv-cache-tokens: 131072\n"
+        "trust-remote-code: true\ndefault-chat-template-kwargs: {enable_thinking: false}\n"
+    )
     with ray_cluster(config=str(config), num_replicas=2) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         wait_for(lambda: len(replicas(server)) == 2)

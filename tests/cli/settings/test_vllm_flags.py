@@ -210,6 +210,7 @@ def test_a_model_is_held_to_the_task_that_was_named():
 
 def test_a_server_does_what_the_flags_say(tiny_bundle):
     flags = shlex.split(
+        "--limit-mm-per-prompt.image 0 "
         "--api-key one two --root-path llm/ --max-model-len auto --kv-cache-tokens 64 "
         "--chat-template '{{ greeting }}' --default-chat-template-kwargs.greeting Hello "
         """--override-generation-config '{"temperature": 0, "max_new_tokens": 9, "presence_penalty": 2}'"""
@@ -226,6 +227,10 @@ def test_a_server_does_what_the_flags_say(tiny_bundle):
             return server.ok("/detokenize", tokens=tokens)["prompt"].strip()
 
         assert (prompt(), prompt(chat_template_kwargs={"greeting": "Bye"})) == ("Hello", "Bye")
+
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+        refused = server.post("/v1/chat/completions", messages=[{"role": "user", "content": [image]}])
+        assert "the limit is 0" in refused.text
 
         by_default = server.ok("/v1/completions", prompt="Hi", ignore_eos=True)
         spelt_out = server.complete("Hi", ignore_eos=True, presence_penalty=2, max_tokens=30)
