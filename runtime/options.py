@@ -8,7 +8,7 @@ from typing import Any, List, Mapping, Optional, Tuple
 
 import msgspec
 
-from .bundle.manifest import Geometry
+from .bundle.manifest import Geometry, LoraRoom
 from .errors import EngineboxError
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
@@ -201,6 +201,9 @@ class EngineOptions(EngineSettings):
     @property
     def adapter_names(self) -> list[str]:
         return [name for name, _ in map(lora_module, self.lora_modules or ())]
+
+    def adapters_in_a_batch(self, room: LoraRoom | None) -> int:
+        return self.max_loras or (room or LoraRoom()).max_loras
 
     def step_timeout_message(self) -> str:
         return (

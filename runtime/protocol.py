@@ -122,3 +122,5 @@ class Load(Message):
     waiting: int = 0
     kv_cache_usage: float = 0.0
     preemptions: int = 0
+    running_adapters: Tuple[str, ...] = ()
+    waiting_adapters: Tuple[str, ...] = ()

@@ -39,9 +39,7 @@ class ServedModels:
         for model in starting:
             with errors_about(model.label):
                 frontend = _frontend_when_ready(model)
-            prefix_caching = model.process.options.enable_prefix_caching
-            facts = ModelFacts(model.options.names[0], model.process.pid, frontend.capacity, prefix_caching)
-            metrics = self.metrics.add_model(model.label, facts)
+            metrics = self.metrics.add_model(model.label, _facts(model, frontend.capacity))
             engines.append(
                 EngineClient(model.process, model.options.max_queued_requests, metrics, model.label)
             )
@@ -103,6 +101,17 @@ def _frontend_when_ready(model: StartingModel) -> Frontend:
         strict_schemas=options.strict_fields,
     )
     return Frontend(encoder, capacity, frontend_options)
+
+
+def _facts(model: StartingModel, capacity: Capacity) -> ModelFacts:
+    options, manifest = model.process.options, model.bundle.manifest
+    return ModelFacts(
+        model.options.names[0],
+        model.process.pid,
+        capacity,
+        prefix_caching=options.enable_prefix_caching and not manifest.geometry.whole_inputs,
+        max_loras=options.adapters_in_a_batch(manifest.lora) if options.adapters else None,
+    )
 
 
 def _log_capacity(capacity: Capacity, device: str, prefix: str) -> None:

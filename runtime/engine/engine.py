@@ -12,12 +12,11 @@ import contextlib
 import logging
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from ..backends import Backend, Logits
 from ..backends.step import NO_ADAPTER, placeholder
 from ..bundle.bundle import Bundle
-from ..bundle.manifest import LoraRoom
 from ..errors import DeviceError
 from ..grammar.matcher import GrammarCompiler, GrammarMatcher
 from ..options import EngineOptions
@@ -68,7 +67,7 @@ class Engine:
             options.enable_prefix_caching,
             proposer,
             manifest.geometry.whole_inputs,
-            options.max_loras or (manifest.lora or LoraRoom()).max_loras,
+            options.adapters_in_a_batch(manifest.lora),
         )
         self._adapters = {
             adapter.name: (index, adapter.digest.encode()) for index, adapter in enumerate(options.adapters)
@@ -97,7 +96,11 @@ class Engine:
     def load(self) -> Load:
         scheduler = self.scheduler
         waiting = len(scheduler.waiting) + len(self._compiling)
-        return Load(len(scheduler.running), waiting, scheduler.cache.usage, scheduler.preemptions)
+        load = Load(len(scheduler.running), waiting, scheduler.cache.usage, scheduler.preemptions)
+        if self._adapters:
+            load.running_adapters = _adapters_of(scheduler.running)
+            load.waiting_adapters = _adapters_of(scheduler.waiting)
+        return load
 
     def add(self, job: Job) -> None:
         if job.grammar:
@@ -370,3 +373,7 @@ class Engine:
             del self._requests[request.job.id]
             self._searches.pop(request, None)
             self._suspects.discard(request)
+
+
+def _adapters_of(requests: Iterable[Request]) -> tuple[str, ...]:
+    return tuple(sorted({request.job.adapter for request in requests if request.job.adapter}))

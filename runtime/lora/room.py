@@ -17,7 +17,7 @@ def check_room(bundle: Bundle, options: EngineOptions, adapters: Sequence[Adapte
         return
     room = bundle.manifest.lora
     limits = room or LoraRoom()
-    max_loras = options.max_loras or limits.max_loras
+    max_loras = options.adapters_in_a_batch(room)
     max_rank = options.max_lora_rank or limits.max_rank
     highest = max(adapters, key=lambda adapter: adapter.rank, default=None)
     needed_rank = max(max_rank, highest.rank if highest else 0)

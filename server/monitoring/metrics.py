@@ -97,6 +97,7 @@ class Metrics:
         instruments.running.set(self.load.running)
         instruments.waiting.set(self.load.waiting + self.unread_jobs)
         instruments.kv_usage.set(self.load.kv_cache_usage)
+        self._vllm.set_adapters(self.load)
         ours = list(instruments.collect())
         return [*ours, *self._vllm.collect(ours)]
 

@@ -19,6 +19,8 @@ class ModelFacts(NamedTuple):
     engine_pid: int
     capacity: Capacity
     prefix_caching: bool
+    max_loras: int | None
+    """None if it has no adapters."""
 
 
 class JobStart(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, Sequence, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from ...runtime.bundle.manifest import BLOCK_SIZE
-from ...runtime.protocol import FinishReason
+from ...runtime.protocol import FinishReason, Load
 from .reports import ChoiceEnd, ModelFacts, Outcome, StepStats
 
 # fmt: off
@@ -48,6 +48,12 @@ class VllmInstruments:
         histogram = self._histogram
 
         self._describe_cache()
+        self._adapters = Gauge(
+            "lora_requests_info",
+            "The adapters that have requests, in the labels.",
+            ["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=self._registry,
+        )
         self._cache_queries = Counter(
             "prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", registry=self._registry
         )
@@ -94,6 +100,13 @@ class VllmInstruments:
     def record_request(self, outcome: Outcome) -> None:
         if outcome in _REASON_OF_OUTCOME:  # the others have been counted by their choices
             self._ends.labels(_REASON_OF_OUTCOME[outcome]).inc()
+
+    def set_adapters(self, load: Load) -> None:
+        """vLLM keeps every set of labels that it has had, so gateways take the one with the latest time."""
+        if self._model.max_loras:
+            self._adapters.clear()
+            running, waiting = ",".join(load.running_adapters), ",".join(load.waiting_adapters)
+            self._adapters.labels(self._model.max_loras, running, waiting).set_to_current_time()
 
     def collect(self, ours: Iterable[Metric]) -> Iterator[Metric]:
         for family in ours:

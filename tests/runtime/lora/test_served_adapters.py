@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +12,8 @@ from enginebox.cli.models.starting import ModelSet
 from enginebox.runtime import EngineboxError
 
 from support.checkpoints import random_ids
-from support.command import serving
+from support.command import wait_for
+from support.faults import faulty_serving
 from support.oracle import assert_greedy
 
 
@@ -20,7 +22,7 @@ def test_model_chooses_the_adapter_and_only_its_own_prefix_is_reused(adapted, tm
     modules = [f"attention={a}", json.dumps({"name": "patterns", "path": b, "base_model_name": "m"})]
     (tmp_path / "lora.yaml").write_text(f"enable-lora: true\nlora-modules: {json.dumps(modules)}")
     prompt = random_ids(40)
-    with serving(adapted.bundle, "--config", tmp_path / "lora.yaml") as server:
+    with faulty_serving(adapted.bundle, "--config", tmp_path / "lora.yaml") as server:
         listed = {model["id"]: model.get("parent") for model in server.http.get("/v1/models").json()["data"]}
         assert listed == {"m": None, "attention": "m", "patterns": "m"}
         for name, cached in ((None, 0), ("attention", 0), ("patterns", 0), ("attention", 32)):
@@ -30,6 +32,16 @@ def test_model_chooses_the_adapter_and_only_its_own_prefix_is_reused(adapted, tm
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
             logprobs = choice["logprobs"]["token_logprobs"]
             assert_greedy(adapted.models[name], prompt, choice["token_ids"], logprobs, 3e-4)
+
+        def gateways_see(running):
+            labels = f'max_lora="2",model_name="m",running_lora_adapters="{running}",waiting_lora_adapters=""'
+            return f'vllm:lora_requests_info{{engine="0",{labels}}}' in server.http.get("/metrics").text
+
+        with ThreadPoolExecutor() as pool, server.switches.on("hold"):
+            pool.submit(server.complete, prompt, model="patterns", max_tokens=1)
+            wait_for(lambda: gateways_see("patterns"))
+        assert gateways_see("") and not gateways_see("patterns")
+        assert [model["name"] for model in server.http.get("/page/models").json()] == list(listed)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_the_queue_is_bounded_when_few_requests_fill_the_batch(server, backgroun
 def test_each_prompt_of_a_list_takes_a_place(server, background):
     with server.switches.on("slow"):
         batch = background(server.post, "/v1/completions", **{**LONG, "prompt": [[5]] * (SLOTS + QUEUE)})
-        wait_for(lambda: server.load()[1])
+        wait_for(lambda: sum(server.load()[:2]) == SLOTS + QUEUE)
         assert server.post("/v1/completions", **LONG).status_code == 429
     assert batch.result().status_code == 200
 
