@@ -24,8 +24,8 @@ class TypoIndex:
                     forms = [shorter for form in forms for shorter in _with_omissions(form)]
                 self._close.update(dict.fromkeys(forms, name))
         self._longest = max(map(len, self._exact), default=0) + 1
-        self._first_letters = {word[:1] for word in self._exact}
-        self._endings = {word[-2:] for word in self._exact}
+        self._starts = {form[:2] for form in self._close}
+        self._endings = {form[-2:] for form in self._close}
 
     def meant_by(self, key: str) -> str | None:
         if key.startswith("_"):  # a client's private note, such as _id
@@ -33,7 +33,8 @@ class TypoIndex:
         word = _letters(key)
         if word in self._exact:
             return self._exact[word]
-        keeps_an_end = word[:1] in self._first_letters or word[-2:] in self._endings
+        # Leaving one letter out cannot change both ends, so most keys need no more work than this.
+        keeps_an_end = word[:2] in self._starts or word[-2:] in self._endings
         if len(word) > self._longest or not keeps_an_end:
             return None
         return next(filter(None, map(self._close.get, _with_omissions(word))), None)

@@ -11,7 +11,7 @@ OTHER_FIELD = "other"
 
 # Proxies allow a reply's headers about 4 KB in all.
 _MAX_CHARS = 1024
-_MAX_PATH_CHARS = 120
+_MAX_PATH_CHARS = 80  # one always fits, even if each character takes twelve when encoded
 
 
 def ignored_header(paths: Collection[str]) -> tuple[bytes, bytes]:

@@ -80,6 +80,14 @@ def test_text_is_all_that_the_model_wrote(llm):
 
 
 @needs_grammars
+def test_a_keyword_that_is_not_enforced_is_logged_once_for_a_batch(llm, caplog):
+    schema = {"const": [1], "uniqueItems": True}
+    results = llm.generate(["a", "b"], SamplingParams(structured_outputs={"json": schema}))
+    assert [result.text for result in results] == ["[1]", "[1]"]
+    assert caplog.text.count("schema.uniqueItems") == 1
+
+
+@needs_grammars
 def test_an_echoed_prompt_is_not_parsed_as_the_reply(llm):
     params = SamplingParams(echo=True, structured_outputs={"choice": ["Yes"]})
     (choice,) = llm.chat(HI, params).choices

@@ -31,7 +31,7 @@ def test_bad_lines_fail_alone_and_a_killed_run_goes_on(tiny_bundle, tmp_path):
         line("0"),
         line("s", stream=True),
     ]
-    good = [line(str(number), max_tokens=100, ignore_eos=True) for number in range(40)]
+    good = [line(str(number), max_tokens=100, ignore_eos=True, trace=1) for number in range(40)]
     source.write_bytes(b"".join([*good, *bad]))
     command = ["run-batch", tiny_bundle, "-i", source, "-o", output, "--threads", 1, "--max-num-seqs", 1]
     with started(*command, "--max-queued-requests", 0) as (process, _):
@@ -44,6 +44,7 @@ def test_bad_lines_fail_alone_and_a_killed_run_goes_on(tiny_bundle, tmp_path):
 
     result = run(*command[:-2])
     assert "40 requests were answered, and 5 failed" in result.stderr
+    assert result.stderr.count("Ignored in a request: trace") == 1
     after = rows(output)
     assert all(row in after for row in before)
     assert [row["custom_id"] for row in after] == [*map(str, range(40)), "long", "lost", None, "0", "s"]
