@@ -137,11 +137,11 @@ def test_a_session_of_codex():
     assert request.conversation.reasoning_effort == "low"
 
 
-def test_allowed_tools_hides_the_others():
+def test_allowed_tools_are_named_in_the_choice():
     tools = [{"type": "function", "name": name} for name in "abc"]
     choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
     request = from_responses(input="Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False)
-    assert (tool_names(request), request.tool_choice) == (["b", "c"], ToolChoice("required", None, False))
+    assert request.tool_choice == ToolChoice("required", None, False, allowed={"b", "c"})
 
 
 @pytest.mark.parametrize(("start", "count"), [("Well,", 2), ("", 1), ([], 1)])
