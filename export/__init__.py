@@ -33,6 +33,7 @@ def export(
     enable_lora: bool = False,
     max_loras: int | None = None,
     max_lora_rank: int | None = None,
+    runner: str = "auto",
 ) -> Path:
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
@@ -51,12 +52,13 @@ def export(
         enable_lora=enable_lora,
         max_loras=max_loras,
         max_lora_rank=max_lora_rank,
+        runner=runner,
     )
     destination = Path(os.path.expanduser(output)).absolute()
     check_destination(destination)
     if verify and importlib.util.find_spec("torch") is None:
         raise EngineboxError("--verify runs transformers, which needs torch. Install the `torch` extra.")
     check_room = functools.partial(check_room_to_export, options, destination)
-    checkpoint = locate(os.fspath(model), revision, download_dir, tokenizer, check_room, hf_overrides)
+    checkpoint = locate(os.fspath(model), revision, download_dir, tokenizer, check_room, options)
     export_checkpoint(checkpoint, destination, options, verify)
     return destination

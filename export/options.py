@@ -18,6 +18,7 @@ from ..runtime.options import check_lora_limits, check_tensor_parallel_size, fla
 TARGETS = ("cpu", "tensorrt", "tensorrt-rtx")
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 QUANTIZATIONS = ("int8", "int4", "fp8")
+RUNNERS = ("auto", "generate", "pooling")
 
 MODEL_COMMANDS = ("export", "serve", "inspect")
 """The commands that take a checkpoint, and so need to know how it is to be exported."""
@@ -44,6 +45,9 @@ class ExportSettings:
     hf_overrides: Optional[Dict[str, Any]] = setting(
         None, "values that replace those of the checkpoint's config.json", MODEL_COMMANDS
     )
+    runner: str = setting(
+        "auto", "make a decoder generate or embed, whatever its files say", MODEL_COMMANDS, choices=RUNNERS
+    )
     language_model_only: bool = setting(False, "leave out the vision tower", MODEL_COMMANDS)
     tensor_parallel_size: Optional[int] = setting(
         None,
@@ -68,7 +72,7 @@ class ExportOptions(ExportSettings):
     tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
-        for name, allowed in (("target", TARGETS), ("dtype", DTYPES)):
+        for name, allowed in (("target", TARGETS), ("dtype", DTYPES), ("runner", RUNNERS)):
             if getattr(self, name) not in allowed:
                 raise EngineboxError(
                     f"{flag(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)}."

@@ -28,7 +28,7 @@ _TOOLS = ("enginebox", "onnx", "tokenizers", "transformers")
 def export_checkpoint(
     checkpoint: Checkpoint, destination: Path, options: ExportOptions, verify: bool = False
 ) -> None:
-    config = read_config(checkpoint.folder, options.hf_overrides)
+    config = read_config(checkpoint.folder, options)
     gpu_arch = None if options.target == "cpu" else resolve_gpu_arch(options.target, options.gpu_arch)
     check_room_to_export(options, destination, config)
     model = SourceModel(checkpoint, config, options)

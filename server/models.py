@@ -69,6 +69,8 @@ class ServedModels:
             instead = (
                 f"The models for this route are: {names}." if names else "No model here is for this route."
             )
+            if not names and tasks == ("generate",) and model.task == "embed":
+                instead += " If its checkpoint is a decoder, serve that with --runner generate."
             raise RequestError(f"The model '{model.name_for(asked)}' {_USES[model.task]}. {instead}", "model")
         return model
 

@@ -32,14 +32,15 @@ def check_task(settings: Settings, task: Task) -> None:
         asked = getattr(settings, name)
         if asked != "auto" and task not in _TASKS_FOR[asked]:
             raise EngineboxError(
-                f"The {name} {asked} was asked for, but the task of {settings.model} is {task}, and a model cannot "
-                "be converted to another. Drop --runner, --task and --convert, or use another model."
+                f"The {name} {asked} was asked for, but the task of {settings.model} is {task}. Only a decoder's "
+                "checkpoint can be made to generate or embed. Drop --runner, --task and --convert, or use one."
             )
 
 
 def refuse_export_settings(settings: Settings, bundle: Bundle, adapters: Sequence[Adapter] = ()) -> None:
     """A bundle has these baked in, so other values could only be ignored."""
     manifest = bundle.manifest
+    check_task(settings, manifest.task)
     bundle.check_tensor_parallel_size(settings.tensor_parallel_size)
     check_room(bundle, settings.engine_options(), adapters)
     accepted = {

@@ -43,11 +43,12 @@ def runnable_bundle(settings: Settings, adapters: Sequence[Adapter] = ()) -> Bun
             if options.lora:
                 check_ranks(adapters, options.lora.max_rank)
             bundle = _exported(settings, options, folder)
-            _check_bundle(settings, bundle)
+            check_task(settings, bundle.manifest.task)
+            check_bundle_fits(bundle, settings.engine_options())
             return with_matching_engine(bundle, settings.target)
     bundle = Bundle.read(folder)
     refuse_export_settings(settings, bundle, adapters)
-    _check_bundle(settings, bundle)
+    check_bundle_fits(bundle, settings.engine_options())
     # Opened only now, because that may hash every file.
     return with_matching_engine(Bundle.open(folder), settings.target)
 
@@ -63,11 +64,6 @@ def default_bundle_path(model: str, tensor_parallel_size: str, engine_options: s
         max_lora_rank=options.max_lora_rank,
     )
     return str(runnable_bundle(settings, options.adapters).path)
-
-
-def _check_bundle(settings: Settings, bundle: Bundle) -> None:
-    check_task(settings, bundle.manifest.task)
-    check_bundle_fits(bundle, settings.engine_options())
 
 
 def _check_gpus(options: ExportOptions) -> None:
@@ -100,9 +96,7 @@ def _located(settings: Settings, options: ExportOptions) -> Path:
         check_checkpoint_fits(config, options, settings.engine_options())
         check_room_to_export(options, cached_bundles_folder() / "new", config, download)
 
-    return locate_folder(
-        settings.model, settings.revision, settings.download_dir, check_room, options.hf_overrides
-    )
+    return locate_folder(settings.model, settings.revision, settings.download_dir, check_room, options)
 
 
 def _exported(settings: Settings, options: ExportOptions, folder: Path) -> Bundle:
@@ -114,8 +108,8 @@ def _exported(settings: Settings, options: ExportOptions, folder: Path) -> Bundl
         from ...export.checkpoint.sizes import geometry_of
         from ...export.pipeline import export_checkpoint
 
-        config = read_config(checkpoint.folder, options.hf_overrides)
-        check_task(settings, config.pooling.task if config.pooling else "generate")
+        config = read_config(checkpoint.folder, options)
+        check_task(settings, config.task)
         # Refuses too long a --max-model-len before the export.
         settings.engine_options().context_length(geometry_of(config.spec))
         check_checkpoint_fits(config, options, settings.engine_options())

@@ -123,7 +123,7 @@ def warn_of_misfit(settings: Settings, export: ExportOptions) -> None:
 
     assert settings.model is not None
     folder = locate_config(settings.model, settings.revision, settings.download_dir)
-    config = read_config(folder, export.hf_overrides)
+    config = read_config(folder, export)
     if misfit := gpu_misfit(_gpu_facts(config, export), EngineOptions(), Card.of(gpu)):
         logger.warning("%s", misfit)
 

@@ -71,7 +71,7 @@ def describe_model(settings: Settings) -> ModelFacts:
     from ...export.checkpoint.vision_config import declared_vision
 
     options = export_options(settings)
-    config = read_config(folder, options.hf_overrides)
+    config = read_config(folder, options)
     dtype = bundle_dtype(config.declared_dtype, config.spec, options)
     vision = None if options.language_model_only else declared_vision(folder, config)
     tower_bytes = vision_bytes(vision, config.spec, dtype, options) if vision else 0

@@ -16,6 +16,8 @@ from ..settings.fields import Settings
 
 logger = logging.getLogger(__name__)
 
+_RUNNER_FOR = {"generate": "generate", "embed": "pooling"}
+
 
 def default_target() -> tuple[str, str]:
     """Returns the target and the reason for it. An unusable GPU is an error, which falling back would hide."""
@@ -54,8 +56,9 @@ def export_options(settings: Settings) -> ExportOptions:
         target, reason = default_target()
         logger.info("The target is %s, because %s", target, reason)
     size = 1 if settings.tensor_parallel_size is None else settings.tensor_parallel_size
+    runner = _RUNNER_FOR.get(settings.task, "auto") if settings.runner == "auto" else settings.runner
     return settings.options(
-        ExportOptions, target=target, tensor_parallel_size=size, quantize=_quantize(settings)
+        ExportOptions, target=target, tensor_parallel_size=size, runner=runner, quantize=_quantize(settings)
     )
 
 

@@ -64,18 +64,12 @@ class Settings(EngineSettings, ServerSettings, ExportSettings, _Locations):
         aliases=_FORMAT_ALIASES,
         listed_after="quantize",
     )
-    runner: str = setting(
-        "auto",
-        "refuse a model of the other kind",
-        choices=("auto", "generate", "pooling"),
-        listed_after="verify",
-    )
     task: str = setting(
         "auto",
-        "refuse a model that cannot do this",
+        "refuse a model that cannot do this; generate and embed also set --runner",
         choices=("auto", "generate", "embed", "score"),
         aliases={"embedding": "embed"},
-        listed_after="runner",
+        listed_after="verify",
     )
     generation_config: str = setting(
         "auto",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ...trt_plugins.interface import MAX_HEAD_DIM
 from ..model.families import FAMILIES, RESPELLINGS
 from ..model.names import WeightNames
 from ..model.spec import DecoderSpec
+from ..options import ExportOptions
 from . import mistral_params
 from .files import config_file, read_json
 from .overrides import check_overridden_keys, with_overrides
@@ -79,13 +79,15 @@ class ModelConfig:
         return declared if declared in ("float16", "bfloat16") else "float32"
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    return read_config_file(config_file(folder), overrides)
+def read_config(folder: Path, options: ExportOptions | None = None) -> ModelConfig:
+    return read_config_file(config_file(folder), options)
 
 
-def read_config_file(file: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+def read_config_file(file: Path, options: ExportOptions | None = None) -> ModelConfig:
+    options = options or ExportOptions()
+    overrides = options.hf_overrides or {}
     published = read_stored_config(file)
-    stored = with_overrides(published, overrides or {})
+    stored = with_overrides(published, overrides)
     check_architecture(stored, file)
     model_type = stored["model_type"]
     quantization = take_quantization(stored, file)
@@ -101,8 +103,8 @@ def read_config_file(file: Path, overrides: Mapping[str, Any] | None = None) -> 
     except Exception as error:  # transformers validates with exception types of its own
         reason = " ".join(str(error).split())
         raise EngineboxError(f"{file} is not a valid {model_type} config: {reason}") from None
-    check_overridden_keys(published, overrides or {}, config)
-    pooling = read_pooling(file.parent, config, spec, names)
+    check_overridden_keys(published, overrides, config)
+    pooling = read_pooling(file.parent, config, spec, names, options.runner)
     if pooling:
         spec = pooling.applied_to(spec)
     sizes = [len(spec.layers), spec.vocab_size, spec.max_positions]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing import TimeoutError as NotReady
 from multiprocessing.pool import ThreadPool
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.bundle.bundle import MANIFEST, Bundle
 from ...runtime.errors import EngineboxError
+from ..options import ExportOptions
 from .files import NO_SPACE, WEIGHT_SETS, choose_weights, matching, no_weights
 from .hub_cache import CachedModel
 
@@ -52,7 +53,7 @@ def download_files(
     patterns: tuple[str, ...],
     with_weights: bool = False,
     check: DownloadCheck | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    options: ExportOptions | None = None,
 ) -> Path:
     """If `patterns` has the manifest, the repository may hold a bundle. Its weights are then all its files."""
     cached = CachedModel(name, revision, cache)
@@ -71,7 +72,7 @@ def download_files(
                 tuple(each for each in patterns if each != MANIFEST),
                 with_weights,
                 check,
-                overrides,
+                options,
             )
     except Exception as error:  # the hub's HTTP client has changed, and its errors with it
         if copy is None:
@@ -170,7 +171,7 @@ def _fetch(
     patterns: tuple[str, ...],
     with_weights: bool,
     check: DownloadCheck | None,
-    overrides: Mapping[str, Any] | None,
+    options: ExportOptions | None,
 ) -> None:
     name = repository.name
     wanted = sorted({file for file in repository.files for pattern in patterns if _matches(file, pattern)})
@@ -200,7 +201,7 @@ def _fetch(
     from .config import read_config_file
 
     # This refuses the model before gigabytes arrive.
-    config = read_config_file(folder / WEIGHT_SETS[weights.entry], overrides)
+    config = read_config_file(folder / WEIGHT_SETS[weights.entry], options)
     if check and (download := repository.pending(weights.shards)):
         check(config, download)
     repository.download(weights.shards)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...runtime.bundle.bundle import MANIFEST, is_bundle
 from ...runtime.errors import EngineboxError
+from ..options import ExportOptions
 from .files import (
     CONFIG_FILES,
     DENSE_FILES,
@@ -31,9 +31,9 @@ def locate(
     download_dir: str | None = None,
     tokenizer: str | None = None,
     before_download: DownloadCheck | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    options: ExportOptions | None = None,
 ) -> Checkpoint:
-    folder = locate_folder(model, revision, download_dir, before_download, overrides)
+    folder = locate_folder(model, revision, download_dir, before_download, options)
     if is_bundle(folder):
         raise EngineboxError(f"{model} is a bundle already, in {folder}. Serve it, or name a checkpoint.")
     return checkpoint_in(folder, model, download_dir, tokenizer)
@@ -44,7 +44,7 @@ def locate_folder(
     revision: str | None,
     download_dir: str | None,
     before_download: DownloadCheck | None,
-    overrides: Mapping[str, Any] | None,
+    options: ExportOptions | None,
 ) -> Path:
     """The folder of a checkpoint or a bundle.
 
@@ -55,7 +55,7 @@ def locate_folder(
         raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop --revision.")
     patterns = (*CONFIG_FILES, *DENSE_FILES, *TOKENIZER_FILES, MANIFEST)
     return folder or download_files(
-        model, revision, download_dir, patterns, with_weights=True, check=before_download, overrides=overrides
+        model, revision, download_dir, patterns, with_weights=True, check=before_download, options=options
     )
 
 

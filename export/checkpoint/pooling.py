@@ -64,13 +64,20 @@ class PoolingConfig:
         return weights
 
 
-def read_pooling(folder: Path, config: Any, spec: DecoderSpec, names: WeightNames) -> PoolingConfig | None:
+def read_pooling(
+    folder: Path, config: Any, spec: DecoderSpec, names: WeightNames, runner: str
+) -> PoolingConfig | None:
     """None for a model that generates. `config` is transformers'."""
-    modules = sentence_files.read_modules(folder)
     architecture = (config.architectures or ["Model"])[0]
     is_classifier = architecture.endswith("ForSequenceClassification")
+    could_generate = not (spec.is_encoder or is_classifier)
+    if runner == "generate":
+        if not could_generate:
+            raise EngineboxError(f"{folder} holds a {architecture}, which cannot generate. Drop --runner.")
+        return None
+    modules = sentence_files.read_modules(folder)
     is_pooled = any(module.kind == "Pooling" for module in modules)
-    if not (spec.is_encoder or is_pooled or is_classifier):
+    if could_generate and not is_pooled and runner == "auto":
         return None
 
     settings = sentence_files.read_model_settings(folder)
@@ -103,6 +110,8 @@ def read_pooling(folder: Path, config: Any, spec: DecoderSpec, names: WeightName
         entry = msgspec.structs.replace(entry, modes=("cls",), activation=activation)
     elif modules:
         entry, dense = _from_modules(folder, modules, entry)
+    elif could_generate:  # as vLLM converts it
+        entry = msgspec.structs.replace(entry, modes=("lasttoken",), normalize=True)
     elif not architecture.endswith(_UNTRAINED_FOR_A_TASK):
         raise EngineboxError(
             f"{folder} holds a {architecture}, whose head is not supported. Use an embedding model or a reranker."

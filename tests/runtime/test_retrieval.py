@@ -11,7 +11,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from enginebox.export import export
-from enginebox.runtime import LLM, EngineboxError, RequestError
+from enginebox.runtime import LLM, EngineboxError, RequestError, SamplingParams
 
 from support.checkpoints import edit_json, edit_tensors, save_checkpoint
 from support.encoders import (
@@ -165,6 +165,22 @@ def test_a_decoder_embeds(tmp_path, switch, step_tokens):
         first = embedded(llm)
         assert_close(first, SentenceTransformer(str(checkpoint)).encode(ALL_TEXTS))
         assert embedded(llm) == first  # for the last token, from cached prefixes
+
+
+def test_the_runner_chooses_what_a_decoder_does(tmp_path):
+    checkpoint, ids = tmp_path / "checkpoint", [5, 6, 7]
+    model = save_checkpoint(checkpoint, "qwen3")
+    with torch.no_grad():
+        state = model.model(torch.tensor([ids])).last_hidden_state[0, -1]
+    with LLM(export(checkpoint, tmp_path / "embeds", dtype="float32", runner="pooling"), threads=1) as llm:
+        assert_close(embedded(llm, [ids])[0], state / state.norm())
+
+    save_old_modules(checkpoint, "lasttoken")
+    with LLM(export(checkpoint, tmp_path / "generates", runner="generate"), threads=1) as llm:
+        (reply,) = llm.generate([ids], SamplingParams(max_tokens=1, temperature=0))
+    assert list(reply.choices[0].token_ids) == [model.lm_head(state).argmax()]
+    with pytest.raises(EngineboxError, match="BertModel, which cannot generate"):
+        export(save_encoder(tmp_path / "encoder"), tmp_path / "refused", runner="generate")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from enginebox.cli.arguments import parse
 from enginebox.cli.models.bundle_settings import check_task
 from enginebox.cli.models.generation import generation_overrides
 from enginebox.cli.models.starting import ModelSet
+from enginebox.cli.models.targets import export_options
 from enginebox.cli.settings.fields import SETTINGS, Settings
 from enginebox.cli.settings.keys import find_key
 from enginebox.cli.settings.vllm_flags import HONOURED_AS_THEY_ARE, OTHER_SPELLINGS, VLLM_FLAGS
@@ -203,6 +204,7 @@ def test_wrong_values_are_refused_before_any_download(flags, expected):
 
 def test_a_model_is_held_to_the_task_that_was_named():
     check_task(parsed("m --runner pooling --task score"), "embed")
+    assert export_options(parsed("m --convert embed --target cpu")).runner == "pooling"
     for flags, task in [("--convert embed", "generate"), ("--runner generate", "score")]:
         with pytest.raises(EngineboxError, match=f"the task of m is {task}"):
             check_task(parsed(f"m {flags}"), task)

@@ -9,6 +9,7 @@ from enginebox.cli.models.bundles import runnable_bundle
 from enginebox.cli.models.targets import export_options
 from enginebox.cli.settings.fields import Settings
 from enginebox.export.checkpoint.config import read_config
+from enginebox.export.options import ExportOptions
 from enginebox.runtime import LLM, EngineboxError
 
 from support.checkpoints import random_ids
@@ -38,7 +39,8 @@ def saved(tmp_path):
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_rotary_scaling_is_replaced_whichever_name_each_side_uses(saved, stored, key):
     def rope(overrides):
-        return read_config(saved(**stored), overrides).transformers_config.rope_parameters
+        options = ExportOptions(hf_overrides=overrides)
+        return read_config(saved(**stored), options).transformers_config.rope_parameters
 
     assert rope({key: YARN}) == {"rope_theta": 500, **YARN}
     assert rope({key: None}) == {"rope_theta": 500, "rope_type": "default"}
@@ -48,21 +50,20 @@ def test_rotary_scaling_is_replaced_whichever_name_each_side_uses(saved, stored,
 def test_overrides_reach_a_wrapped_decoder(saved):
     folder = saved("gemma3", text_config={"max_position_embeddings": 64, "num_hidden_layers": 2})
     for overrides in ({"max_position_embeddings": 99}, {"text_config": {"max_position_embeddings": 99}}):
-        spec = read_config(folder, overrides).spec
+        spec = read_config(folder, ExportOptions(hf_overrides=overrides)).spec
         assert (spec.max_positions, len(spec.layers)) == (99, 2)
     with pytest.raises(EngineboxError, match="sets max_positions, which is no key of a gemma3_text"):
-        read_config(folder, {"text_config": {"max_positions": 99}})
+        read_config(folder, ExportOptions(hf_overrides={"text_config": {"max_positions": 99}}))
 
 
 def test_scaling_for_each_kind_of_layer_must_name_the_kind(saved):
     kinds = {"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 5}}
     folder = saved("gemma3_text", rope_parameters=kinds)
-    rope = read_config(
-        folder, {"rope_parameters": {"full_attention": LINEAR}}
-    ).transformers_config.rope_parameters
+    options = ExportOptions(hf_overrides={"rope_parameters": {"full_attention": LINEAR}})
+    rope = read_config(folder, options).transformers_config.rope_parameters
     assert rope["full_attention"] == {"rope_theta": 9, **LINEAR}
     with pytest.raises(EngineboxError, match="under full_attention or sliding_attention"):
-        read_config(folder, {"rope_scaling": LINEAR})
+        read_config(folder, ExportOptions(hf_overrides={"rope_scaling": LINEAR}))
 
 
 def test_overrides_get_a_bundle_of_their_own_which_agrees_with_transformers(tiny_llama):

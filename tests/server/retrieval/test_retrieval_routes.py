@@ -107,6 +107,7 @@ def test_half_of_a_character_is_refused_even_in_the_part_that_is_cut_off(server)
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "not supported"),
         ("/v1/embeddings", {"input": "a", "model": "rerank"}, "model", "/v1/rerank"),
         ("/v1/completions", {"prompt": "a", "model": "embed"}, "model", "/v1/embeddings"),
+        ("/v1/responses", {"input": "a"}, "model", "--runner generate"),
         ("/v1/rerank", {"query": "a", "documents": []}, "documents", "empty"),
         ("/v1/rerank", {"query": "a" * 30_000, "documents": ["a"]}, "query", "query has 30000 characters"),
         ("/score", {"queries": "a", "documents": [{"image": "a"}]}, "documents", "list of strings"),
