@@ -106,12 +106,10 @@ class SourceModel:
                 target.writer.save(file, OUTPUT_NAME, ["rows", 1 if spec.rank.index else spec.output_size])
         if rooms := [target.adapters for target in targets if target.adapters]:
             ignored = names.ignored if takes_images else f"{names.ignored}|{names.vision}"
-            for room, file in zip(
-                rooms, bundle.rank_paths(folder, bundle.ADAPTER_SITES, len(specs)), strict=True
-            ):
-                AdapterSites(room.sites, rooms[0].shapes, ignored).write(
-                    file
-                )  # rank 0 has part of every module
+            shapes = rooms[0].shapes  # rank 0 has a part of every module
+            site_files = bundle.rank_paths(folder, bundle.ADAPTER_SITES, len(specs))
+            for room, file in zip(rooms, site_files, strict=True):
+                AdapterSites(room.sites, shapes, ignored).write(file)
 
     @contextlib.contextmanager
     def _writing(self, weight_files: list[Path], gpu_arch: str | None) -> Iterator[list[Target]]:

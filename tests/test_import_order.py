@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 BUNDLE_FORMAT = [
     "bundle",
     "backends.step",
+    "lora.peft_config",
     "options",
     "sampling.params",
     "text.token_bytes",

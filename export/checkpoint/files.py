@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import EngineboxError
+from ...runtime.lora.peft_config import ADAPTER_CONFIG
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -95,9 +96,18 @@ def config_file(folder: Path) -> Path:
     if weights and not weights.missing:
         return folder / WEIGHT_SETS[weights.entry]
     present = matching(folder, WEIGHT_SETS.values())
+    if not present and (folder / ADAPTER_CONFIG).is_file():
+        raise only_an_adapter(str(folder))
     if not present:
         raise EngineboxError(f"{folder} has no config.json or params.json. Name a checkpoint or a bundle.")
     return present[0]
+
+
+def only_an_adapter(name: str) -> EngineboxError:
+    return EngineboxError(
+        f"{name} is an adapter, not a model. Name the model that it was trained on, and add "
+        f"--enable-lora --lora-modules NAME={name}."
+    )
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

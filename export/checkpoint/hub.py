@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.bundle.bundle import MANIFEST, Bundle
 from ...runtime.errors import EngineboxError
+from ...runtime.lora.peft_config import ADAPTER_CONFIG
 from ..options import ExportOptions
-from .files import NO_SPACE, WEIGHT_SETS, choose_weights, matching, no_weights
+from .files import NO_SPACE, WEIGHT_SETS, choose_weights, matching, no_weights, only_an_adapter
 from .hub_cache import CachedModel
 
 if TYPE_CHECKING:
@@ -176,9 +177,14 @@ def _fetch(
     name = repository.name
     wanted = sorted({file for file in repository.files for pattern in patterns if _matches(file, pattern)})
     if not wanted or (with_weights and not any(config in wanted for config in WEIGHT_SETS.values())):
-        raise EngineboxError(
-            f"{name} has no {patterns[0]}. Name a checkpoint in Hugging Face's or Mistral's layout."
+        if ADAPTER_CONFIG in repository.files:
+            raise only_an_adapter(name)
+        kind = (
+            "a PEFT adapter"
+            if ADAPTER_CONFIG in patterns
+            else "a checkpoint in Hugging Face's or Mistral's layout"
         )
+        raise EngineboxError(f"{name} has no {patterns[0]}. Name {kind}.")
     if not with_weights:
         repository.download(wanted)
         return

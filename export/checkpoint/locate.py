@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...runtime.bundle.bundle import MANIFEST, is_bundle
 from ...runtime.errors import EngineboxError
+from ...runtime.lora.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..options import ExportOptions
 from .files import (
     CONFIG_FILES,
@@ -86,12 +87,12 @@ def locate_config(model: str, revision: str | None, download_dir: str | None) ->
     return _local_folder(model) or download_files(model, revision, download_dir, (*CONFIG_FILES, MANIFEST))
 
 
-def locate_adapter(adapter: str, download_dir: str, config_name: str, *weight_names: str) -> str:
-    """A folder with the config, and the first of the weights that there are. `runtime.lora` calls this by name."""
+def locate_adapter(adapter: str, download_dir: str) -> str:
+    """Downloads the first kind of weights that it has. `runtime.lora` calls this by name, in a child process."""
     folder = _local_folder(adapter)
-    for weights in weight_names:
-        if not (folder and matching(folder, weight_names)):
-            folder = download_files(adapter, None, download_dir or None, (config_name, weights))
+    for weights in ADAPTER_WEIGHTS:
+        if not (folder and matching(folder, ADAPTER_WEIGHTS)):
+            folder = download_files(adapter, None, download_dir or None, (ADAPTER_CONFIG, weights))
     return str(folder)
 
 

@@ -12,7 +12,7 @@ from typing import Iterator
 from ..bundle.digests import file_digest
 from ..errors import EngineboxError
 from ..options import Adapter, EngineOptions, lora_module
-from .peft_config import CONFIG_FILE, WEIGHT_FILES, read_config, weights_file
+from .peft_config import ADAPTER_CONFIG, read_config, weights_file
 
 
 def with_adapters(options: EngineOptions, download_dir: str | None = None) -> EngineOptions:
@@ -41,12 +41,12 @@ def _located(path: str, download_dir: str | None) -> Path:
     from ..util.child_call import call_in_child
 
     function = "enginebox.export.checkpoint.locate:locate_adapter"
-    return Path(call_in_child("The download", function, path, download_dir or "", CONFIG_FILE, *WEIGHT_FILES))
+    return Path(call_in_child("The download", function, path, download_dir or ""))
 
 
 def _digest(folder: Path) -> str:
     try:
-        digests = file_digest(folder / CONFIG_FILE) + file_digest(weights_file(folder))
+        digests = file_digest(folder / ADAPTER_CONFIG) + file_digest(weights_file(folder))
     except OSError as error:
         raise EngineboxError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return hashlib.sha256(digests.encode()).hexdigest()

@@ -24,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 # The first that is found in a module's name explains why it has no site.
 _REFUSED = {
-    r"\bexperts\b|block_sparse_moe\.(input|output)_linear": "routed experts",
-    r"lm_head|embed_out": "the LM head",
-    r"vision|multi_modal": "the vision tower. --language-model-only leaves that out",
+    r"\bexperts\b|block_sparse_moe\.(input|output)_linear": f"routed experts. {MERGE}",
+    r"lm_head|embed_out": f"the LM head. {MERGE}",
+    r"vision|multi_modal": f"the vision tower. {MERGE} Or serve only text, with --language-model-only.",
 }
 
 
@@ -56,7 +56,7 @@ def _check_modules(factors: Mapping[str, Factors], shapes: Mapping[str, tuple[in
         if name not in shapes:
             for pattern, what in _REFUSED.items():
                 if re.search(pattern, name):
-                    raise EngineboxError(f"It changes {name}, but an adapter cannot change {what}. {MERGE}")
+                    raise EngineboxError(f"It changes {name}, but an adapter cannot change {what}")
             raise EngineboxError(f"It changes {name}, which is no linear layer of this model. {way_out}")
         shape = b.shape[0], a.shape[1]
         if shape != shapes[name]:

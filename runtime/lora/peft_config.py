@@ -12,8 +12,8 @@ from typing_extensions import Annotated
 
 from ..errors import EngineboxError
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MERGE = "Merge it into the model with PEFT's merge_and_unload, and serve the result."
 
 _NOT_MERGEABLE = "Use a plain LoRA adapter."
@@ -58,21 +58,21 @@ class PeftConfig(msgspec.Struct):
 
 
 def weights_file(folder: Path) -> Path:
-    for name in WEIGHT_FILES:
+    for name in ADAPTER_WEIGHTS:
         if (folder / name).is_file():
             return folder / name
-    raise EngineboxError(f"{folder} has no {' or '.join(WEIGHT_FILES)}. Download or save it again.")
+    raise EngineboxError(f"{folder} has no {' or '.join(ADAPTER_WEIGHTS)}. Download or save it again.")
 
 
 def read_config(folder: Path) -> PeftConfig:
-    file = folder / CONFIG_FILE
+    file = folder / ADAPTER_CONFIG
     try:
         keys = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Dict[str, Any])
         _refuse_other_methods(keys)
         return msgspec.convert(keys, PeftConfig)
     except FileNotFoundError:
         raise EngineboxError(
-            f"{folder} has no {CONFIG_FILE}. Name the folder that PEFT's save_pretrained wrote."
+            f"{folder} has no {ADAPTER_CONFIG}. Name the folder that PEFT's save_pretrained wrote."
         ) from None
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
         raise EngineboxError(f"Cannot read {file}: {error}. It must be JSON in UTF-8.") from None
@@ -81,7 +81,7 @@ def read_config(folder: Path) -> PeftConfig:
 def _refuse_other_methods(keys: Mapping[str, Any]) -> None:
     def refusal(key: str, reason: str) -> EngineboxError:
         value = msgspec.json.encode(keys.get(key)).decode()
-        return EngineboxError(f"Its {CONFIG_FILE} has {key}: {value}, but {reason}")
+        return EngineboxError(f"Its {ADAPTER_CONFIG} has {key}: {value}, but {reason}")
 
     if keys.get("peft_type") != "LORA":
         raise refusal("peft_type", f"only LORA is supported. {MERGE}")
@@ -103,5 +103,7 @@ def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
                 return value
         except re.error as error:
-            raise EngineboxError(f"Its {CONFIG_FILE} has the invalid pattern {pattern}: {error}.") from None
+            raise EngineboxError(
+                f"Its {ADAPTER_CONFIG} has the invalid pattern {pattern}: {error}."
+            ) from None
     return default

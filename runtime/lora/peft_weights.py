@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple
 import numpy as np
 
 from ..errors import EngineboxError
-from .peft_config import CONFIG_FILE, MERGE, read_config, weights_file
+from .peft_config import ADAPTER_CONFIG, MERGE, read_config, weights_file
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -52,7 +52,7 @@ def _pair(tensors: Mapping[str, NDArray[np.float32]], prefix: str, rank: int) ->
         shape = tensors[name].shape
         if len(shape) != 2 or shape[rank_axis] != rank:
             raise EngineboxError(
-                f"{name} has shape {list(shape)}, but {CONFIG_FILE} calls for a matrix of rank {rank}. "
+                f"{name} has shape {list(shape)}, but {ADAPTER_CONFIG} calls for a matrix of rank {rank}. "
                 "Check that the two files belong together."
             )
         if not np.isfinite(tensors[name]).all():

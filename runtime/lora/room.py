@@ -65,6 +65,7 @@ def _export_flags(manifest: Manifest) -> dict[str, object]:
     return {
         "revision": manifest.source.revision,
         "hf_overrides": manifest.source.hf_overrides and json.dumps(manifest.source.hf_overrides),
+        "runner": "pooling" if manifest.pooling else "generate",
         "target": manifest.target,
         "gpu_arch": manifest.engine and manifest.engine.gpu_arch,
         "dtype": manifest.dtype,

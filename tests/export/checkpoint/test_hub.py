@@ -17,7 +17,7 @@ from enginebox.cli.models.bundles import runnable_bundle
 from enginebox.cli.models.forecast import describe_model
 from enginebox.cli.settings.fields import Settings
 from enginebox.export import export
-from enginebox.export.checkpoint.locate import locate_config
+from enginebox.export.checkpoint.locate import locate_adapter, locate_config
 from enginebox.runtime import LLM, EngineboxError
 from enginebox.runtime.bundle.bundle import Bundle
 
@@ -263,3 +263,13 @@ def test_a_bundle_is_served_by_its_hub_name(client, hub, download, tiny_llama, t
     assert client.submit(runnable_bundle, settings).result().path == bundle.path
     with pytest.raises(EngineboxError, match=r"lacks model\.weights"):
         client.submit(runnable_bundle, replace(settings, download_dir=str(tmp_path / "other"))).result()
+
+
+@pytest.mark.parametrize("kinds", [["safetensors", "bin"], ["bin"]])
+def test_an_adapter_brings_its_config_and_one_kind_of_weights(client, hub, download, tmp_path, kinds):
+    names = ["adapter_config.json", *(f"adapter_model.{kind}" for kind in kinds), "optimizer.pt"]
+    hub.models[MODEL] = {name: name.encode() for name in names}
+    folder = client.submit(locate_adapter, MODEL, str(tmp_path / "adapters")).result()
+    assert sorted(os.listdir(folder)) == sorted(hub.downloads) == names[:2]
+    with pytest.raises(EngineboxError, match=f"is an adapter, not a model.*NAME={MODEL}"):
+        download()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from enginebox.cli.arguments import parse
 from enginebox.cli.commands import export
+from enginebox.export.checkpoint.locate import locate
 from enginebox.runtime import LLM, EngineboxError
 
 from support.checkpoints import edit_json
@@ -85,6 +86,8 @@ def test_files_that_are_missing_or_damaged(adapted, folder, monkeypatch):
         load(adapted.bundle, folder)
     with pytest.raises(EngineboxError, match=r"has no adapter_config\.json"):
         load(adapted.bundle, folder.parent)
+    with pytest.raises(EngineboxError, match="is an adapter, not a model"):
+        locate(str(folder))
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(EngineboxError, match="needs torch"):
         load(adapted.bundle, adapted.folders["pickled"])
