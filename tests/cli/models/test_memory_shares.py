@@ -9,6 +9,7 @@ from enginebox.cli.models.memory_shares import Tenant, with_memory_shares
 from enginebox.runtime import EngineboxError
 from enginebox.runtime.backends.cpu.pool import pool_capacity
 from enginebox.runtime.bundle.bundle import Bundle
+from enginebox.runtime.bundle.manifest import Pooling
 from enginebox.runtime.options import EngineOptions
 
 GIB = 1 << 30
@@ -21,7 +22,8 @@ def tenant(tiny_bundle, monkeypatch):
     bundle = Bundle.read(tiny_bundle)
 
     def make(name, target="cpu", task="generate", **options):
-        changed = Bundle(bundle.path, replace(bundle.manifest, target=target, task=task))
+        pooling = None if task == "generate" else Pooling(state_size=8, size=8)
+        changed = Bundle(bundle.path, replace(bundle.manifest, target=target, task=task, pooling=pooling))
         return Tenant(name, changed, EngineOptions(**options), "gpu_memory_utilization" in options)
 
     return make
