@@ -55,16 +55,22 @@ def tiny_retrievers(tmp_path_factory):
     )
 
 
+@pytest.fixture
+def real_compiler():
+    """Whether the doubles' kernels are really compiled. The tests of the kernels themselves override this."""
+    return False
+
+
 @pytest.fixture(params=MACHINES)
-def machine(request, tmp_path_factory):
+def machine(request, tmp_path_factory, real_compiler):
     from support import gpus
 
-    with gpus.machine(tmp_path_factory, request.param) as made:
+    with gpus.machine(tmp_path_factory, request.param, real_compiler=real_compiler) as made:
         yield made
 
 
 @pytest.fixture
-def plug_in(tmp_path_factory):
+def plug_in(tmp_path_factory, real_compiler):
     """Makes a machine of test doubles, in place of the one before."""
     from support import gpus
 
@@ -72,6 +78,7 @@ def plug_in(tmp_path_factory):
 
         def replace(**description):
             stack.close()
-            return stack.enter_context(gpus.machine(tmp_path_factory, **description))
+            machine = gpus.machine(tmp_path_factory, real_compiler=real_compiler, **description)
+            return stack.enter_context(machine)
 
         yield replace

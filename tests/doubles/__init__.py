@@ -1,4 +1,4 @@
-"""Doubles of the CUDA driver, NCCL and TensorRT. All else that a GPU bundle needs runs for real on top of them."""
+"""Doubles of the CUDA driver, NCCL and TensorRT. All else that a GPU bundle needs can run for real on them."""
 
 import contextlib
 import json
@@ -12,13 +12,20 @@ _TENSORRTS = ("tensorrt", "tensorrt_rtx")
 
 
 @contextlib.contextmanager
-def installed(folder, card=None, tensorrt=None, version=None):
+def installed(folder, card=None, tensorrt=None, version=None, real_compiler=True):
     """In this process and in those that it starts. Yields the driver's double.
 
     `folder` must be the same for all that share cubins. `card` holds the arguments of a Driver; with None,
     the real driver is used. `tensorrt` names the module to stand in for; the other one is then hidden.
+    Without `real_compiler`, a card comes with a double of Triton's compiler too.
     """
-    settings = {"folder": str(folder), "card": card, "tensorrt": tensorrt, "version": version}
+    settings = {
+        "folder": str(folder),
+        "card": card,
+        "tensorrt": tensorrt,
+        "version": version,
+        "real_compiler": real_compiler,
+    }
     here = Path(__file__).parent
     path = [str(here / "site"), str(here.parent), *filter(None, [os.getenv("PYTHONPATH")])]
     environment = {_VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
@@ -34,14 +41,16 @@ def install_from_environment():
 _for_good = contextlib.ExitStack()
 
 
-def _install(undo, folder, card, tensorrt, version):
+def _install(undo, folder, card, tensorrt, version, real_compiler):
     driver = None
     if card is not None:
-        from . import cubin_sources, cuda_driver, libcuda
+        from . import compiler, cubin_sources, cuda_driver, libcuda
 
         driver = cuda_driver.Driver(**card)
         libcuda.load(folder)
         cubin_sources.watch_compiler(folder)
+        if not real_compiler:
+            undo.enter_context(compiler.installed())
         undo.enter_context(mock.patch.object(libcuda, "plugged_in", driver))
         if len(driver.names) > 1:
             from . import nccl

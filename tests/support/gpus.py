@@ -56,7 +56,13 @@ def _without_engine_checks():
 
 @contextlib.contextmanager
 def machine(
-    tmp_path_factory, kind="doubles", tensorrt="tensorrt", version=None, checks_engines=False, **card
+    tmp_path_factory,
+    kind="doubles",
+    tensorrt="tensorrt",
+    version=None,
+    checks_engines=False,
+    real_compiler=False,
+    **card,
 ):
     """`card` and the rest describe the doubles. A real GPU that is asked for and missing fails the test."""
     from doubles import libcuda, trt_network
@@ -71,7 +77,9 @@ def machine(
     folder = tmp_path_factory.getbasetemp() / "gpu"
     folder.mkdir(exist_ok=True)
     trt_network.violations.clear()
-    replaced = doubles.installed(folder, card if kind == "doubles" else None, tensorrt, version)
+    replaced = doubles.installed(
+        folder, card if kind == "doubles" else None, tensorrt, version, real_compiler
+    )
     with (
         contextlib.nullcontext() if kind == "real-tensorrt" else replaced as driver,
         contextlib.nullcontext() if checks_engines or kind != "doubles" else _without_engine_checks(),

@@ -22,13 +22,18 @@ from support import device_draws, gpus, kernels
 from support.kernels import CASES
 from support.machine_kinds import DRIVERS
 
+# Slow to compile, and test_cubins.py compiles these head sizes and options, or other cases here do.
+ONLY_INTERPRETED = ("96-window", "128-fp8", "128-plain", "256-window-soft-cap")
+
 
 @pytest.fixture(params=DRIVERS)
 def gpu(request, tmp_path_factory, tmp_path):
     # The plain case is there for the tiles that sm90 alone gets.
-    arch = "sm90" if "128-plain" in request.node.name else "sm89"
+    case = request.node.callspec.params.get("case")
+    card = {"arch": "sm90" if case == "128-plain" else "sm89", "memory_bytes": 16 << 30}
+    real_compiler = case not in ONLY_INTERPRETED
     with (
-        gpus.machine(tmp_path_factory, request.param, arch=arch, memory_bytes=16 << 30) as machine,
+        gpus.machine(tmp_path_factory, request.param, real_compiler=real_compiler, **card) as machine,
         contextlib.closing(Device()) as device,
     ):
 

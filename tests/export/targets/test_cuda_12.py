@@ -70,6 +70,7 @@ def test_driver_535_has_every_call_in_the_version_that_the_bindings_ask_for(tmp_
     assert {name.replace("Instantiate", "InstantiateWithFlags") for name in called} <= set(asked.split())
 
 
+@pytest.mark.parametrize("real_compiler", [True])
 def test_an_a800_on_driver_535_serves_and_rebuilds_an_engine_of_cuda_13(plug_in):
     made = plug_in(arch="sm80", cuda_version=CUDA_OF_DRIVER_535).model()
     assert (cache_root() / "timings/11.4.0.106-sm80-cu12").exists()
