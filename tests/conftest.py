@@ -11,6 +11,19 @@ pytest.register_assert_rewrite("support")
 
 from support.machine_kinds import MACHINES  # noqa: E402
 
+# These go first, so that no worker is left to finish one of them alone.
+LONGEST_FILES = (
+    "tests/cli/commands/test_with_a_gpu.py",
+    "tests/cli/ray_serve/test_application.py",
+    "tests/export/targets/test_real_builder.py",
+    "tests/runtime/backends/tensorrt/",
+    "tests/trt_plugins/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_FILES))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):

@@ -15,10 +15,16 @@ from pathlib import Path
 import httpx
 
 COMMAND = [sys.executable, "-m", "enginebox.cli"]
+# As in a plain install. Where there is a torch, transformers imports it, which takes over three seconds.
+COMMAND_WITHOUT_TORCH = [
+    sys.executable,
+    "-c",
+    "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('enginebox.cli', run_name='__main__')",
+]
 
 
 def run(*arguments, env=None, timeout=300, **options):
-    command = [*COMMAND, *map(str, arguments)]
+    command = [*COMMAND_WITHOUT_TORCH, *map(str, arguments)]
     environment = {**os.environ, **(env or {})}
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, env=environment, **options
