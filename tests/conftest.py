@@ -1,6 +1,7 @@
 """Heavy imports stay inside fixtures: the server's tests also run on Python 3.8, which cannot export."""
 
 import contextlib
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,9 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support.machine_kinds import MACHINES  # noqa: E402
+
+# With torch and transformers loaded, looking for garbage as often as Python would takes seconds.
+gc.set_threshold(20_000)
 
 # These go first, so that no worker is left to finish one of them alone.
 LONGEST_FILES = (

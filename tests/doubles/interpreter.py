@@ -17,6 +17,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from . import interned_types
+
 _ALIGNMENT = 16
 # The interpreter holds these as unsigned integers, and neither multiplies nor rounds them as a GPU does.
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
@@ -72,6 +74,7 @@ def _interpreting(memory):
     with (
         mock.patch.multiple(_builder, **overrides),
         mock.patch.object(JITFunction, "__call__", _call),
+        interned_types.installed(),
         np.errstate(all="ignore"),
     ):
         scope = interpreter._patch_lang(_uses_the_language)
