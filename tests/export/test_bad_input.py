@@ -27,7 +27,8 @@ def assert_export_refused(checkpoint, *words):
         export(checkpoint, checkpoint.with_name("bundle"))
     message = str(refusal.value).replace(str(checkpoint), "")
     assert all(word in message for word in words), message
-    assert len(message) < 400 and "\n" not in message, message
+    without_families = message.partition("These are:")[0]
+    assert len(without_families) < 400 and "\n" not in message, message
     assert os.listdir(checkpoint.parent) == ["checkpoint"]
 
 

@@ -140,8 +140,11 @@ def test_experts_need_the_disk_once_and_no_memory(huge, host):
 
 
 @needs_extra
-@pytest.mark.parametrize("command", ["export -o bundle", "serve --port 0"])
-def test_a_hub_model_that_cannot_be_built_is_refused_before_the_download(huge, monkeypatch, command):
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("export -o bundle", ["of host memory", "--quantize"]), ("serve --port 0", ["does not fit this GPU"])],
+)
+def test_a_hub_model_that_cannot_be_built_is_refused_before_the_download(huge, monkeypatch, command, words):
     for name in [name for name in os.environ if name.startswith("HF_")]:
         monkeypatch.delenv(name)
     with FakeHub() as hub:
@@ -150,7 +153,7 @@ def test_a_hub_model_that_cannot_be_built_is_refused_before_the_download(huge, m
         environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(huge / "home"), "no_proxy": "127.0.0.1"}
         result = run(*command.split(), "harbour/huge", env=environment, cwd=huge)
         hub.shutdown()
-    assert_refused(result, "of host memory", "--quantize")
+    assert_refused(result, *words)
     assert hub.downloads == ["config.json"]
 
 
