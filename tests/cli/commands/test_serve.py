@@ -16,7 +16,7 @@ from enginebox.cli.settings.fields import Settings
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.errors import EngineboxError
 
-from support.command import Server, assert_refused, run, serving, started
+from support.command import COMMAND_WITHOUT_TORCH, Server, assert_refused, run, serving, started
 
 # The command, killed when the bundle is written and all but renamed.
 KILLED_AT_THE_LAST_MOMENT = """
@@ -44,7 +44,7 @@ def test_after_a_killed_export_servers_that_start_together_export_once(tiny_llam
     assert ".partial-" in left.name
 
     with contextlib.ExitStack() as stack:
-        runs = [stack.enter_context(started(*arguments)) for _ in range(2)]
+        runs = [stack.enter_context(started(*arguments, command=COMMAND_WITHOUT_TORCH)) for _ in range(2)]
         servers = [Server(*each) for each in runs]
         first, second = (server.complete([5, 6], max_tokens=8)["choices"] for server in servers)
         assert first == second

@@ -13,7 +13,7 @@ from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.bundle.disk_cache import cache_root
 
 from support.checkpoints import random_ids
-from support.command import assert_refused, run, serving
+from support.command import COMMAND_WITHOUT_TORCH, assert_refused, run, serving
 from support.oracle import assert_greedy
 
 SMALL = ("--max-num-seqs", 2, "--kv-cache-tokens", 64)
@@ -34,7 +34,7 @@ def succeeding(*arguments):
 
 def test_a_checkpoint_is_served_on_the_gpu_by_default(machine):
     made = machine.model()
-    with serving(made.checkpoint, *SMALL) as server:
+    with serving(made.checkpoint, *SMALL, command=COMMAND_WITHOUT_TORCH) as server:
         assert_answers(server, made.model)
         assert f"The target is {machine.target}, because there is a GPU" in server.log
 
