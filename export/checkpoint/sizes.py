@@ -70,11 +70,12 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
     spec = config.spec
     widths = _LayerWidths(config, dtype, options)
     layers = sum(_count(shape) * widths.of(shape) for shape in _layer_matrices(spec, config.names))
-    if spec.rank.index:
-        return int(layers)
     plain_width = _plain_width(dtype, options)
     table_width = _GROUPED_INT8_BYTES if options.quantize and options.target == "cpu" else plain_width
-    tables = spec.vocab_size * spec.state_size * (2 if spec.has_lm_head and not spec.tied_head else 1)
+    tables = _head_rows(spec, options) * spec.state_size
+    if spec.rank.index:
+        return int(layers + tables * table_width)
+    tables += spec.vocab_size * spec.state_size
     if spec.learned_positions:
         tables += spec.max_positions * spec.hidden_size
     if own := spec.layer_embeddings:
@@ -82,6 +83,15 @@ def weight_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int
         tables += own.vocab_size * width
         layers += spec.hidden_size * width * plain_width  # their projection, which --quantize leaves alone
     return int(layers + tables * table_width)
+
+
+def _head_rows(spec: DecoderSpec, options: ExportOptions) -> int:
+    """Of the LM head that this rank stores apart from the embedding."""
+    if not spec.has_lm_head:
+        return 0
+    if spec.rank.count > 1 and options.target == "cpu":
+        return spec.rank.width(spec.vocab_size, "vocabulary").size
+    return 0 if spec.rank.index or spec.tied_head else spec.vocab_size
 
 
 def expert_bytes(config: ModelConfig, dtype: str, options: ExportOptions) -> int:

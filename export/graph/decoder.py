@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ class DecoderGraph:
         self._writer = target.writer
         self._op = target.writer.op
         self._links = RankLinks(spec.rank, target)
+        self._shares_lm_head = target.divides_lm_head and spec.has_lm_head and spec.rank.count > 1
         self._emitters = {kind: emitter(weights, target) for kind, emitter in _EMITTERS.items()}
         self._layer_embeddings = spec.layer_embeddings and LayerEmbeddingsEmitter(
             spec.layer_embeddings, len(spec.layers), weights, target
@@ -71,7 +73,7 @@ class DecoderGraph:
                 scalar = self._weights.layer_vector(index, self._names.layer_scalar, 1)
                 x = self._op("Mul", x, self._target.scalar(scalar.item()))
             yield
-        if self._spec.rank.index == 0:
+        if self._spec.rank.index == 0 or self._shares_lm_head:
             self._logits(x)
         else:
             self._links.end(x)
@@ -176,7 +178,10 @@ class DecoderGraph:
             x, norm = target.linear(x, self._weights.project_out(), norm), None
         if not spec.has_lm_head:
             return target.to_float32(target.normalise(x, norm) if norm else x)
-        logits = target.to_float32(target.linear(x, self._weights.lm_head(), norm))
+        head, product = self._weights.lm_head(), partial(target.linear, x, norm=norm)
+        logits = target.to_float32(
+            self._links.gathered(head, product) if self._shares_lm_head else product(head)
+        )
         if spec.logit_scale != 1:
             logits = self._op("Mul", logits, self._writer.constant(spec.logit_scale, np.float32))
         if spec.logit_soft_cap:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
+
+from ..model.matrix import Matrix
 from ..model.ranks import Rank
 from .target import Target
 
@@ -24,6 +28,14 @@ class RankLinks:
         if self._rank.count == 1:
             return emit()
         return self._target.all_reduce(emit() if self._rank.index == 0 else self._target.zeros(width))
+
+    def gathered(self, matrix: Matrix, product: Callable[[Matrix], str]) -> str:
+        """Each rank multiplies by its share of the rows. With zeros around each part, their sum is the whole."""
+        share = self._rank.width(matrix.outputs, "vocabulary")
+        # Named apart, because a matrix is stored once under its name, and a tied embedding has all the rows.
+        own = replace(matrix.rows(slice(share.start, share.stop)), name=f"{matrix.name}.share")
+        margins = self._writer.constant([0, share.start, 0, share.whole - share.stop], np.int64)
+        return self._target.all_reduce(self._writer.op("Pad", product(own), margins))
 
     def end(self, x: str) -> None:
         """The output of a rank with no LM head: one column, which keeps the last all-reduce in the graph."""

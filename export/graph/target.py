@@ -21,6 +21,9 @@ from .routing import choose_experts
 
 
 class Target(ABC):
+    divides_lm_head = False
+    """Whether each rank computes a share of the logits. That pays where sending them to rank 0 is cheap."""
+
     def __init__(self, writer: OnnxWriter, activation_type: Any) -> None:
         self.writer = writer
         self.activation_type = activation_type

@@ -29,6 +29,8 @@ Operands = tuple[list[str | None], dict[str, Any]]
 
 
 class CpuTarget(Target):
+    divides_lm_head = True
+
     def __init__(self, writer: OnnxWriter, dtype: str | None, is_float32: bool) -> None:
         """With no `dtype`, each weight keeps the type that it was stored in."""
         super().__init__(writer, np.float32)
