@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -22,21 +22,31 @@ class Server:
 
     def complete(self, prompt: list[int] | str, tokens: int, **fields: object) -> dict:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **fields}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with _DIRECT.open(request, timeout=900) as reply:
-            answer = json.load(reply)
+        answer = self._post("/v1/completions", body)
         if answer["usage"]["completion_tokens"] != tokens * fields.get("n", 1):
             raise RuntimeError(f"The reply was cut short: {answer['usage']}")
         return answer
 
+    def embed(self, texts: list[str]) -> dict:
+        return self._post("/v1/embeddings", {"input": texts, "encoding_format": "base64"})
+
+    def _post(self, path: str, body: dict) -> dict:
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with _DIRECT.open(request, timeout=900) as reply:
+            return json.load(reply)
+
+
+def _first_token(server: Server) -> object:
+    return server.complete(random_ids(8), 1)
+
 
 @contextlib.contextmanager
-def started(command: list[str]) -> Iterator[Server]:
-    """`command` must take --port."""
+def started(command: list[str], ask: Callable[[Server], object] = _first_token) -> Iterator[Server]:
+    """`command` must take --port. The server is ready once `ask` gets an answer."""
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         port = spare.getsockname()[1]
@@ -44,7 +54,7 @@ def started(command: list[str]) -> Iterator[Server]:
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([*command, "--port", str(port)], **quiet) as process:
         try:
-            while not _answers(Server(process, port)):
+            while not _answers(Server(process, port), ask):
                 if process.poll() is not None:
                     raise SystemExit(f"This ended with status {process.returncode}: {' '.join(command)}")
                 time.sleep(0.01)
@@ -53,9 +63,9 @@ def started(command: list[str]) -> Iterator[Server]:
             process.kill()
 
 
-def _answers(server: Server) -> bool:
+def _answers(server: Server, ask: Callable[[Server], object]) -> bool:
     try:
-        return bool(server.complete(random_ids(8), 1))
+        return bool(ask(server))
     except OSError:
         return False
 
