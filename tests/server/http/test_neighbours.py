@@ -78,7 +78,7 @@ def test_others_are_served_while_a_large_body_is_validated(server, background):
 
 
 @pytest.mark.parametrize(
-    "fault", [{"n": "many"}, {"colour": 1}, {"prompt": None}, {"stream_options": {"x": 1}}]
+    "fault", [{"n": "many"}, {"temprature": 1}, {"prompt": None}, {"stream_options": {"include_usge": 1}}]
 )
 def test_a_large_body_is_refused_in_the_same_words(server, fault):
     small, large = (server.post(COMPLETIONS, **{**LONG, **fault}, user=user) for user in ("u", PADDING))
