@@ -94,6 +94,8 @@ template <class Vector>
 ALWAYS_INLINE Vector summed_in_order(Vector sum) {
 #if defined(__x86_64__)
   asm("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sum));
 #endif
   return sum;
 }
@@ -105,7 +107,10 @@ ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
 #elif defined(__AVX512F__)
   c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-  c += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  // A tile needs all 16 registers. Given intrinsics, GCC spills sums, and reads b from memory again for each row.
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+  return c;
 #elif defined(__x86_64__)
   c += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #elif defined(__aarch64__)

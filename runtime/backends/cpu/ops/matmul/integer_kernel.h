@@ -70,37 +70,38 @@ class RunProducts {
 
 // Adds a span's products to the sums of the tile that starts at `first_row`. The span's weights are in Format, which is
 // either the one that the matrix is Stored in, or Int16Format if an earlier tile has unpacked them.
-template <class Stored, class Format, int Rows, class Inputs>
+template <class Stored, class Format, int Rows, bool Keeps = false, class Inputs>
 NEVER_INLINE void accumulate(const RoundedRows<Inputs>& x, int64_t first_row, const Panels& panels, const Span& span,
-                             Prefetcher<Stored::kPlanes>& shared_prefetcher, char* unpacked, float* sums) {
+                             Prefetcher<Stored::kPlanes>& shared_prefetcher, float* sums, char* unpacked = nullptr) {
   using Products = RunProducts<Format, Rows>;
   constexpr int kAtOnce = Products::kAtOnce;
-  constexpr bool kUnpacks = kIsUnpackedOnce<Format> && may_have_neighbours(Rows);
   // Copies can stay in registers. What is behind a reference would be read again after every store.
   auto prefetcher = shared_prefetcher;
-  const int64_t panel = span.panel, end = span.end;
+  const int64_t panel = span.panel, begin = span.begin, end = span.end;
   const int64_t run = Inputs::kFixedRun ? Inputs::kFixedRun : x.run;
   const int64_t group_size = panels.group_size(), plane_bytes = panels.plane_bytes<Stored>();
+  const char* const span_weights = span.weights;
+  const auto* const tile_codes = x.codes(first_row);
+  const RunFactors* factors = x.factors(first_row) + (begin ? begin / run * Rows : 0);
+  int64_t group = begin ? begin / group_size : 0;
 
-  for (int first_slice = 0; first_slice < kSlices; first_slice += kAtOnce) {
-    const char* weights = span.weights;
-    char* kept = unpacked;
-    const auto* codes = x.codes(first_row) + span.begin * Rows;
-    const RunFactors* factors = x.factors(first_row) + (span.begin ? span.begin / run * Rows : 0);
-    int64_t group = span.begin ? span.begin / group_size : 0;
-
-    for (int64_t start = span.begin; start < end; start += run, factors += Rows) {
+  for (int64_t start = begin; start < end; start += run, factors += Rows) {
+    // A run's slices follow each other, so that the later ones find its weights in the L1 cache.
+    NO_UNROLL for (int first_slice = 0; first_slice < kSlices; first_slice += kAtOnce) {
+      const char* weights = span_weights + (start - begin) * Format::kRowBytes;
+      char* kept = Keeps ? unpacked + (start - begin) * Int16Format::kRowBytes : nullptr;
+      const auto* codes = tile_codes + start * Rows;
       Products products;
       const auto add_chunk = [&]() INLINE_LAMBDA {
         prefetcher.advance(kSlices / kAtOnce);
         products.add_chunk(codes, [&](int word, int s) INLINE_LAMBDA {
           const IntegerSlice slice = Format::unpack(weights, plane_bytes, word, first_slice + s);
-          if constexpr (kUnpacks) Int16Format::keep(kept, word, first_slice + s, slice);
+          if constexpr (Keeps) Int16Format::keep(kept, word, first_slice + s, slice);
           return slice;
         });
         codes += kChunk * Rows;
         weights += kChunk * Format::kRowBytes;
-        if constexpr (kUnpacks) kept += kChunk * Int16Format::kRowBytes;
+        if constexpr (Keeps) kept += kChunk * Int16Format::kRowBytes;
       };
       if constexpr (Inputs::kFixedRun != 0) {
         UNROLL for (int chunk = 0; chunk < Inputs::kFixedRun / kChunk; ++chunk) add_chunk();
@@ -115,9 +116,9 @@ NEVER_INLINE void accumulate(const RoundedRows<Inputs>& x, int64_t first_row, co
         products.template add_scaled<Stored::kBias != 0>(s, scaling, factors, before + slice * kLanes,
                                                          sums + slice * kLanes);
       }
-      const bool ends_group = Inputs::kFixedRun != 0 || start + run == (group + 1) * group_size;
-      group += ends_group;
     }
+    const bool ends_group = Inputs::kFixedRun != 0 || start + run == (group + 1) * group_size;
+    group += ends_group;
   }
   shared_prefetcher = prefetcher;
 }
@@ -138,10 +139,13 @@ void sweep(Format, Band& band, const RoundedRows<Inputs>& x, const Panels& panel
       if constexpr (kIsUnpackedOnce<Format> && may_have_neighbours(height())) {
         if (!std::exchange(is_first_tile, false)) {
           const Span span{unpacked, panel, begin, end};
-          return accumulate<Format, Int16Format, height()>(x, row, panels, span, prefetcher, nullptr, sums);
+          return accumulate<Format, Int16Format, height()>(x, row, panels, span, prefetcher, sums);
+        }
+        if (band.tiles > 1) {
+          return accumulate<Format, Format, height(), true>(x, row, panels, stored, prefetcher, sums, unpacked);
         }
       }
-      accumulate<Format, Format, height()>(x, row, panels, stored, prefetcher, unpacked, sums);
+      accumulate<Format, Format, height()>(x, row, panels, stored, prefetcher, sums);
     });
   }
 }
