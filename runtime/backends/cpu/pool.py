@@ -16,6 +16,7 @@ from ..kv_layout import KVLayout, kv_layout
 from ..kv_room import blocks_for_a_step, peak_blocks
 from ..state_pool import slot_bytes, state_slots
 from ..step import KV_PLACES_NAME, KV_POOL_NAME, state_pool_name
+from .weights import in_huge_pages
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -115,7 +116,7 @@ def _places(layout: KVLayout, dtype: str) -> tuple[NDArray[np.int32], int]:
 
 
 def _untouched_array(shape: tuple[int, ...], dtype: str, purpose: str, flag: str) -> NDArray[Any]:
-    """Page-aligned zeros that take up memory only once they are written."""
+    """Page-aligned zeros that take up memory only once they are written, a huge page at a time."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -123,4 +124,4 @@ def _untouched_array(shape: tuple[int, ...], dtype: str, purpose: str, flag: str
         raise EngineboxError(
             f"Cannot reserve {size / 2**30:.1f} GiB for {purpose} ({error.strerror}). Lower {flag}."
         ) from None
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(in_huge_pages(memory), dtype).reshape(shape)

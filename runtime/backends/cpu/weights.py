@@ -37,7 +37,7 @@ class WeightsFile:
         return copy_fits(self.size)
 
     def copied(self, threads: int) -> mmap.mmap:
-        memory = _in_huge_pages(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        memory = in_huge_pages(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
         def copy_piece(start: int) -> None:
             piece = memoryview(memory)[start : start + _PIECE_BYTES]
@@ -49,7 +49,7 @@ class WeightsFile:
         return memory
 
     def mapped(self) -> mmap.mmap:
-        return _in_huge_pages(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        return in_huge_pages(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
 
     def check_unchanged(self) -> None:
         if self._current_version() != self._version:
@@ -63,8 +63,8 @@ class WeightsFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _in_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    """ONNX Runtime would map each tensor by itself, and so in small pages, which are slower to read."""
+def in_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    """Small pages are slower to read, and ONNX Runtime would map each tensor by itself, in those."""
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

@@ -15,7 +15,7 @@ from enginebox.runtime.bundle.manifest import BLOCK_SIZE, Geometry, blocks_for
 
 pytestmark = pytest.mark.parametrize("instruction_set", supported_instruction_sets())
 
-LENGTH = 400  # several spans, and part of one more
+LENGTH = 400  # a piece of two spans, and then a span and part of another
 TOLERANCES = {"int16": 1.5e-3, "float16": 4e-3, "float32": 1e-5}
 INDICES = {"slots": ["t"], "query_starts": ["s"], "context_lens": ["c"], "block_tables": ["c", "m"]}
 
@@ -57,7 +57,7 @@ class Case:
 def attend(tmp_path, instruction_set):
     """Runs one sequence in chunks of the sizes given, over shuffled blocks that start out full of NaN."""
 
-    def run(case, dtype, qkv, sizes):
+    def run(case, dtype, qkv, sizes, threads=2):
         with (tmp_path / "weights").open("wb") as weights:
             writer = OnnxWriter(weights)
             inputs = [writer.input("qkv", np.float32, ["t", "w"])]
@@ -68,7 +68,7 @@ def attend(tmp_path, instruction_set):
             sinks = writer.constant(case.sinks, np.float32) if case.sinks else None
             target.attention([*inputs, writer.constant(case.slopes, np.float32)], attributes | fixed, sinks)
         writer.save(tmp_path / "graph.onnx", "y", ["t", "width"])
-        session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads=2)
+        session = Session(tmp_path / "graph.onnx", tmp_path / "weights", instruction_set, threads)
 
         geometry = Geometry(1, case.num_heads, case.num_kv_heads, case.head_dim, 1, LENGTH, cache_groups=True)
         table = random.permutation(blocks_for(LENGTH)).astype(np.int32)
@@ -104,7 +104,7 @@ def attend(tmp_path, instruction_set):
 )
 def test_it_equals_dense_attention_in_any_chunks(attend, case, dtype):
     qkv = case.random_qkv()
-    whole = attend(case, dtype, qkv, [LENGTH])
+    whole = attend(case, dtype, qkv, [LENGTH], threads=1)  # only with more is a context split
     np.testing.assert_allclose(whole, case.dense(qkv), rtol=0, atol=TOLERANCES[dtype])
     for sizes in ([1], [2, 3, 127, 5, 17]):
         np.testing.assert_array_equal(attend(case, dtype, qkv, sizes), whole)

@@ -1,120 +1,143 @@
 // Attention of a few query rows over one KV head of one sequence, read in place through its block table.
 //
-// As in FlashAttention, positions are taken a span at a time with an online softmax, so the scores of a whole sequence
-// are never stored. Spans start at fixed positions, every sum runs in position order and masked positions add exact
-// zeros, so a row's result does not depend on which rows share its tile.
+// Positions are taken a span at a time, so the scores of a whole sequence are never stored. Spans start at fixed
+// positions, every sum runs in position order and masked positions add exact zeros. So a row's result does not depend
+// on which rows share its tile, or on whether one thread went through all its spans or several shared them.
 #pragma once
 
-#include <limits>
-
 #include "attention/products.h"
+#include "attention/softmax.h"
+#include "common/scratch.h"
 
 namespace attention {
 
-// One row's online softmax. Its weights are exp(score - the largest score so far), and are not yet divided by their
-// total.
-class Softmax {
+// A tile's result over the spans so far.
+class RunningResult {
  public:
-  // A sink is a first score, which has no value: it only adds to the total.
-  void start_with(float sink) {
-    peak_ = std::max(sink, peak_);
-    total_[0] = 1;
+  void start(const Tile& tile, float* sums, int width) {
+    sums_ = sums;
+    std::fill_n(sums, tile.height * width, 0.0f);
+    for (int r = 0; r < tile.height; ++r) {
+      // A sink is a first score, which has no value: it only adds to the total.
+      if (const float* sink = tile.rows[r].sink) totals_.peaks[r] = std::max(*sink, kNoPeak), totals_.weights[r] = 1;
+    }
   }
 
-  // Turns a span's scores into weights, in place. If one is the largest so far, the total and the row's weighted sums
-  // of earlier values are scaled down to match.
-  ALWAYS_INLINE void weigh(const Work& work, const Row& row, float* __restrict scores, float* __restrict sums) {
-    const int length = round_up(work.end - work.begin, kBlockSize);
-    adjust(row, work.group.soft_cap, work.begin, length, scores);
-    Floats largest = load(scores);
-    for (int j = kLanes; j < length; j += kLanes) largest = max(largest, load(scores + j));
-    if (const float peak = max_of_lanes(largest); peak > peak_) {
-      const Floats shrinking = simd::exp(splat(peak_ - peak));
-      for (int d = 0; d < work.cache.padded_dim; d += kLanes) store(sums + d, load(sums + d) * shrinking);
-      total_ *= shrinking;
-      peak_ = peak;
-    }
-    const Floats peak = splat(peak_);
-    Floats total = total_;
-    UNROLL_BY_4 for (int j = 0; j < length; j += kLanes) {
-      const Floats weight = simd::exp(load(scores + j) - peak);
-      total += weight;
-      store(scores + j, weight);
-    }
-    total_ = total;
-  }
+  Destination next_span(const Totals& span) { return {sums_, totals_.merge(span)}; }
 
-  float total() const { return sum_of_lanes(total_); }
+  // Replaces each row's query with its result.
+  void finish(const Group& group, const Tile& tile) const {
+    for (int r = 0; r < tile.height; ++r) {
+      float* __restrict result = tile.rows[r].data;
+      const float *sums = sums_ + r * group.padded_dim(), share = 1 / totals_.weights[r];
+      for (int d = 0, length = group.head_dim; d < length; ++d) result[d] = sums[d] * share;
+    }
+  }
 
  private:
-  // Applies the soft cap, ALiBi, and the causal and sliding-window masks.
-  static ALWAYS_INLINE void adjust(const Row& row, float soft_cap, int begin, int length, float* scores) {
-    constexpr float kMasked = -std::numeric_limits<float>::infinity();
-    for (int j = 0; soft_cap > 0 && j < length; j += kLanes) {
-      store(scores + j, soft_cap * simd::tanh(load(scores + j) / soft_cap));
-    }
-    for (int j = 0; row.alibi_slope != 0 && j < length; j += kLanes) {
-      store(scores + j, load(scores + j) + row.alibi_slope * to_floats(lane_numbers() + (begin + j - row.position)));
-    }
-    if (row.first_visible <= begin && row.position >= begin + length - 1) return;
-    // Overwritten, not multiplied: slots past the end may hold anything.
-    for (int j = 0; j < length; j += kLanes) {
-      const Ints positions = lane_numbers() + (begin + j);
-      const Floats causal = positions <= row.position ? load(scores + j) : splat(kMasked);
-      store(scores + j, positions >= row.first_visible ? causal : splat(kMasked));
-    }
-  }
-
-  Floats total_ = {};
-  float peak_ = std::numeric_limits<float>::lowest();
+  Totals totals_;
+  float* sums_;
 };
 
-// Replaces each row's query with its result. Cache is FloatCache or IntegerCache.
-template <class Cache>
-void attend(const Group& group, const HeadCache& cache, float* scratch) {
-  const int width = cache.padded_dim;
-  const auto queries_of = [&](int tile) { return scratch + 2 * tile * kTileRows * width; };
-  const auto sums_of = [&](int tile) { return queries_of(tile) + kTileRows * width; };
-  Prefetcher prefetcher(group, cache);
-  for (int t = 0; t < group.count; ++t) {
-    Cache::prepare_queries(group, group.tiles[t], queries_of(t));
-    std::fill_n(sums_of(t), group.tiles[t].height * width, 0.0f);
+// Computes the spans from `first_span` up to `end_span`. destination_of(tile's number, span's number, totals) says
+// where a span's weighted values go.
+template <class Cache, class DestinationOf>
+void compute_spans(const Group& group, const HeadCache& cache, int first_span, int end_span, float* queries,
+                   DestinationOf destination_of) {
+  for (const Prefetcher::Half half : {Prefetcher::kKeys, Prefetcher::kValues}) {
+    const Prefetcher prefetcher(group, cache, half, 0, 1);
+    const int begin = std::max(first_span * kSpan, group.begin());
+    for (int position = begin; position < begin + kSpan; position += kBlockSize) prefetcher.fetch(position);
   }
+  for (int t = 0; t < group.count; ++t) Cache::prepare_queries(group, group.tiles[t], queries + group.offset_of(t));
 
-  Softmax softmaxes[kGroupTiles][kTileRows];
-  for (int t = 0; t < group.count; ++t) {
-    for (int r = 0; r < group.tiles[t].height; ++r) {
-      if (const float* sink = group.tiles[t].rows[r].sink) softmaxes[t][r].start_with(*sink);
-    }
-  }
-  alignas(64) float scores[kGroupTiles][kTileRows * kScoreStride];
-  for (int start = group.begin() / kSpan * kSpan; start < group.end(); start += kSpan) {
+  alignas(64) float scores[kGroupTiles][kTileRows * kScoreStride], value_scales[kSpan + kSoftmaxWidth] = {};
+  for (int span = first_span; span < end_span; ++span) {
+    const int start = span * kSpan;
     const auto for_each_tile = [&](auto body) {
       for (int t = 0; t < group.count; ++t) {
         const Tile& tile = group.tiles[t];
         const int begin = std::max(start, tile.begin()), end = std::min(start + kSpan, tile.end());
-        if (begin < end) body(t, Work{group, cache, prefetcher, begin, end, scores[t], queries_of(t), sums_of(t)});
+        if (begin < end) body(tile, Work{group, cache, t, begin, end, scores[t], queries + group.offset_of(t)});
       }
     };
-    for_each_tile([&](int t, const Work& work) {
-      const Tile& tile = group.tiles[t];
+    for_each_tile([&](const Tile& tile, const Work& work) {
       with_constant<kTileRows>(tile.height, [&](auto rows) { score_keys<Cache, rows()>(work); });
-      for (int r = 0; r < tile.height; ++r) {
-        softmaxes[t][r].weigh(work, tile.rows[r], work.scores + r * kScoreStride, work.sums + r * width);
-      }
     });
-    for_each_tile([&](int t, const Work& work) {
-      with_constant<kTileRows>(group.tiles[t].height, [&](auto rows) { add_values<Cache, rows()>(work); });
+    if constexpr (Cache::kScalesValues) Cache::read_value_scales(group, cache, start, value_scales);
+    for_each_tile([&](const Tile& tile, const Work& work) {
+      const Totals totals = weigh<Cache::kScalesValues>(work, tile, value_scales + (work.begin - start));
+      const Destination to = destination_of(work.tile, span, totals);
+      with_constant<kTileRows>(tile.height, [&](auto rows) { add_values<Cache, rows()>(work, to); });
     });
-  }
-
-  for (int t = 0; t < group.count; ++t) {
-    for (int r = 0; r < group.tiles[t].height; ++r) {
-      float* __restrict result = group.tiles[t].rows[r].data;
-      const float *sums = sums_of(t) + r * width, share = 1 / softmaxes[t][r].total();
-      for (int d = 0, length = group.head_dim; d < length; ++d) result[d] = sums[d] * share;
-    }
   }
 }
+
+// All of a group's work. Cache is FloatCache or IntegerCache.
+template <class Cache>
+void attend(const Group& group, const HeadCache& cache, Scratch& scratch) {
+  const int64_t floats = group.offset_of(group.count);
+  float *queries = scratch.floats(2 * floats), *sums = queries + floats;
+  RunningResult results[kGroupTiles];
+  for (int t = 0; t < group.count; ++t) results[t].start(group.tiles[t], sums + group.offset_of(t), cache.padded_dim);
+  const auto merged_at_once = [&](int t, int, const Totals& totals) { return results[t].next_span(totals); };
+  compute_spans<Cache>(group, cache, group.first_span(), group.end_span(), queries, merged_at_once);
+  for (int t = 0; t < group.count; ++t) results[t].finish(group, group.tiles[t]);
+}
+
+// The same in two stages, so that threads can share a group. `memory` holds each span's result for each tile, as its
+// Totals and then its weighted values.
+class SplitGroup {
+ public:
+  SplitGroup(const Group& group, float* memory) : group_(group), memory_(memory) {}
+
+  static int64_t span_floats(int height, int padded_dim) {
+    return ceil_div(height, kTileRows) * kTotalsFloats + height * padded_dim;
+  }
+
+  template <class Cache>
+  void attend_piece(const HeadCache& cache, int piece, Scratch& scratch) const {
+    const auto kept_apart = [&](int t, int span, const Totals& totals) {
+      float* result = result_of(t, span);
+      std::memcpy(result, &totals, sizeof totals);
+      std::fill_n(result + kTotalsFloats, group_.tiles[t].height * cache.padded_dim, 0.0f);
+      return Destination{result + kTotalsFloats, Shares::unscaled()};
+    };
+    const int first = std::max(piece * kPieceSpans, group_.first_span());
+    const int end = std::min((piece + 1) * kPieceSpans, group_.end_span());
+    compute_spans<Cache>(group_, cache, first, end, scratch.floats(group_.offset_of(group_.count)), kept_apart);
+  }
+
+  // Once all pieces are done.
+  void merge(Scratch& scratch) const {
+    const int width = group_.padded_dim();
+    for (int t = 0; t < group_.count; ++t) {
+      const Tile& tile = group_.tiles[t];
+      RunningResult running;
+      running.start(tile, scratch.floats(kTileRows * width), width);
+      for (int span = tile.begin() / kSpan; span * kSpan < tile.end(); ++span) {
+        Totals totals;
+        std::memcpy(static_cast<void*>(&totals), result_of(t, span), sizeof totals);
+        const Destination to = running.next_span(totals);
+        const float* values = result_of(t, span) + kTotalsFloats;
+        for (int r = 0; r < tile.height; ++r) {
+          for (int at = r * width; at < (r + 1) * width; at += kLanes) to.add(r, at, load(values + at));
+        }
+      }
+      running.finish(group_, tile);
+    }
+  }
+
+ private:
+  static constexpr int kTotalsFloats = sizeof(Totals) / sizeof(float);
+
+  float* result_of(int t, int span) const {
+    const int64_t earlier_spans = (span - group_.first_span()) * span_floats(group_.height(), group_.padded_dim());
+    return memory_ + earlier_spans + t * kTotalsFloats + group_.offset_of(t);
+  }
+
+  const Group& group_;
+  float* memory_;
+};
 
 }  // namespace attention

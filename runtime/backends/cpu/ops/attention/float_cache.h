@@ -13,6 +13,7 @@ template <class Element>
 struct FloatCache {
   using Vector = Floats;
   static constexpr int kLaneBytes = sizeof(Element);
+  static constexpr bool kScalesValues = false;
 
   static int half_bytes(int padded_dim) { return kBlockSize * padded_dim * sizeof(Element); }
 
@@ -50,13 +51,12 @@ struct FloatCache {
     }
   }
 
-  // The weights are read where softmax left them, and the products go straight on to the running totals.
+  // The weights are read where softmax left them.
   template <int Rows>
   struct Weights {
     explicit Weights(const Work&) {}
 
-    static ALWAYS_INLINE Floats begin_sum(const float* total) { return load(total); }
-    static ALWAYS_INLINE void end_sum(Floats sum, int, float* total) { store(total, sum); }
+    static ALWAYS_INLINE Floats scaled(Floats sum, int) { return sum; }
 
     template <int Vectors>
     static ALWAYS_INLINE void add_block(Floats (&sums)[Rows][Vectors], const Work& work, int start, const char* values,

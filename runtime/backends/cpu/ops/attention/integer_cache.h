@@ -16,6 +16,7 @@ struct IntegerCache {
 
   using Vector = Ints;
   static constexpr int kLaneBytes = 2 * sizeof(int16_t);
+  static constexpr bool kScalesValues = true;
 
   static int half_bytes(int padded_dim) { return kBlockSize * (padded_dim * sizeof(int16_t) + sizeof(float)); }
 
@@ -66,32 +67,29 @@ struct IntegerCache {
     }
   }
 
-  // Each weight is multiplied by the scale of its value, and then a row's weights are rounded as one run. The span's
-  // products are added up as integers, and scaled once on their way to the running totals.
+  // Of the span at `start`, as far as the group sees it. They are made finite, so that a weight of zero stays zero:
+  // slots past the end may hold anything.
+  static void read_value_scales(const Group& group, const HeadCache& cache, int start, float* scales) {
+    const int end = std::min(start + kSpan, group.end());
+    for (int position = std::max(start, group.begin()); position < end; position += kBlockSize) {
+      const float* stored = scales_of(cache, cache.values(group.blocks[position / kBlockSize]));
+      UNROLL for (int j = 0; j < kBlockSize; j += kLanes) {
+        const Floats scale = load(stored + j);
+        store(scales + position - start + j, max(scale, -scale) < 0x1p127f ? scale : Floats{});
+      }
+    }
+  }
+
+  // Softmax has multiplied each weight by the scale of its value, and a row's weights are now rounded as one run. The
+  // span's products are added up as integers, and scaled once.
   template <int Rows>
   class Weights {
    public:
     ALWAYS_INLINE explicit Weights(const Work& work) {
-      constexpr float kNegligible = 1e-20f;  // lighter weights would make subnormal products, which are slow
-      const int length = round_up(work.end - work.begin, kBlockSize);
-      alignas(64) float scaled[Rows][kSpan];
-      for (int block = 0; block < length; block += kBlockSize) {
-        char* values = work.cache.values(work.group.blocks[(work.begin + block) / kBlockSize]);
-        UNROLL for (int j = 0; j < kBlockSize; j += kLanes) {
-          const Floats value_scales = load(scales_of(work.cache, values) + j);  // anything, in slots past the end
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            const Floats weight = load(work.scores_at(work.begin + block + j) + r * kScoreStride);
-            store(scaled[r] + block + j, weight * (weight > kNegligible ? value_scales : Floats{}));
-          }
-        }
-      }
-      round_runs<Rows>(scaled[0], kSpan, length, codes_, scales_);
+      round_runs<Rows>(work.scores, kScoreStride, round_up(work.end - work.begin, kBlockSize), codes_, scales_);
     }
 
-    static ALWAYS_INLINE Ints begin_sum(const float*) { return Ints{}; }
-    ALWAYS_INLINE void end_sum(Ints sum, int r, float* total) const {
-      store(total, multiply_add(to_floats(sum), splat(scales_[r]), load(total)));
-    }
+    ALWAYS_INLINE Floats scaled(Ints sum, int r) const { return to_floats(sum) * scales_[r]; }
 
     template <int Vectors>
     ALWAYS_INLINE void add_block(Ints (&sums)[Rows][Vectors], const Work& work, int start, const char* values,
@@ -119,9 +117,7 @@ struct IntegerCache {
     Floats nan_unless_finite = {};
     for (int d = 0; d < width; d += kLanes) nan_unless_finite += load(value + d) * 0.0f;
     const float scale = largest_magnitude(value, width) / kLargestCode + sum_of_lanes(nan_unless_finite);
-    for (int d = 0; d < width; d += kLanes) {
-      store_low_halves(codes + d, multiply_add(load(value + d), splat(1 / scale), splat(kRounder)));
-    }
+    for (int d = 0; d < width; d += kChunk) round_chunk(value + d, splat(1 / scale), codes + d);
     return scale;
   }
 
@@ -130,7 +126,7 @@ struct IntegerCache {
   static ALWAYS_INLINE void add_chunk(Ints (&sums)[Rows][Vectors], const int16_t* rows, Address address) {
     UNROLL for (int pair = 0; pair < kChunk / 2; ++pair) {
       const auto of_row = [&](int r) { return splat_word(rows + r * kChunk + 2 * pair); };
-      const auto cached = [&](int v) { return read<Ints>(address(pair, v)); };
+      const auto cached = [&](int v) { return Pairs(read<Ints>(address(pair, v))); };
       add_outer_product(sums, of_row, cached);
     }
   }

@@ -9,18 +9,21 @@
 #include "attention/attention.h"
 #include "attention/float_cache.h"
 #include "attention/integer_cache.h"
+#include "attention/plan.h"
 #include "common/ort.h"
 #include "common/scratch.h"
 #include "common/thread_pool.h"
 
 using attention::HeadCache;
 using attention::kBlockSize;
+using attention::kGroupRows;
 using attention::kMaxHeadDim;
+using attention::kSpan;
 using attention::kTileRows;
+using attention::Rows;
 
 namespace {
 
-constexpr int kTaskRows = attention::kGroupTiles * kTileRows;
 constexpr int kTokensPerWriteTask = 8;
 constexpr int kPlacesInput = 8;
 constexpr int kSinksInput = 7;
@@ -74,11 +77,6 @@ class PagedAttention {
   struct Operands {
     ort::Tensor qkv, slots, query_starts, context_lens, block_tables, position_terms, pool;
     Place place = {};
-  };
-
-  // A sequence's rows for one KV head are numbered token by token, its query heads side by side.
-  struct Task {
-    int sequence, kv_head, first_row, height;
   };
 
   int heads_per_kv() const { return heads_ / kv_heads_; }
@@ -165,11 +163,28 @@ class PagedAttention {
       }
     });
 
-    const std::vector<Task> tasks = tasks_of(in);
-    threads_->for_each(tasks.size(), [&](int64_t index) {
-      static thread_local Scratch scratch;
-      const attention::Group rows = group_of(in, tasks[index], output);
-      attention::attend<Cache>(rows, cache_of(in, tasks[index].kv_head), scratch.floats(rows.scratch_floats()));
+    attend<Cache>(in, output);
+  }
+
+  template <class Cache>
+  void attend(const Operands& in, float* output) const {
+    static thread_local Scratch scratch, span_results;
+    const std::vector<Rows> groups = rows_in_groups(in);
+    const auto group_at = [&](int64_t index) { return group_of(in, groups[index], output); };
+    const attention::Plan plan(groups, padded_dim(), threads_->workers());
+    float* const results = span_results.floats(plan.result_floats);
+
+    threads_->for_each(plan.tasks.size(), [&](int64_t index) {
+      const attention::Task& task = plan.tasks[index];
+      const attention::Group group = group_at(task.group);
+      const HeadCache cache = cache_of(in, groups[task.group].kv_head);
+      if (task.piece == attention::kWholeGroup) return attention::attend<Cache>(group, cache, scratch);
+      attention::SplitGroup(group, results + task.first_result).attend_piece<Cache>(cache, task.piece, scratch);
+    });
+    if (plan.merges.empty()) return;
+    threads_->for_each(plan.merges.size(), [&](int64_t index) {
+      const attention::Task& task = plan.merges[index];
+      attention::SplitGroup(group_at(task.group), results + task.first_result).merge(scratch);
     });
   }
 
@@ -216,29 +231,31 @@ class PagedAttention {
     }
   }
 
-  std::vector<Task> tasks_of(const Operands& in) const {
+  std::vector<Rows> rows_in_groups(const Operands& in) const {
     const int32_t* starts = in.query_starts.as<int32_t>();
-    std::vector<Task> tasks;
+    std::vector<Rows> groups;
     for (int sequence = 0; sequence < in.context_lens.shape[0]; ++sequence) {
-      const int rows = (starts[sequence + 1] - starts[sequence]) * heads_per_kv();
+      const int tokens = starts[sequence + 1] - starts[sequence], length = in.context_lens.as<int32_t>()[sequence];
+      const int rows = tokens * heads_per_kv();
+      const int first_span = first_visible(length - tokens) / kSpan, end_span = simd::ceil_div(length, kSpan);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
-        for (int row = 0; row < rows; row += kTaskRows) {
-          tasks.push_back({sequence, kv_head, row, std::min(kTaskRows, rows - row)});
+        for (int row = 0; row < rows; row += kGroupRows) {
+          groups.push_back({sequence, kv_head, row, std::min(kGroupRows, rows - row), rows, first_span, end_span});
         }
       }
     }
-    return tasks;
+    return groups;
   }
 
-  attention::Group group_of(const Operands& in, const Task& task, float* output) const {
-    const int32_t* starts = in.query_starts.as<int32_t>() + task.sequence;
-    const int length = in.context_lens.as<int32_t>()[task.sequence], first_position = length - (starts[1] - starts[0]);
-    const int32_t* blocks = in.block_tables.as<int32_t>() + task.sequence * in.block_tables.shape[1];
-    attention::Group rows{{}, int(simd::ceil_div(task.height, kTileRows)), blocks, head_dim_, soft_cap_};
-    for (int r = 0; r < task.height; ++r) {
-      const int token = (task.first_row + r) / heads_per_kv();
-      const int head = task.kv_head * heads_per_kv() + (task.first_row + r) % heads_per_kv();
-      attention::Tile& tile = rows.tiles[r / kTileRows];
+  attention::Group group_of(const Operands& in, const Rows& rows, float* output) const {
+    const int32_t* starts = in.query_starts.as<int32_t>() + rows.sequence;
+    const int length = in.context_lens.as<int32_t>()[rows.sequence], first_position = length - (starts[1] - starts[0]);
+    const int32_t* blocks = in.block_tables.as<int32_t>() + rows.sequence * in.block_tables.shape[1];
+    attention::Group group{{}, int(simd::ceil_div(rows.height, kTileRows)), blocks, head_dim_, soft_cap_};
+    for (int r = 0; r < rows.height; ++r) {
+      const int token = (rows.first_row + r) / heads_per_kv();
+      const int head = rows.kv_head * heads_per_kv() + (rows.first_row + r) % heads_per_kv();
+      attention::Tile& tile = group.tiles[r / kTileRows];
       attention::Row& row = tile.rows[tile.height++];
       row.data = output + (int64_t{starts[0] + token} * heads_ + head) * head_dim_;
       row.position = bidirectional_ ? length - 1 : first_position + token;  // the last token sees all the others
@@ -246,7 +263,7 @@ class PagedAttention {
       row.alibi_slope = alibi_ ? in.position_terms.as<float>()[head] : 0;
       row.sink = sinks_.present() ? sinks_.as<float>() + head : nullptr;
     }
-    return rows;
+    return group;
   }
 
   int layer_, heads_, kv_heads_, head_dim_, rotary_dim_, window_;

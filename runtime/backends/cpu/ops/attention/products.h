@@ -8,23 +8,25 @@
 //   Vector               what products are added up in
 //   kLaneBytes           from one position's key to the next, and from one column's values to the next
 //   score                the scores of one tile width of positions
+//   kScalesValues        whether each value has a scale, which `read_value_scales` then gives
 //   Weights<Rows>        a span's softmax weights, in the form that multiplies the values
 #pragma once
 
 #include "attention/tiles.h"
+#include "common/dot_products.h"
 
 namespace attention {
 
 // sums[r][v] += of_row(r) * cached(v): the innermost step of both products, all in registers.
 template <class Vector, int Rows, int Vectors, class OfRow, class Cached>
 ALWAYS_INLINE void add_outer_product(Vector (&sums)[Rows][Vectors], OfRow of_row, Cached cached) {
-  Vector loaded[Vectors];
+  decltype(cached(0)) loaded[Vectors];
   UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = cached(v);
   UNROLL for (int r = 0; r < Rows; ++r) {
     const Vector factor = of_row(r);
     UNROLL for (int v = 0; v < Vectors; ++v) {
       if constexpr (std::is_same_v<Vector, Ints>) {
-        sums[r][v] = multiply_add_pairs(factor, loaded[v], sums[r][v]);
+        sums[r][v] = loaded[v].multiply_add(factor, sums[r][v]);
       } else {
         sums[r][v] = multiply_add(factor, loaded[v], sums[r][v]);
       }
@@ -37,9 +39,9 @@ template <class Cache, int Rows>
 NEVER_INLINE void score_keys(const Work& work) {
   const Group& group = work.group;
   const int last_vector = (work.end - 1) / kLanes * kLanes;
-  const int lines = work.prefetcher.lines_for(kTileWidth, group.count);
+  const Prefetcher prefetcher(group, work.cache, Prefetcher::kKeys, work.tile, group.count);
   for (int start = work.begin; start <= last_vector; start += kTileWidth) {
-    work.prefetcher.advance(lines);
+    UNROLL for (int j = 0; j < kTileWidth; j += kBlockSize) prefetcher.fetch(start + j + kSpan);
     const char* keys[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
       // Past the end there may be no block, so the last vector is read again. Its scores there are never used.
@@ -50,37 +52,35 @@ NEVER_INLINE void score_keys(const Work& work) {
   }
 }
 
-// Adds the weighted values to Vectors vectors of work.sums, from `column` on. Each lane is one column of the head.
+// Adds the weighted values to Vectors vectors of each row's sums, from `column` on. Each lane is one column of the
+// head.
 template <class Cache, int Rows, int Vectors, class Weights>
-NEVER_INLINE void add_value_columns(const Work& work, const Weights& weights, int column) {
+NEVER_INLINE void add_value_columns(const Work& work, const Weights& weights, const Destination& to, int column) {
   const Group& group = work.group;
   const int64_t width = work.cache.padded_dim;
-  const int lines = work.prefetcher.lines_for(kBlockSize, group.count * ceil_div(width, Vectors * kLanes));
-  const auto totals = [&](int r, int v) { return work.sums + r * width + column + v * kLanes; };
+  const int passes = ceil_div(width, Vectors * kLanes), turn = work.tile * passes + column / (Vectors * kLanes);
+  const Prefetcher prefetcher(group, work.cache, Prefetcher::kValues, turn, group.count * passes);
 
-  typename Cache::Vector sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = weights.begin_sum(totals(r, v));
-  }
+  typename Cache::Vector sums[Rows][Vectors] = {};
   for (int start = work.begin; start < work.end; start += kBlockSize) {
-    work.prefetcher.advance(lines);
+    prefetcher.fetch(start + kSpan);
     const char* values = work.cache.values(group.blocks[start / kBlockSize]) + int64_t{column} * Cache::kLaneBytes;
     weights.add_block(sums, work, start, values, width);
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) weights.end_sum(sums[r][v], r, totals(r, v));
+    UNROLL for (int v = 0; v < Vectors; ++v) to.add(r, r * width + column + v * kLanes, weights.scaled(sums[r][v], r));
   }
 }
 
-// Adds the span's values to work.sums, weighted by work.scores, which softmax has turned into weights.
+// Adds the span's values to the destination, weighted by work.scores, which softmax has turned into weights.
 template <class Cache, int Rows>
-NEVER_INLINE void add_values(const Work& work) {
+NEVER_INLINE void add_values(const Work& work, const Destination& to) {
   const typename Cache::template Weights<Rows> weights(work);
   int column = 0;
   for (; column + kTileWidth <= work.cache.padded_dim; column += kTileWidth) {
-    add_value_columns<Cache, Rows, kTileVectors>(work, weights, column);
+    add_value_columns<Cache, Rows, kTileVectors>(work, weights, to, column);
   }
-  for (; column < work.group.head_dim; column += kLanes) add_value_columns<Cache, Rows, 1>(work, weights, column);
+  for (; column < work.group.head_dim; column += kLanes) add_value_columns<Cache, Rows, 1>(work, weights, to, column);
 }
 
 }  // namespace attention

@@ -2,8 +2,9 @@
 //
 //   row     one query head of one token
 //   tile    up to 6 rows that share a KV head, and whose sums fit in registers
-//   group   up to 4 tiles, which are one task for the thread pool
+//   group   up to 8 tiles, which are usually one task for the thread pool
 //   span    128 positions of the sequence, or 8 KV blocks
+//   piece   2 spans. Where a step has too few groups for its threads, each piece of a group is a task.
 #pragma once
 
 #include <algorithm>
@@ -19,9 +20,14 @@ constexpr int kMaxHeadDim = 512;
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kAccumulators / kTileRows;
 constexpr int kTileWidth = kTileVectors * kLanes;
-constexpr int kGroupTiles = 4;
+constexpr int kGroupTiles = 8, kGroupRows = kGroupTiles * kTileRows;
 // A span's keys, or its values, stay in the L1 cache while a group's tiles use them.
 constexpr int kSpan = 128;
+constexpr int kPieceSpans = 2;
+constexpr int kSoftmaxVectors = 4, kSoftmaxWidth = kSoftmaxVectors * kLanes;
+static_assert(kSpan % kSoftmaxWidth == 0);
+// Room for a number for each row of a tile, in whole vectors.
+constexpr int kRowLanes = round_up(kTileRows, kLanes);
 // From one row's scores to the next row's. Scores are written in whole tile widths, so they may run past the span.
 constexpr int kScoreStride = kSpan + kTileWidth;
 
@@ -62,54 +68,73 @@ struct Group {
   int begin() const { return tiles[0].begin(); }
   int end() const { return tiles[count - 1].end(); }
   int padded_dim() const { return round_up(head_dim, kBlockSize); }
-  int64_t scratch_floats() const { return count * 2 * kTileRows * padded_dim(); }
+  int height() const { return (count - 1) * kTileRows + tiles[count - 1].height; }
+  int first_span() const { return begin() / kSpan; }
+  int end_span() const { return ceil_div(end(), kSpan); }
+  // Of a tile, in an array with a head's worth of floats for each row.
+  int64_t offset_of(int tile) const { return tile * kTileRows * padded_dim(); }
 };
 
 // Prefetches the group's blocks a span ahead of their use. They are scattered over the pool, so the hardware prefetcher
 // cannot predict them.
+//
+// A block's keys are read in several turns, one for each tile, and its values in even more, a few columns at a time.
+// Each turn prefetches its share of the same half of the block that lies a span later.
 class Prefetcher {
  public:
-  Prefetcher(const Group& group, const HeadCache& cache)
-      : cache_(cache),
-        block_(group.blocks + group.begin() / kBlockSize),
-        end_(group.blocks + ceil_div(group.end(), kBlockSize)),
-        block_lines_(2 * cache.half_bytes / 64) {
-    advance(kSpan / kBlockSize * block_lines_);
+  enum Half { kKeys, kValues };
+
+  Prefetcher(const Group& group, const HeadCache& cache, Half half, int turn, int turns)
+      : blocks_(group.blocks), end_(group.end()), block_stride_(cache.block_stride) {
+    const int lines = cache.half_bytes / 64, share = ceil_div(lines, turns);
+    first_ = cache.first_block + half * cache.half_bytes + turn * share * 64;
+    lines_ = std::min(share, lines - turn * share);
   }
 
-  // How many cache lines to prefetch, to keep pace, in each of `turns` passes over the keys or values of so many
-  // positions.
-  int lines_for(int positions, int turns) const { return ceil_div(positions * block_lines_, 2 * kBlockSize * turns); }
-
-  ALWAYS_INLINE void advance(int lines) {
-    while (lines > 0 && block_ < end_) {
-      const char* bytes = cache_.keys(*block_);
-      const int begin = line_, end = std::min(block_lines_, begin + lines);
-      for (int line = begin; line < end; ++line) prefetch<Fetch::kSoon>(bytes + line * 64);
-      lines -= end - begin;
-      line_ = end;
-      if (end == block_lines_) line_ = 0, ++block_;
-    }
+  ALWAYS_INLINE void fetch(int position) const {
+    if (position >= end_) return;
+    const char* bytes = first_ + blocks_[unsigned(position) / kBlockSize] * block_stride_;
+    NO_UNROLL for (int line = 0; line < lines_; ++line) prefetch<Fetch::kSoon>(bytes + line * 64);
   }
 
  private:
-  const HeadCache cache_;
-  const int32_t *block_, *const end_;
-  const int block_lines_;
-  int line_ = 0;
+  const int32_t* blocks_;
+  int end_, lines_;
+  int64_t block_stride_;
+  const char* first_;
 };
 
 // One tile's share of a span.
 struct Work {
   const Group& group;
   const HeadCache& cache;
-  Prefetcher& prefetcher;
-  int begin, end;
+  int tile, begin, end;
   float* scores;         // from `begin` on
   const float* queries;  // as Cache::prepare_queries left them
-  float* sums;           // of weighted values, as [rows][padded_dim]
 
   float* scores_at(int position) const { return scores + (position - begin); }
+};
+
+// What each row's earlier result, and its result for a span, are multiplied by when they are merged.
+struct Shares {
+  float earlier[kRowLanes], span[kRowLanes];
+
+  static Shares unscaled() {
+    Shares shares;
+    std::fill_n(shares.earlier, kRowLanes, 1.0f);
+    std::fill_n(shares.span, kRowLanes, 1.0f);
+    return shares;
+  }
+};
+
+// Where a tile's weighted values for a span go.
+struct Destination {
+  float* sums;  // as [rows][padded_dim]
+  Shares shares;
+
+  ALWAYS_INLINE void add(int r, int64_t at, Floats values) const {
+    store(sums + at, multiply_add(values, splat(shares.span[r]), load(sums + at) * shares.earlier[r]));
+  }
 };
 
 }  // namespace attention

@@ -38,6 +38,18 @@ ALWAYS_INLINE void store_low_halves(int16_t* to, Floats shifted) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// Stores a chunk of floats, each multiplied by `factor` and rounded.
+ALWAYS_INLINE void round_chunk(const float* from, Floats factor, int16_t* to) {
+  const auto shifted = [&](int k) { return multiply_add(load(from + k), factor, splat(kRounder)); };
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Both vectors at once, which halves the slow moves between the halves of a register.
+  const __m256i packed = _mm256_packus_epi32(__m256i(Ints(shifted(0)) & 0xFFFF), __m256i(Ints(shifted(8)) & 0xFFFF));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0b11'01'10'00));
+#else
+  UNROLL for (int k = 0; k < kChunk; k += kLanes) store_low_halves(to + k, shifted(k));
+#endif
+}
+
 ALWAYS_INLINE void store_low_bytes(int8_t* to, Floats shifted) {
 #if defined(__AVX512F__)
   const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(shifted));
@@ -75,12 +87,7 @@ ALWAYS_INLINE void round_runs(const float* from, int64_t stride, int64_t length,
     inverses[r] = splat(1 / scales[r]);
   }
   for (int64_t chunk = 0; chunk < length; chunk += kChunk, to += tile_height * kChunk) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int k = 0; k < kChunk; k += kLanes) {
-        const Floats values = load(from + r * stride + chunk + k);
-        store_low_halves(to + r * kChunk + k, multiply_add(values, inverses[r], splat(kRounder)));
-      }
-    }
+    UNROLL for (int r = 0; r < Rows; ++r) round_chunk(from + r * stride + chunk, inverses[r], to + r * kChunk);
   }
 }
 

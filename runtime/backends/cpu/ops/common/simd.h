@@ -43,6 +43,7 @@ using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 4)));
+using SignedHalves = int16_t __attribute__((vector_size(kLanes * 4)));
 
 // Adding 1.5 * 2^23 to a small float rounds it to the nearest integer, which is then in the low bits of the result.
 constexpr float kRounder = 0x1.8p23f;
@@ -87,81 +88,6 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 #endif
 }
-
-// Hides a partial sum from the optimiser, which would otherwise regroup a long sum of integers and run out of
-// registers.
-template <class Vector>
-ALWAYS_INLINE Vector summed_in_order(Vector sum) {
-#if defined(__x86_64__)
-  asm("" : "+v"(sum));
-#elif defined(__aarch64__)
-  asm("" : "+w"(sum));
-#endif
-  return sum;
-}
-
-// Each lane of a and b holds two 16-bit integers, whose two products are added to that lane of c.
-ALWAYS_INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
-#if defined(__AVX512VNNI__)
-  c = Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
-#elif defined(__AVX512F__)
-  c += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  // A tile needs all 16 registers. Given intrinsics, GCC spills sums, and reads b from memory again for each row.
-  Ints products;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
-  return c;
-#elif defined(__x86_64__)
-  c += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#elif defined(__aarch64__)
-  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
-  c += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
-#else
-  c += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
-#endif
-  return summed_in_order(c);
-}
-
-// A running sum, in each lane, of two 16-bit weights times two 16-bit inputs.
-class PairSums {
- public:
-  ALWAYS_INLINE void add(Ints weights, Ints inputs) { sums_ = multiply_add_pairs(inputs, weights, sums_); }
-  ALWAYS_INLINE Ints totals() const { return sums_; }
-
- private:
-  Ints sums_ = {};
-};
-
-// A running sum, in each lane, of four unsigned 4-bit weights times four signed bytes. Without VNNI it is kept in 16
-// bits, which is enough for eight calls of `add`.
-class QuadSums {
- public:
-  ALWAYS_INLINE void add(Ints nibbles, Ints bytes) {
-#if defined(__AVX512VNNI__)
-    sums_ = Halves(_mm512_dpbusd_epi32(__m512i(sums_), __m512i(nibbles), __m512i(bytes)));
-#elif defined(__AVX512F__)
-    sums_ += Halves(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(bytes)));
-#elif defined(__AVX2__)
-    sums_ += Halves(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes)));
-#else
-    using Signed = int16_t __attribute__((vector_size(sizeof(Halves))));
-    sums_ += (Halves(nibbles) & 0xFF) * Halves(Signed(Halves(bytes) << 8) >> 8);
-    sums_ += (Halves(nibbles) >> 8) * Halves(Signed(bytes) >> 8);
-#endif
-    sums_ = summed_in_order(sums_);
-  }
-
-  ALWAYS_INLINE Ints totals() const {
-#if defined(__AVX512VNNI__)
-    return Ints(sums_);
-#else
-    return multiply_add_pairs(Ints(sums_), Ints(Halves{} + 1), Ints{});
-#endif
-  }
-
- private:
-  Halves sums_ = {};
-};
 
 ALWAYS_INLINE Floats load(const Half* from) {
 #if defined(__AVX512F__)
@@ -218,6 +144,20 @@ ALWAYS_INLINE void narrow(float value, Half& to) {
   }
 #endif
 }
+
+#if defined(__AVX2__) || defined(__aarch64__)
+#define HAS_BYTE_LOOKUP
+// Replaces each byte, which must be below 16, by that entry of the table.
+ALWAYS_INLINE Halves look_up(const int8_t (&table)[16], Halves bytes) {
+#if defined(__AVX512F__)
+  return Halves(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, read<__m128i>(table)), __m512i(bytes)));
+#elif defined(__AVX2__)
+  return Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+#else
+  return Halves(vqtbl1q_s8(read<int8x16_t>(table), uint8x16_t(bytes)));
+#endif
+}
+#endif
 
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
