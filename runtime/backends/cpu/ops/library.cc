@@ -6,6 +6,10 @@
 //   attention/   PagedAttention
 //   ranks/       AllReduce
 //   recurrent/   GatedDeltaNet
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "common/ort.h"
 #include "common/thread_pool.h"
 #include "ranks/all_reduce.h"
@@ -56,6 +60,8 @@ EXPORTED const char* enginebox_instruction_sets() {
     return __builtin_cpu_supports("avx512vnni") ? "avx512vnni avx512 avx2 baseline" : "avx512 avx2 baseline";
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2 baseline";
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return "dotprod baseline";
 #endif
   return "baseline";
 }

@@ -1,6 +1,9 @@
 """Each build of the CPU operators that this processor can run is right, and independent of its batch."""
 
+import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from enginebox.runtime.backends.cpu.session import Session
 from enginebox.runtime.util.machine import usable_cores, usable_memory
 
 from support.checkpoints import random_ids, save_checkpoint
-from support.oracle import assert_generates_as
+from support.oracle import assert_generates_as, assert_greedy
 from support.quantised import QUANTISED
 
 # Between them: every format of weights and KV, norm, activation and kind of attention.
@@ -40,6 +43,42 @@ def test_every_build_equals_transformers_in_any_batch(tmp_path, monkeypatch, kin
         for budget in (1, 2, 3, 5, 13):
             with LLM(bundle, max_num_batched_tokens=budget, threads=1) as llm:
                 assert llm.generate(prompts, params) == together, (instruction_set, budget)
+
+
+ON_ARM = """
+import json, os, sys
+from enginebox.runtime import LLM, SamplingParams
+from enginebox.runtime.backends.cpu.library import supported_instruction_sets
+
+def generate(bundle, instruction_set, **options):
+    os.environ["ENGINEBOX_CPU_ISA"] = instruction_set
+    with LLM(bundle, **options) as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0))
+    return [(each.choices[0].token_ids, [entry.logprob for entry in each.choices[0].logprobs]) for each in results]
+
+bundles, prompts = json.load(sys.stdin)
+json.dump({name: [[generate(bundle, name), generate(bundle, name, max_num_batched_tokens=5)] for bundle in bundles]
+           for name in supported_instruction_sets()}, sys.stdout)
+"""
+
+
+@pytest.mark.skipif("TEST_ARM_PYTHON" not in os.environ, reason=".ci/arm runs this")
+def test_the_builds_for_arm_equal_transformers_in_any_batch(tmp_path):
+    makers = CHECKPOINTS | {
+        "recurrent": lambda folder: save_checkpoint(folder, "qwen3_5_text"),
+        "experts": lambda folder: save_checkpoint(folder, "gpt_oss"),
+    }
+    models = {kind: make(tmp_path / kind) for kind, make in makers.items()}
+    bundles = [str(export(tmp_path / kind, tmp_path / kind / "bundle")) for kind in makers]
+    prompts = [random_ids(length, length) for length in (1, 7, 33)]
+    command = [os.environ["TEST_ARM_PYTHON"], "-c", ON_ARM]
+    said = json.loads(subprocess.check_output(command, input=json.dumps([bundles, prompts]).encode()))
+    assert list(said) == ["dotprod", "baseline"]
+    for of_each_bundle in said.values():
+        for kind, (together, in_chunks) in zip(makers, of_each_bundle, strict=True):
+            assert together == in_chunks, kind
+            for prompt, reply in zip(prompts, together, strict=True):
+                assert_greedy(models[kind], prompt, *reply, tolerance=1e-2 if "16" in kind else 2e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdio>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -26,6 +27,8 @@ class ThreadPool {
   explicit ThreadPool(int workers);
   ~ThreadPool();
 
+  int workers() const { return shares_.size(); }
+
   // Registers a weight matrix for prefetching, and returns its number. Call it before any loop, and in the order in
   // which a step uses the matrices.
   int add_matrix(const MatrixBytes& matrix);
@@ -35,6 +38,10 @@ class ThreadPool {
   // know which matrix to prefetch afterwards.
   template <class Task>
   void for_each(int64_t count, const Task& task, int matrix = kNoMatrix) {
+#if defined(PRINT_TASK_COUNTS)  // for benchmarks/task_counts.py
+    std::printf("%ld %s\n", count, __PRETTY_FUNCTION__);
+    std::fflush(stdout);
+#endif
     if (count == 1) return task(0);
     run({[](const void* self, int64_t index) { (*static_cast<const Task*>(self))(index); }, &task, matrix}, count);
   }
@@ -60,7 +67,6 @@ class ThreadPool {
     Loop loop;
   };
 
-  int workers() const { return shares_.size(); }
   void run(const Loop& loop, int64_t count);
   void work(int worker, WeightPrefetcher& prefetcher);
   void serve(int worker);

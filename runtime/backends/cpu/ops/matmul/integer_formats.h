@@ -57,13 +57,9 @@ struct Fp4Format : IntegerFormat<2, 2, 0> {
 
   // From a code in each byte to twice its number.
   static ALWAYS_INLINE simd::Halves doubled(simd::Halves codes) {
-#if defined(__AVX2__)
-    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-#endif
-#if defined(__AVX512F__)
-    return simd::Halves(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, table), __m512i(codes)));
-#elif defined(__AVX2__)
-    return simd::Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(codes)));
+#if defined(HAS_BYTE_LOOKUP)
+    static constexpr int8_t kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return simd::look_up(kDoubled, codes);
 #else
     using Bytes = int8_t __attribute__((vector_size(sizeof codes)));
     const Bytes steps = Bytes(codes) & 7;
@@ -84,18 +80,22 @@ struct Bf12Format : IntegerFormat<3, 4, 0> {
     const simd::Halves bytes = unit(chunk, plane_bytes, pair, slice);
     const simd::Halves nibbles = unit(chunk, plane_bytes, 8 + pair / 2, slice) >> pair % 2 * 4 & 0x0F0F;
 #if defined(__AVX512F__)
-    const __m512i table = _mm512_maskz_broadcast_i32x4(0xFFFF, factors());
+    const __m512i table = _mm512_maskz_broadcast_i32x4(0xFFFF, simd::read<__m128i>(kFactors));
     const auto product = [&](__mmask64 which) {
       const __m512i factor = _mm512_maskz_shuffle_epi8(which, table, __m512i(nibbles));
       return simd::Ints(_mm512_maddubs_epi16(__m512i(bytes), factor));
     };
     return {product(0x5555555555555555), product(0xAAAAAAAAAAAAAAAA)};
 #elif defined(__AVX2__)
-    const auto both = simd::Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(factors()), __m256i(nibbles)));
+    const simd::Halves both = simd::look_up(kFactors, nibbles);
     const auto product = [&](uint16_t which) {
       return simd::Ints(_mm256_maddubs_epi16(__m256i(bytes), __m256i(both & which)));
     };
     return {product(0x00FF), product(0xFF00)};
+#elif defined(__aarch64__)
+    const simd::Halves both = simd::look_up(kFactors, nibbles);
+    const auto high_factor = [](simd::Halves factors) { return simd::Halves(simd::SignedHalves(factors) >> 8); };
+    return {simd::Ints((bytes & 0xFF) * high_factor(both << 8)), simd::Ints((bytes >> 8) * high_factor(both))};
 #else
     const auto product = [](simd::Halves byte, simd::Halves nibble) {
       const simd::Halves magnitude = byte << (nibble & 7);
@@ -105,11 +105,7 @@ struct Bf12Format : IntegerFormat<3, 4, 0> {
 #endif
   }
 
-#if defined(__AVX2__)
-  static ALWAYS_INLINE __m128i factors() {
-    return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0);
-  }
-#endif
+  static constexpr int8_t kFactors[] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 };
 
 // Plain 16-bit integers. Each pair of inputs has a unit for outputs 0 to 15, and one for the rest. float16 weights are

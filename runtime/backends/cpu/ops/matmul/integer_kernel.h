@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "common/dot_products.h"
 #include "matmul/rounded_rows.h"
 
 namespace matmul {
@@ -33,10 +34,11 @@ class RunProducts {
     UNROLL for (int word = 0; word < kChunk / Format::kInputsInWord; ++word) {
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
         const IntegerSlice weights = weights_of(word, s);
+        const typename Sums::Weights low(weights.low), high(weights.high);
         UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints inputs = splat_word(codes + r * kChunk + word * Format::kInputsInWord);
-          low_[r][s][word % kChains].add(weights.low, inputs);
-          high_[r][s][word % kChains].add(weights.high, inputs);
+          low_[r][s][word % kChains].add(low, inputs);
+          high_[r][s][word % kChains].add(high, inputs);
         }
       }
     }
