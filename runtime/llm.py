@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
 from typing import Any, Collection, Iterator, Mapping, Optional, Sequence, Union, overload
 
 from .backends import open_backend
+from .engine.drafts.loading import open_draft_model
 from .engine.engine import Engine
 from .errors import EngineboxError, RequestError
 from .frontend.chat import ChatEncoder
@@ -29,7 +31,7 @@ from .frontend.request import (
 from .lora.adapters import with_adapters
 from .options import EngineOptions, lora_module_text
 from .protocol import Abort
-from .resolve import resolve_bundle
+from .resolve import resolve_bundle, with_draft_bundle
 from .results import Completion, Embedding, Result, Score
 from .sampling.params import SamplingParams
 from .text.tokenizer import Tokenizer
@@ -69,8 +71,17 @@ class LLM:
         opened = resolve_bundle(named, tensor_parallel_size, engine_options)
         max_model_len = engine_options.context_length(opened.manifest.geometry)
         encoder = ChatEncoder(opened, Tokenizer(opened), max_model_len, chat_template, allow_control_tokens)
-        self._backend = open_backend(opened, engine_options)
-        self._engine = Engine(self._backend, opened, engine_options)
+        with contextlib.ExitStack() as loaded:
+            draft_model = None
+            if engine_options.has_draft_model:
+                draft_model, engine_options = open_draft_model(
+                    opened, with_draft_bundle(engine_options, opened)
+                )
+                loaded.callback(draft_model.close)
+            self._backend = open_backend(opened, engine_options)
+            loaded.callback(self._backend.close)
+            self._engine = Engine(self._backend, opened, engine_options, draft_model)
+            self._loaded = loaded.pop_all()
         self._frontend = Frontend(
             encoder, self._backend.capacity, FrontendOptions(engine_options.seed, allowed_media_domains)
         )
@@ -194,9 +205,8 @@ class LLM:
 
     def close(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._backend.close()
+            self._closed = True
+            self._loaded.close()
 
     def __enter__(self) -> LLM:
         return self

@@ -13,6 +13,7 @@ from .errors import EngineboxError
 
 KV_CACHE_DTYPES = ("auto", "float32", "float16", "bfloat16", "int16", "fp8")
 MAX_SPECULATIVE_TOKENS = 15
+_DRAFT_MODEL_TOKENS = 7
 MAX_IMAGES = 32
 LONGEST_THAT_FITS = -1
 """As the `max_model_len` of a command."""
@@ -133,7 +134,12 @@ class EngineSettings:
         path="after a name",
         listed_after="max_lora_rank",
     )
-    speculative_tokens: int = setting(0, "guess up to this many tokens a step by prompt lookup; 0 is off")
+    speculative_model: Optional[str] = setting(
+        None, "a small model that guesses tokens ahead: a hub name, a folder or a bundle", path="or name"
+    )
+    speculative_tokens: Optional[int] = setting(
+        None, "guess up to this many tokens a step, by prompt lookup or that model (default: 0, or 7 with it)"
+    )
     threads: Optional[int] = setting(None, "CPU threads (default: the physical cores available)")
     seed: Optional[int] = setting(None, "seeds the requests that bring no seed")
     step_timeout: float = setting(
@@ -183,7 +189,7 @@ class EngineOptions(EngineSettings):
             raise EngineboxError(
                 f"--kv-cache-dtype must be one of {', '.join(KV_CACHE_DTYPES)}, not {self.kv_cache_dtype}."
             )
-        if not 0 <= self.speculative_tokens <= MAX_SPECULATIVE_TOKENS:
+        if not 0 <= self.longest_draft <= MAX_SPECULATIVE_TOKENS:
             raise EngineboxError(
                 f"--speculative-tokens must be between 0 and {MAX_SPECULATIVE_TOKENS}, not {self.speculative_tokens}."
             )
@@ -201,6 +207,16 @@ class EngineOptions(EngineSettings):
     @property
     def adapter_names(self) -> list[str]:
         return [name for name, _ in map(lora_module, self.lora_modules or ())]
+
+    @property
+    def longest_draft(self) -> int:
+        if self.speculative_tokens is None:
+            return _DRAFT_MODEL_TOKENS if self.speculative_model else 0
+        return self.speculative_tokens
+
+    @property
+    def has_draft_model(self) -> bool:
+        return bool(self.speculative_model and self.longest_draft)
 
     def adapters_in_a_batch(self, room: LoraRoom | None) -> int:
         return self.max_loras or (room or LoraRoom()).max_loras
@@ -242,6 +258,8 @@ class Capacity:
     windows: Tuple[Optional[int], ...] = (None,)
     """Of each group. None keeps every token."""
     num_state_slots: int = 0
+    prompt_tokens_beside_streams: int = 0
+    """The most of prompts that a step reads while others wait for their next token. 0 sets no limit."""
 
     @property
     def blocks_of_all_groups(self) -> int:

@@ -117,6 +117,14 @@ class Failed(Message):
 Event = Union[Started, Token, Scored, Ended, Pooled, Failed]
 
 
+class DraftCounts(Message):
+    """Since the engine started."""
+
+    drafts: int = 0
+    tokens: int = 0
+    accepted: int = 0
+
+
 class Load(Message):
     running: int = 0
     waiting: int = 0
@@ -124,3 +132,5 @@ class Load(Message):
     preemptions: int = 0
     running_adapters: Tuple[str, ...] = ()
     waiting_adapters: Tuple[str, ...] = ()
+    drafts: Optional[DraftCounts] = None
+    """None without speculation."""

@@ -21,7 +21,8 @@ _FREE_TO_CHANGE = {
     *("download_dir", "served_model_name", "allowed_media_domains", "max_images", "skip_engine_check"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_queued_requests", "step_timeout"),
     *("kv_cache_tokens", "state_slots", "gpu_memory_utilization", "enable_prefix_caching", "max_loras"),
-    *("target", "gpu_arch", "tensor_parallel_size", "threads", "enforce_eager", "speculative_tokens"),
+    *("target", "gpu_arch", "tensor_parallel_size", "threads", "enforce_eager"),
+    *("speculative_model", "speculative_tokens"),
 }
 
 

@@ -20,7 +20,4 @@ def run(settings: Settings) -> None:
 
         gc.freeze()
         gc.enable()
-        try:
-            serve(listener, tls, starting)
-        finally:
-            gc.unfreeze()  # or Triton, if an export loaded it, reports its objects as leaks at exit
+        serve(listener, tls, starting)

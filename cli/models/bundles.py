@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, List, Sequence
 
 import msgspec
 
@@ -20,11 +21,12 @@ from ...runtime.bundle.digests import file_digest
 from ...runtime.bundle.manifest import FORMAT_VERSION
 from ...runtime.errors import EngineboxError
 from ...runtime.lora.room import check_ranks
-from ...runtime.options import Adapter, EngineOptions
-from ...runtime.resolve import with_matching_engine
+from ...runtime.options import Adapter
+from ...runtime.resolve import bundle_from_child, with_matching_engine
+from ...server.options import ServerSettings
 from ...trt_plugins import probe
 from ...trt_plugins.errors import GpuError
-from ..settings.fields import Settings
+from ..settings.fields import SETTINGS, Settings
 from .bundle_settings import check_task, named_bundle, refuse_export_settings
 from .fit import check_bundle_fits, check_checkpoint_fits
 from .targets import export_options, refuse_other_gpu
@@ -53,17 +55,19 @@ def runnable_bundle(settings: Settings, adapters: Sequence[Adapter] = ()) -> Bun
     return with_matching_engine(Bundle.open(folder), settings.target)
 
 
-def default_bundle_path(model: str, tensor_parallel_size: str, engine_options: str) -> str:
-    """What `enginebox serve MODEL` would load. `runtime.resolve` calls this by name, in a child process."""
-    options = msgspec.json.decode(engine_options, type=EngineOptions)
-    settings = Settings(
-        model=model,
-        tensor_parallel_size=int(tensor_parallel_size) if tensor_parallel_size else None,
-        enable_lora=options.enable_lora,
-        max_loras=options.max_loras,
-        max_lora_rank=options.max_lora_rank,
-    )
-    return str(runnable_bundle(settings, options.adapters).path)
+def bundle_to_serve(settings: Settings, adapters: Sequence[Adapter]) -> Bundle:
+    """The same, with all work on a checkpoint done in a child process."""
+    if named_bundle(settings):
+        return runnable_bundle(settings, adapters)
+    # The server's own settings stay here. They hold its keys, and a command line is no secret.
+    servers = {field.name for field in dataclasses.fields(ServerSettings)}
+    return bundle_from_child({name: getattr(settings, name) for name in SETTINGS.keys() - servers}, adapters)
+
+
+def runnable_bundle_path(settings: str, adapters: str) -> str:
+    """The child's side of `runtime.resolve.bundle_from_child`, which calls this by name."""
+    known_adapters = msgspec.json.decode(adapters, type=List[Adapter])
+    return str(runnable_bundle(Settings(**json.loads(settings)), known_adapters).path)
 
 
 def _check_gpus(options: ExportOptions) -> None:

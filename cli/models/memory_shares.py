@@ -52,7 +52,7 @@ def with_memory_shares(tenants: Sequence[Tenant], gpu_budget: float) -> list[Eng
 
 
 def _shares(tenants: Sequence[Tenant], gpu: GpuInfo | None, memory: int, budget: float) -> dict[str, float]:
-    needs = {tenant.name: _need(tenant, gpu) for tenant in tenants}
+    needs = {tenant.name: _need(tenant, gpu) + _draft_weight_bytes(tenant.options) for tenant in tenants}
     allowed = int(memory * budget)
     spare = allowed - sum(needs.values())
     if needs and spare <= 0:
@@ -64,6 +64,12 @@ def _shares(tenants: Sequence[Tenant], gpu: GpuInfo | None, memory: int, budget:
         )
     parts = sum(tenant.parts for tenant in tenants)
     return {tenant.name: (needs[tenant.name] + spare * tenant.parts / parts) / memory for tenant in tenants}
+
+
+def _draft_weight_bytes(options: EngineOptions) -> int:
+    if not (options.speculative_model and options.has_draft_model):
+        return 0
+    return bundle_facts(Bundle.read(options.speculative_model)).weight_bytes
 
 
 def _need(tenant: Tenant, gpu: GpuInfo | None) -> int:

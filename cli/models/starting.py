@@ -12,12 +12,13 @@ from ...runtime.bundle.bundle import Bundle
 from ...runtime.errors import EngineboxError
 from ...runtime.lora.adapters import with_adapters
 from ...runtime.options import EngineOptions
+from ...runtime.resolve import with_draft_bundle
 from ...server.engine.process import EngineProcess
 from ...server.options import ServerOptions
 from ...server.starting import StartingModel, errors_about
 from ..settings.fields import Settings
 from .bundle_settings import named_bundle
-from .bundles import runnable_bundle
+from .bundles import bundle_to_serve
 from .generation import generation_overrides
 from .memory_shares import Tenant, with_memory_shares
 
@@ -99,11 +100,13 @@ class _Model:
         )
 
     def bundle(self) -> Bundle:
-        """Also finds the adapters: first, so that a bad one is refused before a long export."""
+        """Also finds the draft model and the adapters: those first, so that a bad one costs no long export."""
         settings = self.settings
         with errors_about(self.label):
             self.engine_options = with_adapters(self.engine_options, settings.download_dir)
-            return runnable_bundle(settings, self.engine_options.adapters)
+            bundle = bundle_to_serve(settings, self.engine_options.adapters)
+            self.engine_options = with_draft_bundle(self.engine_options, bundle, settings.download_dir)
+            return bundle
 
 
 def _chat_template(setting: str | None) -> str | None:

@@ -9,6 +9,9 @@ from typing import Any, Callable
 from ...runtime.options import MAX_IMAGES, MAX_SPECULATIVE_TOKENS
 
 _PROMPT_LOOKUP = ("ngram", "ngram_gpu", "[ngram]")
+# Words by which vLLM knows a model for a head that needs the main model's hidden states.
+_DRAFT_HEADS = ("eagle", "medusa", "mtp", "speculator", "accelerator", "dflash")
+_DRAFT_EXPORT_KEYS = ("revision", "quantization")
 _INEXACT_SPECULATION = ("synthetic", "fly")
 _INEXACT_ATTENTION = ("use_non_causal", "use_prefill_query_quantization")
 
@@ -122,19 +125,36 @@ def reasoning_and_grammars(config: dict[str, Any]) -> Verdict:
 def speculation(config: dict[str, Any]) -> Verdict:
     if config.get("rejection_sample_method") in _INEXACT_SPECULATION:
         raise Refused("A guessed token is kept only if the model would have drawn it.")
-    method = config.get("method") or config.get("model")
-    if method not in _PROMPT_LOOKUP:
+    model, tokens = config.get("model"), config.get("num_speculative_tokens")
+    method = config.get("method") or _method_for(model)
+    if method not in (*_PROMPT_LOOKUP, "draft_model"):
         return _ignored(
             f"enginebox cannot speculate with {method or 'no method'}, so decoding may be slower. It has the "
-            "method ngram.",
+            "methods draft_model and ngram.",
             logging.WARNING,
         )
-    tokens = config.get("num_speculative_tokens")
     if not isinstance(tokens, int) or tokens < 1:
-        raise Refused("ngram needs num_speculative_tokens, a whole number above 0.")
+        raise Refused(f"{method} needs num_speculative_tokens, a whole number above 0.")
+    settings: dict[str, Any] = {"speculative_tokens": min(tokens, MAX_SPECULATIVE_TOKENS)}
     is_cut = tokens > MAX_SPECULATIVE_TOKENS
     shortfalls = [f"A step guesses {MAX_SPECULATIVE_TOKENS} tokens at most."] if is_cut else []
-    return _in_part({"speculative_tokens": min(tokens, MAX_SPECULATIVE_TOKENS)}, shortfalls)
+    if method == "draft_model":
+        if not (model and isinstance(model, str)):
+            raise Refused("draft_model needs a model: a hub name, a checkpoint folder or a bundle.")
+        settings["speculative_model"] = model
+        shortfalls += [
+            f"Its {key} has no effect: pass that to `enginebox export`, and name the bundle as the model."
+            for key in _DRAFT_EXPORT_KEYS
+            if config.get(key)
+        ]
+    return _in_part(settings, shortfalls)
+
+
+def _method_for(model: Any) -> str | None:
+    if not model or model in _PROMPT_LOOKUP:
+        return model or None
+    name = str(model).lower().rstrip("/").rpartition("/")[2]
+    return next((word for word in _DRAFT_HEADS if word in name), "draft_model")
 
 
 def _in_part(settings: dict[str, Any], shortfalls: list[str]) -> Verdict:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Callable, Protocol
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import numpy as np
     from numpy.typing import NDArray
 
@@ -32,12 +34,14 @@ class Logits(Protocol):
 class Backend(Protocol):
     capacity: Capacity
     description: str
+    memory_bytes: int
+    """What it has taken of its device's memory, or will once its pools are full."""
     runs_ahead: bool
     """Whether `run` only queues a step. If so, the next step may hold placeholders for this one's tokens."""
 
     def run(self, step: Step) -> Logits: ...
 
-    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
-        """Runs the vision graph, if the bundle has one."""
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> Future[NDArray[np.float32]]:
+        """Starts the vision graph, if the bundle has one. It runs beside the steps, on one image at a time."""
 
     def close(self) -> None: ...

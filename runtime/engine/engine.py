@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Callable, Iterable, Iterator, NamedTuple
@@ -23,7 +24,8 @@ from ..options import EngineOptions
 from ..protocol import Abort, Ended, Event, Failed, FinishReason, Job, Load, Pooled, Scored, Started, Token
 from ..util.logs import describe_fault
 from .beams import BeamSearch
-from .drafts import PromptLookup
+from .drafts.prompt_lookup import PromptLookup
+from .drafts.speculation import Proposer, Speculation
 from .image_rows import ImageRows
 from .packing import pack
 from .pooler import Pooler
@@ -35,6 +37,8 @@ from .sequence import Request, Sequence
 logger = logging.getLogger(__name__)
 
 _IDLE_WAIT_SECONDS = 0.005
+# A turn any shorter would go on waking the vision tower's threads and refilling the caches.
+_SHORTEST_IMAGE_TURN_SECONDS = 0.02
 
 
 class _Scoring(NamedTuple):
@@ -48,6 +52,7 @@ class _InFlight:
 
     batch: DrawBatch
     drafts: dict[Sequence, list[int]]
+    tokens: int
     sampled: dict[Sequence, int] = field(default_factory=dict)
     scored: list[_Scoring] = field(default_factory=list)
     searches: dict[Request, BeamSearch] = field(default_factory=dict)
@@ -59,16 +64,22 @@ class _InFlight:
 
 
 class Engine:
-    def __init__(self, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
+    def __init__(
+        self, backend: Backend, bundle: Bundle, options: EngineOptions, draft_model: Proposer | None = None
+    ) -> None:
         manifest = bundle.manifest
-        proposer = PromptLookup(options.speculative_tokens) if options.speculative_tokens else None
+        self._images = ImageRows(backend, manifest.vision) if manifest.vision else None
         self.scheduler = Scheduler(
             backend.capacity,
             options.enable_prefix_caching,
-            proposer,
+            self._images,
             manifest.geometry.whole_inputs,
             options.adapters_in_a_batch(manifest.lora),
         )
+        self._speculation = None
+        if options.longest_draft:
+            proposer = draft_model or PromptLookup()
+            self._speculation = Speculation(proposer, options.longest_draft, self.scheduler.cache)
         self._adapters = {
             adapter.name: (index, adapter.digest.encode()) for index, adapter in enumerate(options.adapters)
         }
@@ -78,13 +89,14 @@ class Engine:
         self._requests: dict[int, Request] = {}
         self._searches: dict[Request, BeamSearch] = {}
         self._prompts: set[Sequence] = set()  # those that will not simply go on as they are
-        self._images = manifest.vision and ImageRows(backend, manifest.vision)
         self._pooler = manifest.pooling and Pooler(bundle, manifest.pooling)
         self._grammars = GrammarCompiler(bundle)
         # Grammars compile beside the steps, and their jobs join the queue when that is done.
         self._compiler = futures.ThreadPoolExecutor(1, "grammars")
         self._compiling: dict[int, tuple[Job, futures.Future[GrammarMatcher]]] = {}
         self._in_flight: _InFlight | None = None
+        self._began = 0.0  # when the model began on the step in flight
+        self._step_seconds = 0.0
         self._events: list[Event] = []
         self._unfinished: Schedule | None = None
         self._suspects: set[Request] = set()  # were in a failed step, and run alone until they are past it
@@ -100,6 +112,7 @@ class Engine:
         if self._adapters:
             load.running_adapters = _adapters_of(scheduler.running)
             load.waiting_adapters = _adapters_of(scheduler.waiting)
+        load.drafts = self._speculation.counts if self._speculation else None
         return load
 
     def add(self, job: Job) -> None:
@@ -129,9 +142,11 @@ class Engine:
             self._unfinished = None
         if self._compiling:
             self._enqueue_compiled()
-        # Running ahead would halve the speed of those that sit out, so it is only worth it for a majority.
-        if self._in_flight and self._in_flight.sitting_out > self._in_flight.going_on:
+        if self._in_flight and not self._should_run_ahead_of(self._in_flight):
             self._collect()
+        if self._images and not self._backend.runs_ahead:
+            # The vision tower has the same cores, so the two take turns.
+            self._images.wait(max(self._step_seconds, _SHORTEST_IMAGE_TURN_SECONDS))
         schedule = self.scheduler.schedule()
         for request in schedule.admitted:
             if not request.started:
@@ -141,12 +156,24 @@ class Engine:
             on_admission()
         if schedule.chunks:
             self._unfinished = schedule
+            if self._speculation:
+                self._speculation.add_drafts(schedule)
             self._run(schedule)
             self._unfinished = None
+        elif self._images and not self._in_flight:
+            self._images.wait(_IDLE_WAIT_SECONDS)
         else:
             self._collect()
+        if self._images:
+            self._images.keep_only_for(self.scheduler.running)
         events, self._events = self._events, []
         return events
+
+    def _should_run_ahead_of(self, step: _InFlight) -> bool:
+        if self._speculation and self._speculation.proposer.needs_newest_tokens:
+            return False
+        # Running ahead halves the speed of those that sit out, so it is only worth it for a majority.
+        return step.sitting_out <= step.going_on
 
     def _enqueue(self, job: Job, matcher: GrammarMatcher | None) -> None:
         is_long = self._short_length is not None and len(job.prompt) > self._short_length
@@ -204,6 +231,8 @@ class Engine:
             self._collect()
 
     def _compute(self, schedule: Schedule) -> Logits:
+        if not self._in_flight:
+            self._began = time.monotonic()
         step = pack(schedule, self._backend.capacity)
         if self._pooler:
             step = self._pooler.prepared(step, schedule)
@@ -214,7 +243,7 @@ class Engine:
         if self._pooler:
             self._pool(self._pooler, schedule, logits)
             return
-        step = _InFlight(DrawBatch(self._token_count), schedule.drafts)
+        step = _InFlight(DrawBatch(self._token_count), schedule.drafts, schedule.tokens)
         for sequence, rows in schedule.rows.items():
             if sequence.is_finished:  # its last token came after this step had been scheduled
                 continue
@@ -284,6 +313,7 @@ class Engine:
             return
         answers = step.batch.wait()
         self._in_flight = None  # only now, so that an interrupt during the wait loses no tokens
+        self._note_time(step)
         for sequence, draws in step.scored:
             if not sequence.is_finished:
                 with self._failing_alone(sequence.request.job, "Scoring the prompt"):
@@ -305,6 +335,13 @@ class Engine:
                     self._follow_draft(sequence, step.drafts[sequence], index, answers)
             except Exception as error:  # a `with` for every token would cost more than the rest of this loop
                 self._fail(sequence.request.job, "Sampling", error)
+
+    def _note_time(self, step: _InFlight) -> None:
+        now = time.monotonic()
+        # A step that was queued behind this one begins now.
+        self._step_seconds, self._began = now - self._began, now
+        if self._speculation and step.sampled:  # with no draws, nobody has waited for it
+            self._speculation.proposer.note_step(step.tokens, self._step_seconds)
 
     def _report_scores(self, job: Job, draws: list[int], answers: Answers) -> None:
         scored = Scored(job.id, [], [])
@@ -340,12 +377,14 @@ class Engine:
 
     def _follow_draft(self, sequence: Sequence, draft: list[int], index: int, answers: Answers) -> None:
         """Where a draft foresaw the token just drawn, the draw after it is the next step's, for free."""
-        for following, token_id in enumerate(draft, index + 1):
-            if not sequence.blocks or token_id != sequence.tokens[-1]:
-                break
+        accepted = 0
+        while accepted < len(draft) and sequence.blocks and draft[accepted] == sequence.tokens[-1]:
+            accepted += 1
             self.scheduler.cache.commit(sequence, 1)
-            self._extend(sequence, following, answers)
+            self._extend(sequence, index + accepted, answers)
         self.scheduler.cache.end_draft(sequence)
+        assert self._speculation is not None
+        self._speculation.count(draft, accepted)
 
     def _restart_if_outgrown(self, sequence: Sequence) -> None:
         if self._short_length and len(sequence.tokens) > self._short_length and not sequence.request.is_long:

@@ -18,6 +18,11 @@ from .sequence import Request, Sequence
 _DRAFT_FENCE = 4 * BLOCK_SIZE
 
 
+def cache_manager(capacity: Capacity, prefix_caching: bool) -> KVCacheManager:
+    manager = RecurrentCacheManager if capacity.num_state_slots else KVCacheManager
+    return manager(capacity, prefix_caching)
+
+
 class RecurrentCacheManager(KVCacheManager):
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         super().__init__(capacity, prefix_caching)

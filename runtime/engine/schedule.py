@@ -16,7 +16,11 @@ class Schedule:
     budget: int = 0
     spare_slots: int = 0
     """Batch slots that are left. Each sequence takes one, and so does each further row of logits."""
+    prompt_budget: int = 0
+    """How much of the budget may still go to prompts."""
     chunks: list[Chunk] = field(default_factory=list)
+    held_up: list[Chunk] = field(default_factory=list)
+    """Chunks that wait for an image."""
     block_copies: list[tuple[int, int]] = field(default_factory=list)
     admitted: list[Request] = field(default_factory=list)
     scored: list[Sequence] = field(default_factory=list)
@@ -25,6 +29,10 @@ class Schedule:
     """Guessed tokens to compute after a chunk, each with its logits."""
     rows: dict[Sequence, range] = field(default_factory=dict)
     """Each sequence's rows of logits. They belong to the last tokens that the step computes for it."""
+
+    @property
+    def tokens(self) -> int:
+        return sum([count for _, count in self.chunks]) + sum(map(len, self.drafts.values()))
 
     def assign_rows(self) -> None:
         end = 0

@@ -1,8 +1,8 @@
 """Decides which tokens each step computes.
 
 There are no prefill and decode phases. A step spends its token budget on the tokens that sequences have
-and have not computed, oldest request first. When blocks run out, the youngest request gives all of its
-blocks back and is computed again later.
+and have not computed, oldest request first. Prompts get only what the running streams leave. When blocks
+run out, the youngest request gives all of its blocks back and is computed again later.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ from ..backends.kv_room import shared_prompt_blocks
 from ..bundle.manifest import BLOCK_SIZE
 from ..options import Capacity
 from .adapter_turns import AdapterTurns
-from .drafts import Proposer
-from .kv_cache import KVCacheManager
-from .recurrent_cache import RecurrentCacheManager
+from .image_rows import ImageRows
+from .recurrent_cache import cache_manager
 from .schedule import Chunk, Schedule
 from .sequence import Request, Sequence
 
@@ -25,23 +24,23 @@ class Scheduler:
         self,
         capacity: Capacity,
         prefix_caching: bool,
-        proposer: Proposer | None = None,
+        images: ImageRows | None = None,
         whole_inputs: bool = False,
         max_loras: int = 1,
     ) -> None:
-        manager = RecurrentCacheManager if capacity.num_state_slots else KVCacheManager
-        self.cache: KVCacheManager = manager(capacity, prefix_caching and not whole_inputs)
+        self.cache = cache_manager(capacity, prefix_caching and not whole_inputs)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
         self._capacity = capacity
-        self._proposer = proposer
+        self._images = images
         self._whole_inputs = whole_inputs
         self._turns = AdapterTurns(max_loras)
 
     def schedule(self) -> Schedule:
         slots_taken = sum([request.batch_slots for request in self.running])
         schedule = Schedule(self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs - slots_taken)
+        schedule.prompt_budget = self._prompt_budget()
         preemptions_before = self.preemptions
         # Preemption shortens the list from its end, which the loop allows for.
         for request in self.running:
@@ -50,15 +49,13 @@ class Scheduler:
             # Most of the time: one sequence with one new token, which needs at most a free block.
             sequence = request.sequences[0]
             is_simple = len(request.sequences) == 1 and sequence.computed + 1 == len(sequence.tokens)
-            if is_simple and self.cache.try_allocate_one(sequence):
+            if is_simple and sequence.generated and self.cache.try_allocate_one(sequence):
                 schedule.chunks.append((sequence, 1))
                 schedule.budget -= 1
             elif sequence.pending:  # or else it waits for the last step's answers
                 self._continue(request, schedule)
         if self.waiting and self.preemptions == preemptions_before:
             self._admit(schedule, self._capacity.max_running - slots_taken)
-        if self._proposer:
-            self._speculate(schedule, self._proposer)
         schedule.assign_rows()
         return schedule
 
@@ -100,13 +97,23 @@ class Scheduler:
             self.cache.release(sequence)
             sequence.forget_hashes()
 
+    def _prompt_budget(self) -> int:
+        budget = self._capacity.max_num_batched_tokens
+        streams = sum([request.batch_slots for request in self.running if request.is_streaming])
+        if not streams:
+            return budget
+        return max(min(budget - streams, self._capacity.prompt_tokens_beside_streams or budget), 0)
+
     def _continue(self, request: Request, schedule: Schedule) -> None:
-        budget = (
-            min(schedule.budget, request.batch_slots + schedule.spare_slots)
-            if request.is_scoring
-            else schedule.budget
-        )
-        chunks = self._next_chunks(request, budget)
+        is_prompt = not request.is_streaming
+        budget = min(schedule.budget, schedule.prompt_budget) if is_prompt else schedule.budget
+        if request.is_scoring:
+            budget = min(budget, request.batch_slots + schedule.spare_slots)
+        chunks = self._next_chunks(request, budget) if budget else []
+        if self._images and request.job.images:
+            ready = self._images.ready_parts(chunks)
+            schedule.held_up += chunks if ready != chunks else ()
+            chunks = ready
         while not self.cache.can_allocate(chunks):
             youngest = self.running.pop()
             self._preempt(youngest)
@@ -116,6 +123,7 @@ class Scheduler:
             schedule.block_copies += self.cache.allocate(sequence, count)
             schedule.chunks.append((sequence, count))
             schedule.budget -= count
+            schedule.prompt_budget -= count if is_prompt else 0
             if request.is_scoring:
                 schedule.scored.append(sequence)
                 schedule.spare_slots -= max(0, count - request.batch_slots)
@@ -154,10 +162,10 @@ class Scheduler:
 
     def _admit(self, schedule: Schedule, room: int) -> None:
         """`room` is how many more sequences may run."""
-        in_the_making = self.cache.hashes_in_the_making(schedule.chunks)
+        in_the_making = self.cache.hashes_in_the_making(schedule.chunks + schedule.held_up)
         deferred = []
         self._turns.begin_step(self.running)
-        while self.waiting and schedule.budget > 0:
+        while self.waiting and min(schedule.budget, schedule.prompt_budget) > 0:
             request = self.waiting[0]
             if request.batch_slots > min(room, schedule.spare_slots):
                 break
@@ -181,22 +189,7 @@ class Scheduler:
             schedule.admitted.append(request)
             earlier_chunks = len(schedule.chunks)
             self._continue(request, schedule)
-            in_the_making |= self.cache.hashes_in_the_making(schedule.chunks[earlier_chunks:])
+            in_the_making |= self.cache.hashes_in_the_making(
+                schedule.chunks[earlier_chunks:] + schedule.held_up
+            )
         self.waiting.extendleft(reversed(deferred))
-
-    def _speculate(self, schedule: Schedule, proposer: Proposer) -> None:
-        """Speculation never displaces a request: it uses only budget, batch slots and blocks that are left over."""
-        for sequence, count in schedule.chunks:
-            request = sequence.request
-            if count > 1 or not sequence.generated or sequence.pending > 1 or request.batch_slots > 1:
-                continue
-            if request.job.beam_width:
-                continue
-            token_room = request.max_length - len(sequence.tokens) - 1
-            limit = min(schedule.budget, schedule.spare_slots, self.cache.longest_draft(sequence), token_room)
-            draft = proposer.propose(sequence, limit) if limit > 0 else None
-            if draft:
-                schedule.block_copies += self.cache.allocate_draft(sequence, len(draft))
-                schedule.drafts[sequence] = draft
-                schedule.budget -= len(draft)
-                schedule.spare_slots -= len(draft)

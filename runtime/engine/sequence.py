@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.step import NO_ADAPTER, NO_STATE
 from ..bundle.manifest import BLOCK_SIZE
+from ..options import MAX_SPECULATIVE_TOKENS
 from ..protocol import Job, PromptImage
 from .blocks import chain_hash
 
@@ -53,6 +54,12 @@ class Request:
     @property
     def is_scoring(self) -> bool:
         return self.scored < len(self.job.prompt)
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its next token is due. With recurrent layers, it may have a draft to compute again first."""
+        first = self.sequences[0]
+        return first.generated > 0 and first.computed > 0 and first.pending <= MAX_SPECULATIVE_TOKENS + 1
 
     def images_within(self, start: int, end: int) -> list[PromptImage]:
         return [image for image in self.job.images if image.start < end and start < image.end]

@@ -19,6 +19,7 @@ import msgspec
 from ...runtime.backends import Backend, open_backend
 from ...runtime.bundle.bundle import Bundle
 from ...runtime.bundle.manifest import Manifest
+from ...runtime.engine.drafts.speculation import Proposer
 from ...runtime.engine.engine import Engine
 from ...runtime.errors import DeviceError, EngineboxError
 from ...runtime.frontend.admission import Admission
@@ -97,7 +98,12 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
         try:
             bundle = Bundle.read(bundle_path)  # the server has checked its files
             _ = bundle.tokenizer_json  # read now, for the first grammar
-            run(link, open_backend(bundle, options, partial(_give_up, link)), bundle, options)
+            draft_model = None
+            if options.has_draft_model:
+                from ...runtime.engine.drafts.loading import open_draft_model
+
+                draft_model, options = open_draft_model(bundle, options)
+            run(link, open_backend(bundle, options, partial(_give_up, link)), bundle, options, draft_model)
         except ConnectionError:
             raise
         except EngineboxError as error:
@@ -107,8 +113,10 @@ def main(descriptor: str, bundle_path: str, options_json: str) -> None:
             link.send_last(Fatal(f"The engine failed: {type(error).__name__}: {error}"))
 
 
-def run(link: Link, backend: Backend, bundle: Bundle, options: EngineOptions) -> None:
-    engine = Engine(backend, bundle, options)
+def run(
+    link: Link, backend: Backend, bundle: Bundle, options: EngineOptions, draft_model: Proposer | None
+) -> None:
+    engine = Engine(backend, bundle, options, draft_model)
     _warm_up(engine, backend, bundle.manifest)
     gc.freeze()  # these objects live until exit, so the garbage collector need not scan them again
     link.send(Ready(backend.capacity, backend.description))

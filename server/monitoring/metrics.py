@@ -99,7 +99,7 @@ class Metrics:
         instruments.kv_usage.set(self.load.kv_cache_usage)
         self._vllm.set_adapters(self.load)
         ours = list(instruments.collect())
-        return [*ours, *self._vllm.collect(ours)]
+        return [*ours, *self._vllm.collect(ours), *self._vllm.draft_counters(self.load.drafts)]
 
     @functools.cached_property
     def _instruments(self) -> Instruments:

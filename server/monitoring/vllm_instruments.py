@@ -6,9 +6,10 @@ import itertools
 from typing import Iterable, Iterator, Sequence, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
 
 from ...runtime.bundle.manifest import BLOCK_SIZE
-from ...runtime.protocol import FinishReason, Load
+from ...runtime.protocol import DraftCounts, FinishReason, Load
 from .reports import ChoiceEnd, ModelFacts, Outcome, StepStats
 
 # fmt: off
@@ -35,6 +36,12 @@ _COPIES = {
     "enginebox_cached_tokens": ["prompt_tokens_cached", "prefix_cache_hits", "gpu_prefix_cache_hits"],
     "prefix_cache_queries": ["prefix_cache_queries", "gpu_prefix_cache_queries"],
     "inter_token_latency_seconds": ["inter_token_latency_seconds", "time_per_output_token_seconds"],
+}
+
+_DRAFT_COUNTERS = {
+    "drafts": ("spec_decode_num_drafts", "Drafts that a step has checked."),
+    "tokens": ("spec_decode_num_draft_tokens", "Their tokens."),
+    "accepted": ("spec_decode_num_accepted_tokens", "Those of them that were right."),
 }
 
 
@@ -107,6 +114,10 @@ class VllmInstruments:
             self._adapters.clear()
             running, waiting = ",".join(load.running_adapters), ",".join(load.waiting_adapters)
             self._adapters.labels(self._model.max_loras, running, waiting).set_to_current_time()
+
+    def draft_counters(self, counts: DraftCounts | None) -> Iterator[Metric]:
+        for field, (name, description) in _DRAFT_COUNTERS.items() if counts else ():
+            yield self._published(CounterMetricFamily(name, description, getattr(counts, field)), name)
 
     def collect(self, ours: Iterable[Metric]) -> Iterator[Metric]:
         for family in ours:

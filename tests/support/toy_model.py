@@ -9,6 +9,7 @@ import functools
 import itertools
 import zlib
 from collections import Counter
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,11 @@ from enginebox.runtime.bundle.manifest import (
     Geometry,
     Manifest,
     Source,
+    Vision,
     Vocabulary,
 )
+from enginebox.runtime.engine.drafts.draft_model import DraftModel
+from enginebox.runtime.engine.drafts.draft_runner import DraftRunner
 from enginebox.runtime.engine.engine import Engine
 from enginebox.runtime.frontend.admission import Admission
 from enginebox.runtime.options import Adapter, Capacity, EngineOptions
@@ -58,11 +62,27 @@ class ToyBackend:
     def __init__(self, capacity):
         self.capacity = capacity
         self.steps = []
+        self.slow_images = None
+        """If this is a list, images wait in it until they are called."""
         self._pool = np.full((capacity.blocks_of_all_groups, BLOCK_SIZE, 4), -1, np.int32)
         """A token, its position, its group and the checksum."""
         self._states = [None] * capacity.num_state_slots
 
+    def encode_image(self, inputs):
+        """A patch's first value is the token that it stands for."""
+        future = Future()
+
+        def finish():
+            if future.set_running_or_notify_cancel():
+                future.set_result(inputs["patches"][:, :1])
+
+        finish() if self.slow_images is None else self.slow_images.append(finish)
+        return future
+
     def run(self, step):
+        if step.image_rows is not None:
+            in_image = step.token_ids < 0
+            step.token_ids[in_image] = step.image_rows[-1 - step.token_ids[in_image], 0]
         self._check_limits(step)
         self.steps.append(step)
         for source, destination in step.block_copies:
@@ -127,6 +147,20 @@ class ToyBackend:
         return found.pop()
 
 
+class TimedDraftModel(DraftModel):
+    """Steps take the time that `seconds` and `draft_seconds` give for their tokens, whatever the clock says."""
+
+    def __init__(self, backend, seconds=lambda tokens: 1 + tokens / 100, draft_seconds=lambda tokens: 0.01):
+        geometry = Geometry(1, 1, 1, 1, VOCAB_SIZE, MAX_LENGTH)
+        super().__init__(DraftRunner(backend, geometry, VOCAB_SIZE, prefix_caching=True))
+        self._seconds = seconds
+        add = self.runner.times.add
+        self.runner.times.add = lambda tokens, _: add(tokens, draft_seconds(tokens))
+
+    def note_step(self, tokens, _):
+        super().note_step(tokens, self._seconds(tokens))
+
+
 class RunningAhead:
     """Makes a backend behave as a GPU's: it is given placeholders, and a step's logits last until the next."""
 
@@ -135,6 +169,7 @@ class RunningAhead:
     def __init__(self, backend):
         self._backend = backend
         self.capacity, self.steps = backend.capacity, backend.steps
+        self.encode_image = backend.encode_image
         self.is_unread = False
         self.steps_queued_in_time = 0
         """Those that came before the host had waited for the step before."""
@@ -192,6 +227,9 @@ def toy_engine(
     backend=ToyBackend,
     runs_ahead=False,
     sampling_defaults=None,
+    beside_streams=0,
+    draft_model=None,
+    takes_images=False,
     **options,
 ):
     """The engine, its backend, and the admission that makes its jobs."""
@@ -202,11 +240,13 @@ def toy_engine(
         geometry=Geometry(1, 1, 1, 1, VOCAB_SIZE, MAX_LENGTH, short_length),
         vocabulary=Vocabulary(VOCAB_SIZE, 1, {}),
         generation=GenerationDefaults([EOS], **sampling_defaults or {}),
+        vision=Vision(1, 1, 8, (0, 0, 0), (1, 1, 1), 1, 1, 1, 1) if takes_images else None,
         tools={},
     )
-    toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks, windows, state_slots))
+    toy = backend(Capacity(MAX_LENGTH, batch_slots, budget, blocks, windows, state_slots, beside_streams))
     toy = RunningAhead(toy) if runs_ahead else toy
-    engine = Engine(toy, Bundle(Path("toy"), manifest), EngineOptions(adapters=TOY_ADAPTERS, **options))
+    options = EngineOptions(adapters=TOY_ADAPTERS, **options)
+    engine = Engine(toy, Bundle(Path("toy"), manifest), options, draft_model)
     engine._grammars.compile = lambda grammar, real=engine._grammars.compile: (
         ToyMatcher() if grammar == TOY_GRAMMAR else real(grammar)
     )

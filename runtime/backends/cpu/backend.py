@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable
 import numpy as np
 import onnxruntime
 
-from ...bundle.bundle import GRAPH, VISION_GRAPH, VISION_WEIGHTS, WEIGHTS, Bundle
+from ...bundle.bundle import GRAPH, WEIGHTS, Bundle
 from ...bundle.manifest import Geometry, blocks_for
 from ...options import EngineOptions
 from ...sampling.draws import Drawn, Draws
@@ -23,9 +23,12 @@ from .library import chosen_instruction_set
 from .pool import Pools, pool_capacity, pool_dtype
 from .session import Session
 from .shared_memory import join_ranks
+from .vision import VisionTower
 from .weights import copy_fits
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from numpy.typing import NDArray
 
 
@@ -65,11 +68,9 @@ class CpuBackend:
             bundle.file(GRAPH), bundle.file(WEIGHTS), instruction_set, threads, may_copy=may_copy
         )
         self._token_count = manifest.vocabulary.token_count
-        self._vision_session = None
+        self._vision = None
         if manifest.vision:
-            self._vision_session = Session(
-                bundle.path / VISION_GRAPH, bundle.path / VISION_WEIGHTS, instruction_set, threads, rare=True
-            )
+            self._vision = VisionTower(bundle, instruction_set, threads)
             self._no_image_rows = np.zeros((1, manifest.vision.hidden_size), np.float32)
 
         geometry = manifest.geometry
@@ -81,6 +82,9 @@ class CpuBackend:
             weight_bytes += ranks.size * self._adapters.size
         self.capacity = capacity = pool_capacity(geometry, dtype, options, weight_bytes, ranks.size)
         self.pools = Pools(geometry, self._layout, dtype, capacity.num_blocks, capacity.num_state_slots)
+        self.memory_bytes = weight_bytes + ranks.size * sum(
+            pool.nbytes for pool in self.pools.inputs.values()
+        )
 
     def run(self, step: Step) -> HostLogits:
         return HostLogits(self._logits(step, self.pools), self._token_count)
@@ -100,13 +104,15 @@ class CpuBackend:
         if groups > 1:  # the graph takes the groups' arrays end to end
             feed["slots"] = step.slots.ravel()
             feed["block_tables"] = np.concatenate(step.block_tables)
-        if self._vision_session:
+        if self._vision:
             feed[IMAGE_ROWS_NAME] = self._no_image_rows if step.image_rows is None else step.image_rows
         return self._session.run(feed)
 
-    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
-        assert self._vision_session is not None
-        return self._vision_session.run(inputs)
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> Future[NDArray[np.float32]]:
+        assert self._vision is not None
+        return self._vision.encode(inputs)
 
     def close(self) -> None:
-        del self._session, self._shared_memory, self._vision_session, self._adapters, self.pools
+        if self._vision:
+            self._vision.close()
+        del self._session, self._shared_memory, self._vision, self._adapters, self.pools

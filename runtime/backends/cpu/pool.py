@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 _DEFAULT_POOL_BYTES = 2 << 30
 # Enough for 16 sequences to run, however large their states are.
 _DEFAULT_STATE_SLOTS = 24
-# Large enough for full speed; any larger and a long prompt would only stall the other streams longer.
+# Large enough for full speed.
 _DEFAULT_BATCHED_TOKENS = 512
+# A step's time grows with its tokens, and a stream waits for all of it. Prompts lose a few percent at this size.
+_PROMPT_TOKENS_BESIDE_STREAMS = 128
 
 
 class Pools:
@@ -95,7 +97,10 @@ def pool_capacity(
     wanted_for_state = max(_DEFAULT_POOL_BYTES, _DEFAULT_STATE_SLOTS * ranks * slot_bytes(geometry))
     share = min(wanted_for_state, (room - kv_bytes) // 2)
     slots = state_slots(geometry, options, share // ranks, (memory - kv_bytes) // ranks)
-    return Capacity(context_length, options.max_num_seqs, step_tokens, blocks, layout.windows, slots)
+    beside_streams = 0 if options.max_num_batched_tokens else _PROMPT_TOKENS_BESIDE_STREAMS
+    return Capacity(
+        context_length, options.max_num_seqs, step_tokens, blocks, layout.windows, slots, beside_streams
+    )
 
 
 def _head_bytes(spec: CacheSpec, dtype: str) -> int:

@@ -25,6 +25,8 @@ from .opening import open_rank
 from .placement import Placement, numa_nodes, pinned, place_ranks
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import numpy as np
     from numpy.typing import NDArray
 
@@ -63,6 +65,7 @@ class LockstepBackend:
                     own.close()
             raise
         self.runs_ahead = own.runs_ahead
+        self.memory_bytes = own.memory_bytes
         self.description = f"{size} ranks, each on {own.description}"
 
     def run(self, step: Step) -> Logits:
@@ -70,10 +73,8 @@ class LockstepBackend:
         logits = self._on_every_rank("run", own=step, theirs=without_images)
         return _WatchedLogits(logits, self._within_timeout)
 
-    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
-        # On a GPU this waits for the step before, and so for the other ranks.
-        with self._within_timeout(), pinned(self._cpus):
-            return self._own.encode_image(inputs)
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> Future[NDArray[np.float32]]:
+        return self._own.encode_image(inputs)
 
     def close(self) -> None:
         self._close_ranks()

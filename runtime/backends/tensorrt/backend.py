@@ -44,6 +44,8 @@ from .staging import InputStaging, Mirror
 from .vision import VisionEngine
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
@@ -75,11 +77,9 @@ class TensorRtBackend:
             self._enqueue(step.in_groups(len(self.capacity.windows)))
         return self._logits
 
-    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    def encode_image(self, inputs: dict[str, NDArray[np.float32]]) -> Future[NDArray[np.float32]]:
         assert self._vision is not None
-        with translated(self.device):
-            self.device.make_current()
-            return self._vision.encode(inputs)
+        return self._vision.encode(inputs)
 
     def close(self) -> None:
         if self._communicator:
@@ -108,8 +108,8 @@ class TensorRtBackend:
         if step.block_copies:
             self._copies.send(np.array(step.block_copies, np.int32).ravel())
             self.pools.kv.copy_blocks(self._copies.address, len(step.block_copies), self.device.stream)
-        if self._vision and step.image_rows is not None:
-            self._vision.step_rows.send(step.image_rows.ravel())
+        if step.image_rows is not None:
+            self._image_rows.send(step.image_rows.ravel())
         if self._adapters:
             step = self._adapters.with_slots(step)
         self._staging.upload(step, padded_tokens, min(padded_tokens, self.capacity.max_num_seqs))
@@ -135,8 +135,9 @@ class TensorRtBackend:
         self._vision = None
         self._hidden_size = manifest.vision.hidden_size if manifest.vision else None
         if manifest.vision:
-            self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision, step_tokens)
-            addresses[IMAGE_ROWS_NAME] = self._vision.step_rows.address
+            self._vision = VisionEngine(platform.trt, device, bundle, manifest.vision)
+            self._image_rows = Mirror(device, step_tokens * manifest.vision.hidden_size, np.float32)
+            addresses[IMAGE_ROWS_NAME] = self._image_rows.address
         self._adapters = manifest.lora and DeviceAdapters(device, bundle, manifest.lora, options.adapters)
         if self._adapters:
             addresses.update(self._adapters.addresses)
@@ -170,6 +171,7 @@ class TensorRtBackend:
         self._warm_kernels()
         self._graphs = {} if graph_bytes is None else self._capture(contexts, self.pools)
         device.synchronize()
+        self.memory_bytes = free_at_start - device.free_and_total_bytes()[0]
 
     def _measure_graphs(
         self, contexts: dict[int, int], make_pools: Callable[[Capacity], Pools]

@@ -67,6 +67,12 @@ def test_the_table_agrees_with_the_settings_and_the_manual():
         ("--max-model-len -1 -q awq_marlin", {"max_model_len": -1, "quantization": "awq"}),
         ("--no-enable-log-requests --shutdown-timeout 5", {"disable_log_requests": True, "drain_timeout": 5}),
         ("""-sc '{"method": "ngram", "num_speculative_tokens": 4}'""", {"speculative_tokens": 4}),
+        (
+            "--spec-model org/small --spec-tokens 4",
+            {"speculative_model": "org/small", "speculative_tokens": 4},
+        ),
+        ("--spec-model ngram --spec-tokens 4", {"speculative_tokens": 4}),
+        ("--spec-model org/Small-EAGLE3 --spec-tokens 4", {}),
         ("--spec-method ngram --speculative_config.num_speculative_tokens=99", {"speculative_tokens": 15}),
         ("--limit-mm-per-prompt.image.count 0 --limit-mm-per-prompt.video 0", {"max_images": 0}),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),

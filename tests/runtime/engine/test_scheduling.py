@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from concurrent import futures
 from functools import partial
 
+import numpy as np
 import pytest
 
 from enginebox.runtime import RequestError, SamplingParams
@@ -13,10 +14,18 @@ from enginebox.runtime.backends import open_backend
 from enginebox.runtime.backends.step import NO_ADAPTER, NO_BLOCK
 from enginebox.runtime.bundle.bundle import Bundle
 from enginebox.runtime.lora.adapters import with_adapters
-from enginebox.runtime.options import EngineOptions
-from enginebox.runtime.protocol import Abort, Ended, Failed, Scored, Started, Token
+from enginebox.runtime.options import Capacity, EngineOptions
+from enginebox.runtime.protocol import Abort, Ended, Failed, PromptImage, Scored, Started, Token
 
-from support.toy_model import MAX_LENGTH, TOY_GRAMMAR, VOCAB_SIZE, ToyBackend, run_to_end, toy_engine
+from support.toy_model import (
+    MAX_LENGTH,
+    TOY_GRAMMAR,
+    VOCAB_SIZE,
+    TimedDraftModel,
+    ToyBackend,
+    run_to_end,
+    toy_engine,
+)
 
 # The groups' windows, and whether there are recurrent layers.
 LAYERS = [
@@ -65,6 +74,17 @@ def random_request(rng, stems):
     return prompt, SamplingParams(**fields)
 
 
+def random_images(rng, prompt):
+    """Few different ones, so that requests share them."""
+    images = []
+    for start in (3, 14, 40):
+        if start + 8 < len(prompt) and rng.random() < 0.3:
+            shade = rng.randint(1, 2)
+            patches = (shade + np.arange(18, dtype=np.float32) // 3).tobytes()
+            images.append(PromptImage(start, 2, 3, bytes([shade]), patches))
+    return tuple(images)
+
+
 def next_turn(job, events):
     reply = [
         event for event in events if isinstance(event, Token) and (event.job, event.choice) == (job.id, 0)
@@ -94,18 +114,31 @@ def assert_accounted_for(pool, blocks):
     assert pool.free == pool.num_blocks - len(held)
 
 
-def checked_step(engine):
-    events = []
-    with contextlib.suppress(KeyboardInterrupt):
-        events = engine.step()
-    cache = engine.scheduler.cache
-    sequences = [sequence for request in engine.scheduler.running for sequence in request.sequences]
+def assert_holds_only(cache, sequences):
     assert_accounted_for(cache.pool, [block for each in sequences for block in each.blocks])
     if hasattr(cache, "states"):
         assert_accounted_for(
             cache.states, [slot for each in sequences for slot in {each.state, each.next_state}]
         )
+
+
+def checked_step(engine, draft_model):
+    events = []
+    with contextlib.suppress(KeyboardInterrupt):
+        events = engine.step()
+    sequences = [sequence for request in engine.scheduler.running for sequence in request.sequences]
+    assert_holds_only(engine.scheduler.cache, sequences)
+    if draft_model:
+        assert_holds_only(draft_model.runner.cache, draft_model.runner._shadows.values())
     return events
+
+
+def cramped_draft_model(rng, is_unreliable=False):
+    """Its layers, too, are of any kind."""
+    windows, is_recurrent = rng.choice(LAYERS)
+    sizes = rng.randint(60, MAX_LENGTH), rng.randint(2, 6), rng.randint(8, 64), rng.randint(4, 16)
+    capacity = Capacity(*sizes, windows, rng.randint(3, 12) * is_recurrent)
+    return TimedDraftModel(Unreliable(capacity, rng) if is_unreliable else ToyBackend(capacity))
 
 
 def on_toys(seed, rng):
@@ -116,7 +149,6 @@ def on_toys(seed, rng):
         "blocks": rng.randint(8, 13),
         "batch_slots": rng.randint(6, 12),
         "budget": rng.randint(5, 48),
-        "short_length": short_length,
         "windows": windows,
         "state_slots": rng.randint(5, 20) * is_recurrent,
         "backend": partial(Unreliable, rng=rng) if seed % 3 == 0 else ToyBackend,
@@ -124,8 +156,12 @@ def on_toys(seed, rng):
         "enable_prefix_caching": seed >= 10,
         "speculative_tokens": rng.choice([0, 7]),
         "max_loras": 1 + seed // 2 % 3,
+        "beside_streams": rng.choice([0, 3, 20]),
     }
-    return crowded, {"budget": 512, "batch_slots": 128, "short_length": short_length}
+    if seed >= 30:
+        crowded.update(speculative_tokens=7, draft_model=cramped_draft_model(rng, seed % 3 == 0))
+    common = {"short_length": short_length, "takes_images": seed % 4 > 1}
+    return crowded | common, {"budget": 512, "batch_slots": 128} | common
 
 
 @pytest.fixture
@@ -165,13 +201,22 @@ def on_ranks(tmp_path):
 
 
 # Between them, the families have windows, layers that share a cache, recurrent layers and experts.
-@pytest.mark.parametrize("seed", [*range(30), "gemma4_text", "qwen3_5_text", "gpt_oss"])
-def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
+@pytest.mark.parametrize("seed", [*range(45), "gemma4_text", "qwen3_5_text", "gpt_oss"])
+def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks, caplog):
     rng = random.Random(seed)
     crowded, solo_settings = on_ranks(seed) if isinstance(seed, str) else on_toys(seed, rng)
     engine, backend, admission = toy_engine(**crowded)
     stems = [rng.choices(range(1, VOCAB_SIZE), k=60) for _ in range(3)]
-    jobs, aborted, events = [], set(), []
+    jobs, aborted, events, slow_images = [], set(), [], []
+    if crowded.get("takes_images"):
+        getattr(backend, "_backend", backend).slow_images = slow_images
+        engine._images.wait = lambda seconds: None
+
+    def step():
+        if slow_images and rng.random() < 0.4:
+            slow_images.pop(0)()
+        return checked_step(engine, crowded.get("draft_model"))
+
     while len(jobs) < 40:
         for _ in range(rng.choice([0, 0, 1, 3])):
             try:
@@ -187,21 +232,24 @@ def test_answers_in_a_crowded_tiny_pool_equal_solo_runs(seed, on_ranks):
                 assert "KV cache holds" in str(error) or "recurrent state of only" in str(error)
             else:
                 jobs[-1].adapter = adapter
+                jobs[-1].images = random_images(rng, prompt) if crowded.get("takes_images") else ()
                 engine.add(jobs[-1])
                 futures.wait(compiled for _, compiled in engine._compiling.values())  # so that a seed repeats
         if jobs and rng.random() < 0.1:
             victim = rng.choice(jobs).id
             aborted.add(victim)
             engine.abort(Abort(victim))
-        events += checked_step(engine)
+        events += step()
     while engine.busy:
-        events += checked_step(engine)
+        events += step()
 
     assert not engine.scheduler.running and engine.load().kv_cache_usage == 0
     for step in getattr(backend, "steps", ()):
         assert len(set(step.adapter_of_each_token.tolist()) - {NO_ADAPTER}) <= crowded["max_loras"]
     # Few state slots keep the batch small.
     assert engine.load().preemptions > 0 or backend.capacity.num_state_slots
+    assert "draft_model" not in crowded or engine.load().drafts.accepted > 0
+    assert "The draft model failed" not in caplog.text or seed % 3 == 0
     unlucky = [event for event in events if isinstance(event, Failed) and "bad luck" in event.message]
     aborted.update(event.job for event in unlucky)
     together = answers(event for event in events if event not in unlucky)
@@ -239,6 +287,29 @@ def test_a_long_prompt_does_not_stop_running_requests():
     engine.add(admission.admit([2] * 150, SamplingParams(max_tokens=1)))
     for _ in range(9):
         assert [event.job for event in engine.step() if isinstance(event, Token)] == [running.id]
+
+
+def test_prompts_are_read_in_small_pieces_only_while_others_stream():
+    engine, backend, admission = toy_engine(budget=64, beside_streams=10)
+    engine.add(admission.admit([1] * 64, SamplingParams(max_tokens=4, ignore_eos=True)))
+    engine.add(admission.admit([2] * 150, SamplingParams(max_tokens=1)))
+    run_to_end(engine)
+    assert [len(step.token_ids) for step in backend.steps] == [64, 11, 11, 11, 64, 56]
+
+
+def test_an_image_holds_up_only_its_own_prompts_and_is_encoded_and_read_once():
+    engine, backend, admission = toy_engine(takes_images=True)
+    backend.slow_images = []
+    for last in (1, 2):
+        job = admission.admit([1] * 32 + [last], SamplingParams(max_tokens=1))
+        job.images = (PromptImage(3, 2, 3, b"", np.ones(18, np.float32).tobytes()),)
+        engine.add(job)
+    engine.add(admission.admit([2], SamplingParams(max_tokens=3, ignore_eos=True)))
+    assert jobs_of([event for _ in range(4) for event in engine.step()], Token) == [2, 2, 2]
+    (finish,) = backend.slow_images
+    finish()
+    assert jobs_of(run_to_end(engine), Token) == [0, 1]
+    assert sum(len(step.token_ids) for step in backend.steps) == 3 + 33 + 1
 
 
 @pytest.mark.parametrize("state_slots", [0, 4])

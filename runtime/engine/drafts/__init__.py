@@ -1,0 +1,1 @@
+"""Speculative decoding, by prompt lookup or with a draft model. Start at speculation.py."""
