@@ -72,7 +72,9 @@ class BuildOps(build_ext):
             for count, compiled in enumerate(as_completed(compiling), 1):
                 compiled.result()
                 # scripts/install picks these lines out of pip's output.
-                print(f"Compiling the CPU operators: {count} of {len(jobs)} files", file=sys.stderr, flush=True)
+                print(
+                    f"Compiling the CPU operators: {count} of {len(jobs)} files", file=sys.stderr, flush=True
+                )
 
     def _compile(self, extension: Extension, source: str) -> None:
         self.compiler.compile(

@@ -6,9 +6,10 @@ Both are exports of one checkpoint, the second with --tensor-parallel-size.
 """
 
 import argparse
+import statistics
 
-from servers import enginebox_command, started
-from throughput import WORKLOADS, median_rates, through
+from servers import enginebox_command, ratios_text, started
+from throughput import WORKLOADS, rates_in_rounds, through
 
 
 def main() -> None:
@@ -27,8 +28,9 @@ def main() -> None:
         contestants = {"One rank": through(whole), "Several ranks": through(split)}
         print(f"| Workload | {' | '.join(contestants)} | Ratio |")
         for name in arguments.workloads:
-            one, several = median_rates(contestants, WORKLOADS[name], arguments.rounds)
-            print(f"| {name} | {one:.1f} | {several:.1f} | {several / one:.2f} |", flush=True)
+            one, several = rates_in_rounds(contestants, WORKLOADS[name], arguments.rounds).values()
+            medians = f"{statistics.median(one):.1f} | {statistics.median(several):.1f}"
+            print(f"| {name} | {medians} | {ratios_text(several, one)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,13 @@ import json
 import os
 import random
 import socket
+import statistics
 import subprocess
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import BinaryIO
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -27,17 +29,30 @@ class Server:
             raise RuntimeError(f"The reply was cut short: {answer['usage']}")
         return answer
 
+    def chat(self, content: str | list[dict], tokens: int, **fields: object) -> dict:
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0}
+        return self._post("/v1/chat/completions", body | fields)
+
+    def token_times(self, prompt: list[int], tokens: int) -> Iterator[float]:
+        """When each piece of a streamed reply came. Closing the iterator ends the request."""
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        with self._open("/v1/completions", body) as reply:
+            yield from (time.perf_counter() for line in reply if line.startswith(b"data: {"))
+
     def embed(self, texts: list[str]) -> dict:
         return self._post("/v1/embeddings", {"input": texts, "encoding_format": "base64"})
 
     def _post(self, path: str, body: dict) -> dict:
+        with self._open(path, body) as reply:
+            return json.load(reply)
+
+    def _open(self, path: str, body: dict) -> BinaryIO:
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
-        with _DIRECT.open(request, timeout=900) as reply:
-            return json.load(reply)
+        return _DIRECT.open(request, timeout=900)
 
 
 def _first_token(server: Server) -> object:
@@ -74,9 +89,20 @@ def enginebox_command(bundle: str, *flags: str) -> list[str]:
     return ["enginebox", "serve", bundle, "--disable-log-requests", *flags]
 
 
+def command_of_install(python: str, bundle: str, *flags: str) -> list[str]:
+    # -I keeps the working folder and PYTHONPATH from supplying another install's code.
+    return [python, "-I", "-m", "enginebox.cli", *enginebox_command(bundle, *flags)[1:]]
+
+
 def llama_command(program: str, gguf: str) -> list[str]:
     threads = str(len(os.sched_getaffinity(0)))
     return [program, "-m", gguf, "--host", "127.0.0.1", "-t", threads, "-np", "16", "-c", "8192", "-kvu"]
+
+
+def ratios_text(ours: list[float], theirs: list[float]) -> str:
+    """The median of the rounds' ratios, and their range."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def random_ids(count: int) -> list[int]:

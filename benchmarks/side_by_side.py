@@ -12,13 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from servers import random_ids, started
+from servers import command_of_install, random_ids, started
 from throughput import WORKLOADS, Contestant, Workload, rate_of, through
-
-
-def serve_command(python: str, bundle: str, flags: list[str]) -> list[str]:
-    # -I keeps the working folder and PYTHONPATH from supplying another install's code.
-    return [python, "-I", "-m", "enginebox.cli", "serve", bundle, "--disable-log-requests", *flags]
 
 
 def rates_in_turns(
@@ -46,8 +41,8 @@ def main() -> None:
     print("| Bundle | Workload | This install | The other | Median ratio | Lowest | Highest |")
     for bundle in arguments.bundles:
         with (
-            started(serve_command(sys.executable, bundle, flags)) as this,
-            started(serve_command(arguments.other_python, bundle, flags)) as other,
+            started(command_of_install(sys.executable, bundle, *flags)) as this,
+            started(command_of_install(arguments.other_python, bundle, *flags)) as other,
         ):
             contestants = through(this), through(other)
             for contestant in contestants:

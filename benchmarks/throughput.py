@@ -1,8 +1,10 @@
 """Output tokens per second beside llama.cpp and OpenVINO GenAI, which take turns with enginebox.
 
     python benchmarks/throughput.py BUNDLE [--llama-server PROGRAM --gguf FILE] [--openvino FOLDER]
+        [--release PYTHON BUNDLE]
 
 enginebox and llama.cpp are timed over HTTP. OpenVINO runs in this process, so use a Python that has it.
+--release adds another install of enginebox, such as the last release, with a bundle that it exported.
 """
 
 import argparse
@@ -15,7 +17,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from servers import Server, enginebox_command, llama_command, random_ids, started
+from servers import (
+    Server,
+    command_of_install,
+    enginebox_command,
+    llama_command,
+    random_ids,
+    ratios_text,
+    started,
+)
 
 Job = tuple[list[int], int]
 Contestant = Callable[[list[Job], int], None]
@@ -43,6 +53,7 @@ WORKLOADS = {
     "batch": Workload(16, 32, range(16, 113), range(32, 97)),
     "prefix": Workload(8, 16, range(16, 49), range(32, 33), shared_tokens=512),
     "long": Workload(1, 1, range(2048, 2049), range(64, 65)),
+    "deep": Workload(1, 1, range(7680, 7681), range(256, 257)),
 }
 
 
@@ -91,13 +102,24 @@ def rate_of(contestant: Contestant, jobs: list[Job], clients: int) -> float:
     return sum(tokens for _, tokens in jobs) / (time.perf_counter() - begun)
 
 
-def median_rates(contestants: dict[str, Contestant], workload: Workload, rounds: int) -> list[float]:
+def rates_in_rounds(
+    contestants: dict[str, Contestant], workload: Workload, rounds: int
+) -> dict[str, list[float]]:
     rates: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         jobs = workload.jobs()
         for name, contestant in contestants.items():
             rates[name].append(rate_of(contestant, jobs, workload.clients))
-    return [statistics.median(each) for each in rates.values()]
+    return rates
+
+
+def table_row(name: str, rates: dict[str, list[float]]) -> str:
+    peers = [rates[peer] for peer in ("llama.cpp", "OpenVINO") if peer in rates]
+    cells = [name, *(f"{statistics.median(each):.3g}" for each in rates.values())]
+    cells.append(ratios_text(rates["enginebox"], max(peers, key=statistics.median)))
+    if "release" in rates:
+        cells.append(ratios_text(rates["enginebox"], rates["release"]))
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -106,8 +128,9 @@ def main() -> None:
     parser.add_argument("--llama-server")
     parser.add_argument("--gguf")
     parser.add_argument("--openvino")
+    parser.add_argument("--release", nargs=2, metavar=("PYTHON", "BUNDLE"))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if bool(arguments.llama_server) != bool(arguments.gguf) or not (arguments.gguf or arguments.openvino):
         parser.error("name a peer: --llama-server with --gguf, or --openvino")
@@ -116,6 +139,10 @@ def main() -> None:
         contestants = {
             "enginebox": through(stack.enter_context(started(enginebox_command(arguments.bundle))))
         }
+        if arguments.release:
+            contestants["release"] = through(
+                stack.enter_context(started(command_of_install(*arguments.release)))
+            )
         if arguments.gguf:
             command = llama_command(arguments.llama_server, arguments.gguf)
             contestants["llama.cpp"] = through(stack.enter_context(started(command)))
@@ -124,12 +151,11 @@ def main() -> None:
         for contestant in contestants.values():
             contestant([(random_ids(32), 8)], 1)
 
-        print(f"| Workload | {' | '.join(contestants)} | Ratio to the best peer |")
+        to_release = " To the release |" if arguments.release else ""
+        print(f"| Workload | {' | '.join(contestants)} | Ratio to the best peer |{to_release}")
         for name in arguments.workloads:
-            ours, *peers = rates = median_rates(contestants, WORKLOADS[name], arguments.rounds)
             print(
-                f"| {name} | {' | '.join(f'{rate:.1f}' for rate in rates)} | {ours / max(peers):.2f} |",
-                flush=True,
+                table_row(name, rates_in_rounds(contestants, WORKLOADS[name], arguments.rounds)), flush=True
             )
 
 

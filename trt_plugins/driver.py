@@ -43,6 +43,7 @@ class Device:
 
     def __init__(self, ordinal: int = 0) -> None:
         call(cuda.cuInit, 0)
+        self.ordinal = ordinal
         self._device = call(cuda.cuDeviceGet, ordinal)
         count = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors: int = call(cuda.cuDeviceGetAttribute, count, self._device)
