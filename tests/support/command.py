@@ -16,11 +16,15 @@ import httpx
 
 COMMAND = [sys.executable, "-m", "enginebox.cli"]
 # As in a plain install. Where there is a torch, transformers imports it, which takes over three seconds.
-COMMAND_WITHOUT_TORCH = [
-    sys.executable,
-    "-c",
-    "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('enginebox.cli', run_name='__main__')",
-]
+_WITHOUT_TORCH = f"""
+import os, runpy, sys
+sys.modules["torch"] = None
+# For the child process that exports.
+folders = os.environ.get("PYTHONPATH"), {str(Path(__file__).with_name("without_torch"))!r}
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+runpy.run_module("enginebox.cli", run_name="__main__")
+"""
+COMMAND_WITHOUT_TORCH = [sys.executable, "-c", _WITHOUT_TORCH]
 
 
 def run(*arguments, env=None, timeout=300, **options):

@@ -3,9 +3,8 @@
 import contextlib
 import os
 import shutil
-import signal
 import socket
-import sys
+from pathlib import Path
 
 import pytest
 
@@ -18,11 +17,10 @@ from enginebox.runtime.errors import EngineboxError
 
 from support.command import COMMAND_WITHOUT_TORCH, Server, assert_refused, run, serving, started
 
-# The command, killed when the bundle is written and all but renamed.
+# Kills the export when the bundle is written and all but renamed.
 KILLED_AT_THE_LAST_MOMENT = """
 import os, signal
 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-import enginebox.cli.__main__
 """
 
 
@@ -36,10 +34,10 @@ def folders_in(folder):
     return [path for path in folder.iterdir() if path.is_dir()]
 
 
-def test_after_a_killed_export_servers_that_start_together_export_once(tiny_llama, bundles):
+def test_after_a_killed_export_servers_that_start_together_export_once(tiny_llama, bundles, tmp_path):
     arguments = ("serve", tiny_llama.checkpoint, "--target", "cpu", "--port", 0, "--served-model-name", "m")
-    with started(*arguments, command=[sys.executable, "-c", KILLED_AT_THE_LAST_MOMENT]) as (process, _):
-        assert process.wait(300) == -signal.SIGKILL
+    (tmp_path / "sitecustomize.py").write_text(KILLED_AT_THE_LAST_MOMENT)
+    assert_refused(run(*arguments, env={"PYTHONPATH": str(tmp_path)}, timeout=60), "The export was killed")
     (left,) = folders_in(bundles)
     assert ".partial-" in left.name
 
@@ -48,6 +46,8 @@ def test_after_a_killed_export_servers_that_start_together_export_once(tiny_llam
         servers = [Server(*each) for each in runs]
         first, second = (server.complete([5, 6], max_tokens=8)["choices"] for server in servers)
         assert first == second
+        for server in servers:  # onnx is among the libraries that export needs and serving does not
+            assert "onnx_cpp2py" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         assert sum("Cached the bundle" in server.log for server in servers) == 1
     (made,) = folders_in(bundles)
     assert Bundle.open(made).manifest.target == "cpu"
