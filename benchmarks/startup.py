@@ -8,9 +8,9 @@ import re
 import statistics
 from pathlib import Path
 
-from servers import enginebox_command, llama_command, random_ids, started
+from servers import enginebox_command, llama_command, random_ids, ratios_text, started
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 def megabytes_beside_weights(pid: int, bundle: str) -> tuple[float, float]:
@@ -38,7 +38,7 @@ def main() -> None:
             with started(command) as server:
                 taken.append(server.seconds_to_first_token)
     ours, theirs = map(statistics.median, seconds)
-    print(f"First token: enginebox {ours:.2f} s, llama-server {theirs:.2f} s, ratio {ours / theirs:.2f}")
+    print(f"First token: enginebox {ours:.2f} s, llama-server {theirs:.2f} s, ratio {ratios_text(*seconds)}")
 
     with started(commands[0]) as server:
         server.complete(random_ids(512), 64)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.errors import EngineboxError
-from .checkpoint.locate import locate
 from .options import ExportOptions, require_export_libraries
 
 __all__ = ["export"]
@@ -38,6 +37,7 @@ def export(
     """Export a hub name or a checkpoint folder to the new folder `output`, and return its path."""
     require_export_libraries()
     from .atomic_folder import check_destination
+    from .checkpoint.locate import locate
     from .pipeline import export_checkpoint
     from .room import check_room_to_export
 

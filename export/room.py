@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 from ..runtime.errors import EngineboxError
 from ..runtime.util import machine
 from .atomic_folder import remove_abandoned
-from .checkpoint.hub import Download
 from .options import ExportOptions
 
 if TYPE_CHECKING:
     from .checkpoint.config import ModelConfig
+    from .checkpoint.hub import Download
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, List, Sequence
 import msgspec
 
 from ... import export
-from ...export.checkpoint.hub import Download
 from ...export.checkpoint.locate import checkpoint_in, locate_folder
 from ...export.options import ExportOptions, require_export_libraries
 from ...export.room import check_room_to_export
@@ -33,6 +32,7 @@ from .targets import export_options, refuse_other_gpu
 
 if TYPE_CHECKING:
     from ...export.checkpoint.config import ModelConfig
+    from ...export.checkpoint.hub import Download
 
 
 def runnable_bundle(settings: Settings, adapters: Sequence[Adapter] = ()) -> Bundle:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...runtime.bundle.bundle import MANIFEST, is_bundle
 from ...runtime.errors import EngineboxError
@@ -20,7 +20,6 @@ from .files import (
     no_weights,
     weights_in,
 )
-from .hub import download_files
 
 if TYPE_CHECKING:
     from .hub import DownloadCheck
@@ -55,7 +54,7 @@ def locate_folder(
     if folder and revision:
         raise EngineboxError(f"--revision is for hub names, and {model} is a folder. Drop --revision.")
     patterns = (*CONFIG_FILES, *DENSE_FILES, *TOKENIZER_FILES, MANIFEST)
-    return folder or download_files(
+    return folder or _download(
         model, revision, download_dir, patterns, with_weights=True, check=before_download, options=options
     )
 
@@ -75,7 +74,7 @@ def checkpoint_in(folder: Path, model: str, download_dir: str | None, tokenizer:
 
     tokenizer_folder = folder
     if tokenizer:
-        tokenizer_folder = _local_folder(tokenizer) or download_files(
+        tokenizer_folder = _local_folder(tokenizer) or _download(
             tokenizer, None, download_dir, TOKENIZER_FILES
         )
     weight_files = tuple(folder / shard for shard in weights.shards)
@@ -84,7 +83,7 @@ def checkpoint_in(folder: Path, model: str, download_dir: str | None, tokenizer:
 
 def locate_config(model: str, revision: str | None, download_dir: str | None) -> Path:
     """A folder with the checkpoint's config or the bundle's manifest, and perhaps no more."""
-    return _local_folder(model) or download_files(model, revision, download_dir, (*CONFIG_FILES, MANIFEST))
+    return _local_folder(model) or _download(model, revision, download_dir, (*CONFIG_FILES, MANIFEST))
 
 
 def locate_adapter(adapter: str, download_dir: str) -> str:
@@ -92,8 +91,14 @@ def locate_adapter(adapter: str, download_dir: str) -> str:
     folder = _local_folder(adapter)
     for weights in ADAPTER_WEIGHTS:
         if not (folder and matching(folder, ADAPTER_WEIGHTS)):
-            folder = download_files(adapter, None, download_dir or None, (ADAPTER_CONFIG, weights))
+            folder = _download(adapter, None, download_dir or None, (ADAPTER_CONFIG, weights))
     return str(folder)
+
+
+def _download(*arguments: Any, **options: Any) -> Path:
+    from .hub import download_files
+
+    return download_files(*arguments, **options)
 
 
 def _local_folder(model: str) -> Path | None:

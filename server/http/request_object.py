@@ -7,7 +7,7 @@ import functools
 import re
 from typing import Any, ClassVar, Dict, Iterator, List, Optional, Set, Tuple, Type
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import VERSION, BaseModel, ConfigDict, model_validator
 
 from ...runtime.errors import RequestError
 from ..monitoring.ignored import OTHER_FIELD
@@ -17,6 +17,8 @@ from .typos import TypoIndex
 MAX_PROBLEMS = 3
 """In one error message."""
 
+# Building every validator takes a tenth of the start-up time. An older pydantic cannot safely do it later, on threads.
+_BUILDS_LAZILY = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
 _INDEX = re.compile(r"\[\d+\]")
 # Every name that some object knows. None of them is a typo, wherever it is sent.
 _known_names: Set[str] = set(HARMLESS_FIELDS)
@@ -25,7 +27,7 @@ _known_names: Set[str] = set(HARMLESS_FIELDS)
 class RequestObject(BaseModel):
     """Null counts as absent. Undeclared fields are kept, until `remove_unknown_fields` judges them."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", defer_build=_BUILDS_LAZILY)
 
     neutral_values: ClassVar[NeutralValues] = {}
     """Fields that we lack, each with the values that would change nothing. Any other value is refused."""

@@ -169,7 +169,7 @@ class AllowedToolChoice(RequestObject):
 
 ToolSelection = Annotated[Union[NamedToolChoice, AllowedToolChoice], ByType()]
 ToolChoice = Union[Literal["auto", "required", "none"], ToolSelection]
-_TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection)
+_TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection, config={"defer_build": True})
 
 
 class Conversation(RequestObject):

@@ -24,7 +24,7 @@ from .store import ResponseStore, StoredItem
 # About as many as one body can hold. A conversation may not grow past that by being sent in pieces.
 MAX_ITEMS = 1 << 14
 
-_ITEM: TypeAdapter[Item] = TypeAdapter(Annotated[Item, ByType()])
+_ITEM: TypeAdapter[Item] = TypeAdapter(Annotated[Item, ByType()], config={"defer_build": True})
 
 
 @dataclass(frozen=True)

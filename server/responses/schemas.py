@@ -45,7 +45,7 @@ class AllowedTools(RequestObject):
 
 ToolMode = Literal["auto", "required", "none"]
 ToolSelection = Annotated[Union[FunctionChoice, AllowedTools], _ONLY_FUNCTIONS]
-_TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection)
+_TOOL_SELECTION: "TypeAdapter[ToolSelection]" = TypeAdapter(ToolSelection, config={"defer_build": True})
 
 
 class PlainFormat(RequestObject):
