@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from tokenizers import Tokenizer, normalizers
@@ -27,7 +28,7 @@ def export_tokenizer(source: Path, config: ModelConfig, bundle: Path) -> tuple[V
         ) from None
 
     TokenSpelling.of(backend)  # refuse now what serving could not decode
-    (bundle / TOKENIZER).write_bytes(backend.to_str().encode())
+    (bundle / TOKENIZER).write_bytes(_quick_to_load(backend).encode())
     if template:
         (bundle / CHAT_TEMPLATE).write_bytes(template.encode())
 
@@ -38,6 +39,17 @@ def export_tokenizer(source: Path, config: ModelConfig, bundle: Path) -> tuple[V
         special_tokens=named,
     )
     return vocabulary, ids.get(named.get("eos_token"))
+
+
+def _quick_to_load(backend: Tokenizer) -> str:
+    """The library loads merges a quarter faster as "a b", its older spelling, than as pairs."""
+    document = json.loads(backend.to_str())
+    pairs = document["model"].get("merges", [])
+    lines = [" ".join(pair) for pair in pairs]
+    # It splits such a line at every space, and takes one that starts with #version for a comment.
+    if lines and all(line.count(" ") == 1 and not line.startswith("#version") for line in lines):
+        document["model"]["merges"] = lines
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
 
 
 def _assemble(source: Path, config: ModelConfig) -> tuple[Tokenizer, dict[str, str], str | None]:

@@ -14,6 +14,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from tokenizers import pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from enginebox.export.tokenizer.convert import _quick_to_load
 from enginebox.runtime.errors import EngineboxError, RequestError
 
 from support.checkpoints import tiny_tokenizer
@@ -273,3 +274,10 @@ def test_the_oldest_tokenizers_library_gives_the_same_ids(tmp_path):
         command = [os.environ["TEST_OLDEST_PYTHON"], "-c", script, tokenizer.file]
         printed = subprocess.check_output(command, input=json.dumps(texts), text=True)
         assert json.loads(printed) == [tokenizer.encode(text) for text in texts]
+
+
+@pytest.mark.parametrize("first", ["a", "a b", "#version"])
+def test_every_merge_survives_the_spelling_that_loads_faster(first):
+    vocabulary = {first: 0, "c": 1, first + "c": 2}
+    original = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [(first, "c")]))
+    assert tokenizers.Tokenizer.from_str(_quick_to_load(original)).to_str() == original.to_str()
