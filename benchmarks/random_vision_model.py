@@ -1,8 +1,8 @@
-"""Writes a Mistral 3 checkpoint with random weights, since the smallest real one is too large for two cores.
+"""Writes a Mistral 3 checkpoint for timing, since the smallest real one is too large for two cores.
 
     python benchmarks/random_vision_model.py FOLDER
 
-It has the real models' vision tower, and the decoder's sizes and the tokenizer of SmolLM2-135M.
+Its vision tower has the real models' sizes and random weights. Its decoder is SmolLM2-135M.
 """
 
 import sys
@@ -35,15 +35,21 @@ def main(folder: str) -> None:
     images = transformers.PixtralImageProcessorPil(size={"longest_edge": _MAX_SIZE}, patch_size=_PATCH_SIZE)
     images.save_pretrained(folder)
 
-    small = transformers.AutoConfig.from_pretrained(SMALL_MODEL)
-    decoder = {key: getattr(small, key) for key in (*_DECODER_KEYS, "head_dim", "max_position_embeddings")}
+    small = transformers.AutoModel.from_pretrained(SMALL_MODEL)
+    small.resize_token_embeddings(len(tokenizer))
+    decoder = {
+        key: getattr(small.config, key)
+        for key in (*_DECODER_KEYS, "head_dim", "max_position_embeddings", "rope_parameters", "rms_norm_eps")
+    }
     config = transformers.Mistral3Config(
         text_config=decoder | {"model_type": "mistral", "vocab_size": len(tokenizer), "sliding_window": None},
         vision_config=_TOWER
         | {"model_type": "pixtral", "patch_size": _PATCH_SIZE, "image_size": _MAX_SIZE, "hidden_act": "silu"},
         image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
     )
-    transformers.Mistral3ForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    model = transformers.Mistral3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(small.state_dict())
+    model.to(torch.bfloat16).save_pretrained(folder)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import socket
 import statistics
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Server:
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0}
         return self._post("/v1/chat/completions", body | fields)
 
-    def token_times(self, prompt: list[int], tokens: int) -> Iterator[float]:
+    def token_times(self, prompt: str, tokens: int) -> Iterator[float]:
         """When each piece of a streamed reply came. Closing the iterator ends the request."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         with self._open("/v1/completions", body) as reply:
@@ -81,6 +82,10 @@ def started(command: list[str], ask: Callable[[Server], object] = _first_token) 
 def _answers(server: Server, ask: Callable[[Server], object]) -> bool:
     try:
         return bool(ask(server))
+    except urllib.error.HTTPError as error:
+        if error.code != 503:  # which llama-server answers while it loads
+            raise SystemExit(f"The server answered {error.code}: {error.read().decode()}") from None
+        return False
     except OSError:
         return False
 

@@ -28,6 +28,10 @@ PAUSE_SECONDS = 0.5
 IMAGE_SIZE = 448
 
 
+def first_token(server: Server) -> object:
+    return server.complete("Hello", 1)  # with --mmproj, llama-server takes no token ids
+
+
 def send_long_prompt(server: Server) -> None:
     server.complete(random_ids(2048), 1)
 
@@ -42,7 +46,9 @@ def send_image(server: Server) -> None:
 def gaps_until(server: Server, stop: threading.Event) -> list[float]:
     gaps = []
     while not stop.is_set():
-        with contextlib.closing(server.token_times(random_ids(32), STREAM_TOKENS)) as times:
+        with contextlib.closing(
+            server.token_times(f"Story {random_ids(1)}. Once upon a time", STREAM_TOKENS)
+        ) as times:
             for earlier, later in itertools.pairwise(times):
                 gaps.append(later - earlier)
                 if stop.is_set():
@@ -81,7 +87,7 @@ def main() -> None:
     llama += ["--mmproj", arguments.mmproj] if arguments.mmproj else []
     send = send_image if arguments.mmproj else send_long_prompt
 
-    with started(enginebox_command(arguments.bundle)) as ours, started(llama) as theirs:
+    with started(enginebox_command(arguments.bundle)) as ours, started(llama, first_token) as theirs:
         rounds = [(measure(ours, send), measure(theirs, send)) for _ in range(arguments.rounds)]
     print("| | Median gap | 99th percentile | Longest | Arrival to first token |")
     for name, results in zip(("enginebox", "llama.cpp"), zip(*rounds, strict=True), strict=True):
