@@ -5,7 +5,7 @@
     python benchmarks/soak.py sentence-transformers/all-MiniLM-L6-v2 --task embed --requests 2000
 
 It fails on any 5xx or unexpected reply, on a block still held at the end, or if either process's
-memory has grown more than 5% beyond its level after the first tenth of the requests.
+memory has grown too far beyond its level after the first tenth of the requests.
 
 Then a plain stream runs beside each of several costly kinds of request. It fails if the stream's longest
 gap is over 3 times what it is beside plain requests. With --requests 0, only this part runs. It is left out for
@@ -32,7 +32,8 @@ from neighbours import CHAT, COMPLETIONS, compare_gaps, silent_host
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 AGENT_SHARE, BAD_SHARE, DROPPED_SHARE = 0.3, 0.2, 0.1
-ALLOWED_GROWTH = 0.05
+# What the server's allocator holds free after a burst of large bodies varies by a tenth of its memory.
+ALLOWED_GROWTH = {"server": 0.15, "engine": 0.05}
 MEMORY = {
     "server": "process_resident_memory_bytes",
     "engine": "enginebox_engine_process_resident_memory_bytes",
@@ -54,7 +55,7 @@ GOOD_EXTRAS = (
 )
 BAD_EXTRAS = (
     {"temperature": -1},
-    {"max_tokens": 10**9, "echo": False},  # Messages takes any limit, but has no echo
+    {"max_tokens": 10**9, "echo": True},  # Messages takes any limit, but has no echo
     {"n": 10**6},
     {"model": "another"},
     {"no_such_field": 1},
@@ -222,7 +223,9 @@ def soak(model: str, task: str, clients: int, requests: int, log: Path) -> colle
     problems: collections.Counter[str] = collections.Counter()
     # A pool that is too small for the load: it forces preemption, and all its pages are touched early.
     # The store of responses is small too, so that it is soon full.
-    with serving(model, log, "--kv-cache-tokens=4096", "--response-store-mb=1") as (process, url):
+    # Some bad requests are bad only for a field that their route lacks.
+    flags = "--kv-cache-tokens=4096", "--response-store-mb=1", "--strict-fields"
+    with serving(model, log, *flags) as (process, url):
         readings = []
         for numbers in (range(requests // 10), range(requests // 10, requests)):
             asyncio.run(run_clients(url, task, clients, numbers, problems))
@@ -242,7 +245,7 @@ def soak(model: str, task: str, clients: int, requests: int, log: Path) -> colle
         print(
             f"{name} memory: {early[metric] / 2**20:.1f} MB, then {late[metric] / 2**20:.1f} MB ({growth:+.1%})"
         )
-        if growth > ALLOWED_GROWTH:
+        if growth > ALLOWED_GROWTH[name]:
             problems[f"the {name}'s memory grew"] += 1
     problems.update(
         f"{name} is not 0" for name in (*LOAD, 'enginebox_requests_total{outcome="failed"}') if late[name]
